@@ -1,8 +1,33 @@
+import os
 import random
+from unittest import mock
 
 import pytest
+import torch
 
 from megatron_ext import cli
+
+# Triton chooses between its compiler and its interpreter as it is imported.
+INTERPRETING = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
+with mock.patch.dict(os.environ, INTERPRETING):
+    import megatron_ext.ops.triton_kernels  # noqa: F401
+
+
+@pytest.fixture
+def with_triton():
+    """On the GPU, or else in the interpreter."""
+    with mock.patch.dict(os.environ, INTERPRETING):
+        yield
+
+
+@pytest.fixture(
+    params=[
+        *("softmax", "tiled", "flex", "reference"),
+        pytest.param("triton", marks=[pytest.mark.slow] * len(INTERPRETING)),
+    ]
+)
+def kernel(request, with_triton):
+    return request.param
 
 
 def prepare_stories(folder, seed, documents=130):

@@ -1,6 +1,7 @@
-"""Real gloo ranks, forked from a process that has imported Megatron once.
+"""Real ranks, forked from a process that has imported Megatron once.
 
-That takes a launch from ten seconds to one or two. A few tests use torchrun itself.
+That takes a launch from ten seconds to one or two. A few tests use torchrun itself. Training runs
+over NCCL where there is a GPU, and otherwise over gloo.
 """
 
 import inspect
@@ -19,7 +20,9 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 
+GPUS = torch.cuda.device_count() if torch.cuda.is_available() else 0
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["preloaded"])
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
@@ -48,8 +51,8 @@ class Result:
 
 
 class Job:
-    def __init__(self, function, *args, ranks=1, nodes=1):
-        with mock.patch.dict(os.environ, ON_CPU, PYTHONPATH=SEARCH_PATH):
+    def __init__(self, function, *args, ranks=1, nodes=1, on_gpu=False):
+        with mock.patch.dict(os.environ, OMP_NUM_THREADS="1", PYTHONPATH=SEARCH_PATH):
             multiprocessing.forkserver.ensure_running()
         self._output = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
         where = (inspect.getfile(function), function.__name__)
@@ -58,6 +61,7 @@ class Job:
         for rank in range(ranks):
             node, local_rank = divmod(rank, ranks // nodes)
             environment = common | {"RANK": rank, "LOCAL_RANK": local_rank, "GROUP_RANK": node}
+            environment |= _gpu_settings(rank, ranks) if on_gpu else ON_CPU
             process = CONTEXT.Process(
                 target=_rank, args=(where, args, environment, self._output.name)
             )
@@ -75,6 +79,14 @@ class Job:
             output = self._output.read()
         assert not hung, f"{len(hung)} ranks hung:\n{output[-6000:]}"
         return Result([process.exitcode for process in self.processes], output)
+
+
+def _gpu_settings(rank, ranks):
+    """NCCL lets ranks share a card if it takes them for different hosts, joined by loopback."""
+    if ranks <= GPUS:
+        return {"LOCAL_RANK": rank}
+    sockets = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1, "NCCL_MAX_NCHANNELS": 1}
+    return sockets | {"LOCAL_RANK": rank % GPUS, "NCCL_HOSTID": f"rank-{rank}"}
 
 
 def _rank(where, args, environment, output):
@@ -98,11 +110,15 @@ def pretrain(argv):
     return main(argv)
 
 
-def start(run_dir, flags="", *, corpus=None, ranks=1, nodes=1, main=pretrain, base=SMALL):
+def start(
+    run_dir, flags="", *, corpus=None, ranks=1, nodes=1, main=pretrain, base=SMALL, on_gpu=GPUS > 0
+):
     data = ["--corpus", str(corpus)] if corpus else []
+    if on_gpu and "--fast-paths" not in flags:  # compiling would take most of each launch
+        data += ["--fast-paths", "optimizer", "weight-gradients"]
     argv = [*base.split(), *data, "--run-dir", str(run_dir), *flags.split()]
     argv = [SHORTHAND.get(word, word) for word in argv]
-    return Job(main, argv, ranks=ranks, nodes=nodes)
+    return Job(main, argv, ranks=ranks, nodes=nodes, on_gpu=on_gpu)
 
 
 def train(run_dir, flags="", **options):
@@ -134,8 +150,6 @@ def numbers(run_dir):
 
 
 def weights(folder):
-    import torch
-
     from megatron_ext.models import load_model
 
     return torch.nn.utils.parameters_to_vector(load_model(folder).parameters())

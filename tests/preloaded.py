@@ -2,16 +2,17 @@
 
 import gc
 import importlib
+from unittest import mock
 
-from megatron_ext.training import flags
-
-for module in (
-    "megatron_ext.training.job",
-    "megatron.core.tokenizers.text",
-    "torch.utils.tensorboard",
-    "PIL.Image",
-    "pytest",
-):
-    importlib.import_module(module)
-flags.full_parser()
+# Importing Megatron starts CUDA where it finds a GPU, and a forked process could then not use it.
+with mock.patch("torch.cuda.is_available", lambda: False):
+    for module in (
+        "megatron_ext.training.job",
+        "megatron.core.tokenizers.text",
+        "torch.utils.tensorboard",
+        "PIL.Image",
+        "pytest",
+    ):
+        importlib.import_module(module)
+    importlib.import_module("megatron_ext.training.flags").full_parser()
 gc.freeze()

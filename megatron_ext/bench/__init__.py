@@ -2,4 +2,4 @@
 
 from megatron_ext.patches import quiet_import
 
-quiet_import.apply()
+quiet_import.apply_to_training()

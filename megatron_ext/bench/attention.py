@@ -18,6 +18,7 @@ from megatron_ext.inference.gpt2 import additive_mask
 from megatron_ext.models import build_model
 from megatron_ext.ops import attention
 from megatron_ext.ops.kernels import KERNELS, Workload, rank_kernels
+from megatron_ext.ops.plan import freeze
 
 Attend = Callable[..., torch.Tensor]
 MEMORY_LENGTHS = (2048, 6144, 20480)
@@ -85,9 +86,10 @@ def _measure(
 
 
 def _contenders(spans: torch.Tensor, heads: int, work: Workload) -> dict[str, Attend]:
+    names = [name for name, _ in rank_kernels("auto", work)]
+    names += ["flex"] * (work.dtype.itemsize == 2 and not KERNELS["flex"].obstacle(work))
     contenders: dict[str, Attend] = {
-        name: functools.partial(attention, spans=spans, kernel=name)
-        for name, _ in rank_kernels("auto", work)
+        name: functools.partial(attention, spans=freeze(spans), kernel=name) for name in names
     }
     spans = spans.to(work.device)
     mask = additive_mask(spans, work.dtype)

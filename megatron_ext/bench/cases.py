@@ -7,7 +7,8 @@ import random
 import torch
 
 from megatron_ext.errors import UsageError
-from megatron_ext.masks import build_batch
+from megatron_ext.masks import Batch, build_batch
+from megatron_ext.objective import Objective
 
 # Documents a row, and the share of keys left visible. A uniform prefix leaves 2/3 on average.
 # Four documents of random length leave 27%, so 29% is a slightly hard batch of its kind.
@@ -31,6 +32,16 @@ def benchmark_spans(mask: str, batch: int, length: int) -> torch.Tensor:
     generator = random.Random(0)
     draws = (_draw(generator, batch, length, documents) for _ in range(_DRAWS))
     return min(draws, key=lambda spans: abs(visible_share(spans, length) - share))
+
+
+def training_batch(prefix_length: int | str, rows: int, length: int, vocab_size: int) -> Batch:
+    """Seeded random tokens, one document a row."""
+    generator, objective = torch.Generator().manual_seed(0), Objective(prefix_length)
+    tokens = torch.randint(vocab_size, (rows, length + 1), generator=generator)
+    if prefix_length == "uniform":
+        # Evenly spaced, so that a few rows hold the work of an average draw.
+        return build_batch(tokens, [(2 * row + 1) * length // (2 * rows) for row in range(rows)])
+    return objective.batch(tokens, [objective.draw_prefixes(row, 0, 0) for row in tokens])
 
 
 def visible_share(spans: torch.Tensor, keys: int) -> float:

@@ -9,15 +9,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from megatron_ext.bench import stock, timing
+from megatron_ext.bench import stock, timing, whole_step
+from megatron_ext.bench.cases import training_batch
 from megatron_ext.bench.memory import peak_bytes
 from megatron_ext.errors import UsageError
 from megatron_ext.inference.gpt2 import additive_mask
-from megatron_ext.masks import Batch, build_batch
+from megatron_ext.masks import Batch
 from megatron_ext.models import build_model
-from megatron_ext.objective import Objective
+from megatron_ext.models.layer import use_fast_paths
 from megatron_ext.ops.kernels import Workload, rank_kernels
 from megatron_ext.presets import find_preset
+from megatron_ext.training.fast_paths import wanted_paths
 
 
 def run(
@@ -27,35 +29,52 @@ def run(
     prefix_length: int | str = "uniform",
     rounds: int = 3,
     engine: str = "megatron",
+    global_batch_size: int | None = None,
+    only: str | None = None,
 ) -> dict[str, Any]:
-    """fp32 on a CPU, and 16 bits on a GPU. The optimizer, which all share, is left out."""
+    """Time the passes of one micro-batch, and the whole step. The result is ready for JSON."""
     device = timing.default_device()
-    dtype = timing.dtypes(device)[device.type == "cuda"]
     length = find_preset(preset).seq_length if seq_length is None else seq_length
     rows = {"cpu": 2, "cuda": 8}[device.type] if micro_batch_size is None else micro_batch_size
     if min(length, rows, rounds) < 1:
         raise UsageError("the length, the batch size and the rounds must be positive")
-    setting = timing.setting(device)
+    figures = {"preset": preset, "engine": engine, "prefix_length": prefix_length, "rounds": rounds}
+    if only != "passes":  # first, while this process holds none of the device's memory
+        sizes = {"micro": micro_batch_size, "global": global_batch_size}
+        if device.type == "cpu":
+            sizes = {"micro": rows, "global": global_batch_size or rows}
+        flags = [f"--{name}-batch-size={size}" for name, size in sizes.items() if size is not None]
+        flags.append(f"--engine={engine}")
+        figures["whole_step"] = whole_step.run(preset, length, prefix_length, rounds, flags)
+    figures |= timing.setting(device)
+    if only != "whole-step":
+        figures |= _passes(preset, rows, length, prefix_length, rounds, engine)
+    return figures
+
+
+def _passes(
+    preset: str, rows: int, length: int, prefix_length: int | str, rounds: int, engine: str
+) -> dict[str, Any]:
+    """fp32 on a CPU, and 16 bits on a GPU. The optimizer, which all share, is left out."""
+    device = timing.default_device()
+    dtype = timing.dtypes(device)[device.type == "cuda"]
     # A vocabulary without padding, so that all contenders compute the same loss.
     vocab_size = find_preset(preset).shape().padded_vocab_size()
-    batch = _batch(Objective(prefix_length), rows, length, vocab_size)
+    batch = training_batch(prefix_length, rows, length, vocab_size)
     ours = build_model(
         preset, seq_length=length, vocab_size=vocab_size, params_dtype=dtype, seed=0,
         attention_softmax_in_fp32=False,
     )  # fmt: skip
+    use_fast_paths(ours, frozenset(wanted_paths(["auto"], device)))
     steps = _contenders(ours, batch, prefix_length == "none", engine)
     timing.require_agreement(steps, max(8 * torch.finfo(dtype).eps, 1e-3))
     times = timing.median_milliseconds(steps, device, rounds)
     memory = {name: peak_bytes(steps[name], device) / 2**20 for name in ("ours", "megatron")}
     targets = int(batch.loss_mask.sum())
     flops = ours.shape.training_flops(rows * length, targets, int(batch.spans.diff().sum()))
-    return setting | {
-        "preset": preset,
-        "engine": engine,
+    return {
         "shape": [rows, length],
-        "prefix_length": prefix_length,
         "dtype": timing.DTYPE_NAMES[dtype],
-        "rounds": rounds,
         "kernel": rank_kernels(
             "auto", Workload(device, dtype, ours.shape.kv_channels, queries=length)
         )[0][0],
@@ -66,16 +85,6 @@ def run(
         "tflops": flops / times["ours"] / 1e9,
         "product_rate_share": flops / (times["ours"] / 1000) / timing.product_rate(device, dtype),
     }
-
-
-def _batch(objective: Objective, rows: int, length: int, vocab_size: int) -> Batch:
-    tokens = torch.randint(
-        vocab_size, (rows, length + 1), generator=torch.Generator().manual_seed(0)
-    )
-    if objective.prefix_length == "uniform":
-        # Evenly spaced, so that a few rows hold the work of an average draw.
-        return build_batch(tokens, [(2 * row + 1) * length // (2 * rows) for row in range(rows)])
-    return objective.batch(tokens, [objective.draw_prefixes(row, 0, 0) for row in tokens])
 
 
 def _contenders(

@@ -11,7 +11,7 @@ from megatron_ext.cli.output import Figures, add_json_flag, report, table
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser = subparsers.add_parser("bench", help="measure speed on this machine")
     benchmarks = parser.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
-    for add in (_add_softmax, _add_attention, _add_step, bench_cluster.add_benchmarks):
+    for add in (_add_softmax, _add_attention, _add_layer, _add_step, bench_cluster.add_benchmarks):
         add(benchmarks)
 
 
@@ -44,13 +44,26 @@ def _add_attention(benchmarks: argparse._SubParsersAction) -> None:
     parser.set_defaults(measure=_measure_attention, describe=_describe_attention)
 
 
+def _add_layer(benchmarks: argparse._SubParsersAction) -> None:
+    summary = "the host's work for one layer and micro-batch, and count its operators"
+    parser = _add_benchmark(benchmarks, "layer", summary, rounds=9)
+    parser.set_defaults(measure=_measure_layer, describe=_describe_layer)
+
+
 def _add_step(benchmarks: argparse._SubParsersAction) -> None:
-    summary = "a model's forward and backward pass against stock Megatron's and transformers'"
+    summary = "a training step against stock Megatron, transformers and compiled PyTorch"
     parser = _add_benchmark(benchmarks, "step", summary, rounds=3)
     add = parser.add_argument
     add("--preset", default="gpt3-125m", help="default: gpt3-125m")
     add("--seq-length", type=int, metavar="N", help="default: the preset's")
-    add("--micro-batch-size", type=int, metavar="N", help="default: 2 on a CPU, 8 on a GPU")
+    add(
+        "--micro-batch-size",
+        type=int,
+        metavar="N",
+        help="default: 2 on a CPU; on a GPU 8 for the passes, and the trainer's choice for the whole step",
+    )
+    add("--global-batch-size", type=int, metavar="N", help="default: the preset's on a GPU")
+    add("--only", choices=("passes", "whole-step"), help="one of the two comparisons")
     add("--prefix-length", default="uniform", metavar="uniform|none|N", help="default: uniform")
     add(
         "--engine", choices=("megatron", "deepspeed"), default="megatron", help="ZeRO-3 on one rank"
@@ -76,13 +89,19 @@ def _measure_attention(args: argparse.Namespace) -> Figures:
     return attention.run(tuple(args.shape), args.rounds)
 
 
+def _measure_layer(args: argparse.Namespace) -> Figures:
+    from megatron_ext.bench import layer
+
+    return layer.run(args.rounds)
+
+
 def _measure_step(args: argparse.Namespace) -> Figures:
     from megatron_ext.bench import step
     from megatron_ext.objective import parse_prefix_length
 
-    prefix = parse_prefix_length(args.prefix_length)
+    sizes = (args.seq_length, args.micro_batch_size, parse_prefix_length(args.prefix_length))
     return step.run(
-        args.preset, args.seq_length, args.micro_batch_size, prefix, args.rounds, args.engine
+        args.preset, *sizes, args.rounds, args.engine, args.global_batch_size, args.only
     )
 
 
@@ -122,7 +141,32 @@ def _describe_attention(figures: Figures) -> str:
     return _page("Attention", figures, table(rows, left=3), f"Peak memory of tiled: {memory}")
 
 
+def _describe_layer(figures: Figures) -> str:
+    rows = [
+        [row["layer"], str(row["operators"]), f"{row['host_ms']:.2f}"] for row in figures["rows"]
+    ]
+    body = table([["layer", "operators", "host ms"], *rows])
+    return _page("One layer's", figures, body, "The kernel is that of `auto` in every row.")
+
+
 def _describe_step(figures: Figures) -> str:
+    parts = [_describe_passes(figures)] if "milliseconds" in figures else []
+    if whole := figures.get("whole_step"):
+        rows = [
+            [name, str(whole["micro_batch_size"][name]), f"{speed:,.0f}"]
+            for name, speed in whole["tokens_per_second"].items()
+        ]
+        parts += [
+            "The whole step of {global_batch_size} rows, with its optimizer".format(**whole),
+            table([["contender", "micro-batch", "tokens/s"], *rows]),
+            "Ours is faster by {speedup:.2f}x\nkernel {kernel}\nfast paths: {fast_paths}".format(
+                **whole
+            ),
+        ]
+    return "\n\n".join(parts)
+
+
+def _describe_passes(figures: Figures) -> str:
     rows = [["contender", "ms", "ours is faster by", "peak MiB"]]
     for name, time in figures["milliseconds"].items():
         speedup, memory = figures["speedups"].get(name), figures["peak_mib"].get(name)

@@ -66,7 +66,10 @@ class SpanAttention(MegatronModule):
         dropout_p = self.config.attention_dropout if self.training else 0.0
         q, k, v = (x.permute(1, 2, 0, 3) for x in (query, key, value))
         # Tensor-parallel ranks hold different heads, so each needs its own dropout pattern.
-        with get_cuda_rng_tracker().fork() if dropout_p else nullcontext():
+        forks = dropout_p and (
+            self.config.tensor_model_parallel_size > 1 or not torch.compiler.is_compiling()
+        )
+        with get_cuda_rng_tracker().fork() if forks else nullcontext():
             out = attention(
                 q, k, v, spans, scale=self.scale, dropout_p=dropout_p, kernel=self.kernel
             )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import dataclasses
 import os
-from functools import partial
 from typing import Any
 
 import torch
@@ -103,8 +102,12 @@ def activation_fields(shape: Shape) -> dict[str, Any]:
     elif shape.squared_relu:
         activation = _squared_relu
     elif shape.openai_gelu:
-        activation = partial(F.gelu, approximate="tanh")
+        activation = _tanh_gelu
     return {"activation_func": activation, "gated_linear_unit": shape.swiglu}
+
+
+def _tanh_gelu(x: torch.Tensor) -> torch.Tensor:
+    return F.gelu(x, approximate="tanh")
 
 
 def _squared_relu(x: torch.Tensor) -> torch.Tensor:

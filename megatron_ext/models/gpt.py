@@ -11,9 +11,9 @@ from megatron.core.transformer import TransformerConfig
 
 from megatron_ext.models.head import Head, check_token_ids
 from megatron_ext.models.pieces import locate_parameters
-from megatron_ext.models.spec import layer_spec
+from megatron_ext.models.spec import short_layer_spec
 from megatron_ext.objective import Objective
-from megatron_ext.ops.plan import send
+from megatron_ext.ops.plan import freeze, send
 from megatron_ext.presets import Shape
 
 
@@ -33,7 +33,7 @@ class SemiAutoregressiveGPT(GPTModel):
     ) -> None:
         super().__init__(
             config,
-            layer_spec(config, attention_kernel),
+            short_layer_spec(config, attention_kernel),
             vocab_size=shape.padded_vocab_size(
                 config.tensor_model_parallel_size, make_vocab_size_divisible_by
             ),
@@ -77,8 +77,8 @@ class SemiAutoregressiveGPT(GPTModel):
                 check_token_ids(position_ids, self.max_sequence_length, "position_ids")
             input_ids = send(input_ids, self.device)
         if isinstance(attention_mask, torch.Tensor) and attention_mask.dtype == torch.int32:
-            # A copy, so that recomputation sees these spans even if the caller reuses the tensor.
-            attention_mask = attention_mask.to("cpu", copy=True)
+            # Planned once for all layers, and safe from the caller until they are recomputed.
+            attention_mask = freeze(attention_mask)
         kwargs.setdefault("output_processor", partial(_logits_or_losses, last_positions))
         return super().forward(input_ids, position_ids, attention_mask, *args, **kwargs)
 
@@ -92,7 +92,7 @@ class SemiAutoregressiveGPT(GPTModel):
         if rotary is not None and on_device is not None:
             # Stock rotary embeddings count from 0 along the row and ignore the position ids.
             table = self.rotary_pos_emb(max(self.max_sequence_length, int(position_ids.max()) + 1))
-            rotary = table.to(self.device)[:, 0][on_device.T]  # [s, b, 1, rotary_dim]
+            rotary = table.to(self.device)[:, 0][on_device.T.contiguous()]  # [s, b, 1, rotary_dim]
         return hidden, rotary, *rest
 
 

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from megatron.core import tensor_parallel
 
+from megatron_ext.models.layer import HasFastPaths
 from megatron_ext.ops.cross_entropy import linear_cross_entropy
 from megatron_ext.ops.plan import send
 
 
-class Head(tensor_parallel.ColumnParallelLinear):
+class Head(HasFastPaths, tensor_parallel.ColumnParallelLinear):
     """Megatron's output layer, which also computes the loss when it is given labels.
 
     The loss runs inside this module's call because that call is what makes sharded data
@@ -67,7 +68,10 @@ class Head(tensor_parallel.ColumnParallelLinear):
         hidden = hidden.flatten(0, 1).index_select(0, scored).to(weight.dtype)
         if not self.sequence_parallel:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, self.tp_group)
-        losses = linear_cross_entropy(hidden, weight, targets, self.vocab_size, self.tp_group)
+        paths = ("loss" in self.fast_paths, "weight-gradients" in self.fast_paths)
+        losses = linear_cross_entropy(
+            hidden, weight, targets, self.vocab_size, self.tp_group, *paths
+        )
         everywhere = losses.new_zeros(rows * length).index_copy(0, scored, losses)
         return everywhere.view(length, rows).T.contiguous()
 

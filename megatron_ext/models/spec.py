@@ -11,8 +11,8 @@ from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.enums import AttnBackend, AttnMaskType
 
 from megatron_ext.errors import UsageError
+from megatron_ext.models import layer
 from megatron_ext.models.attention import SpanAttention
-from megatron_ext.models.mlp import LeanMLP
 from megatron_ext.ops.kernels import check_kernel_name
 from megatron_ext.patches import cpu_device, final_norm, sequence_parallel_norm
 
@@ -74,6 +74,20 @@ def layer_spec(config: TransformerConfig, attention_kernel: str = "auto") -> Mod
         norms.q_layernorm = norms.k_layernorm = WrappedTorchNorm
     self_attention.params["attn_mask_type"] = AttnMaskType.arbitrary
     self_attention.submodules.core_attention = partial(SpanAttention, kernel=attention_kernel)
-    if not config.num_moe_experts:
-        spec.submodules.mlp = partial(LeanMLP.as_mlp_submodule, **spec.submodules.mlp.keywords)
+    if layer.is_common(config):
+        parts = spec.submodules
+        attention, mlp = self_attention.submodules, parts.mlp.keywords["submodules"]
+        parts.mlp = partial(layer.ShortMLP.as_mlp_submodule, **parts.mlp.keywords)
+        attention.linear_qkv = mlp.linear_fc1 = layer.ColumnLinear
+        attention.linear_proj = mlp.linear_fc2 = layer.RowLinear
+    return spec
+
+
+def short_layer_spec(config: TransformerConfig, attention_kernel: str) -> ModuleSpec:
+    """`layer_spec` with the short forward pass, which would ignore slots that a user fills."""
+    spec = layer_spec(config, attention_kernel)
+    if layer.is_common(config):
+        parts = spec.submodules
+        spec.module, parts.self_attention.module = layer.ShortLayer, layer.ShortSelfAttention
+        parts.input_layernorm = parts.pre_mlp_layernorm = layer.residual_norm
     return spec

@@ -6,97 +6,149 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-# Logits in a chunk: few enough for a CPU's cache, and enough to keep a GPU busy.
-CHUNK_ELEMENTS = {"cpu": 2**21, "cuda": 2**25}
-ROUND = 128  # tensor cores want round sizes
+from megatron_ext.ops.fusions import fused
+from megatron_ext.ops.linear import WeightGradient, matmul_into
+
+# Entries in a chunk: few enough for a CPU's cache, and enough to keep a GPU busy.
+CHUNK = {"cpu": 2048, "cuda": 8192}
+ROUND = 128  # tensor cores want round sizes, so the last chunk reaches into the padding
+# Logits are kept for the backward pass up to this share of a GPU's memory, or this many bytes on a
+# CPU. The rest are computed again, which costs a fourth matmul.
+KEPT_SHARE, KEPT_ON_A_CPU = 1 / 8, 2**32
 
 
 def linear_cross_entropy(
-    hidden: torch.Tensor,
-    weight: torch.Tensor,
-    labels: torch.Tensor,
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
     vocab_size: int,
     group: dist.ProcessGroup | None = None,
-) -> torch.Tensor:
+    compiled: bool = False,
+    in_place: bool = False,
+) -> Tensor:
     """The fp32 loss `[n]` of `hidden [n, h] @ weight.T` against `labels [n]`.
 
-    With a `group`, `weight` is this rank's rows of the table, and the gradient of `hidden` is this
-    rank's share of it. Rows from `vocab_size` on are padding and take no part.
+    With a `group`, `weight` is this rank's rows of the embedding, and the gradient of `hidden` is
+    this rank's share of it. Rows from `vocab_size` on are padding and take no part. `in_place` is
+    that of `WeightGradient`.
     """
-    return _LinearCrossEntropy.apply(hidden, weight, labels, vocab_size, group)
+    keeps = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
+    budget = _kept_bytes(hidden.device) if keeps else 0
+    options = (compiled and len(hidden) > 1, in_place)
+    return _LinearCrossEntropy.apply(hidden, weight, labels, vocab_size, group, budget, options)
 
 
-def _chunks(hidden: torch.Tensor, entries: int) -> list[slice]:
-    width = CHUNK_ELEMENTS.get(hidden.device.type, 2**25) // max(1, len(hidden))
-    width = max(ROUND, width - width % ROUND)
-    return [slice(first, min(entries, first + width)) for first in range(0, entries, width)]
+def _kept_bytes(device: torch.device) -> float:
+    if device.type != "cuda":
+        return KEPT_ON_A_CPU
+    return KEPT_SHARE * torch.cuda.get_device_properties(device).total_memory
 
 
-def _locate(labels: torch.Tensor, chunk: slice) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each label's column in the chunk, `[n, 1]`, and whether it lies there at all."""
-    column = labels[:, None] - chunk.start
-    inside = column.clamp(0, chunk.stop - chunk.start - 1)
-    return inside, inside == column
+def _chunks(weight: Tensor, entries: int) -> list[slice]:
+    width, stop = CHUNK.get(weight.device.type, 8192), min(len(weight), entries + -entries % ROUND)
+    return [slice(first, min(stop, first + width)) for first in range(0, entries, width)]
 
 
-def _merge(parts: torch.Tensor) -> torch.Tensor:
-    """From `[parts, 3, n, 1]`: the largest logit, the sum of exp(logit - largest), and the label's
-    logit. One log-sum-exp would be rounded at the size of the logits, in GPT-2 about 100."""
-    peaks, totals, label_logits = parts.unbind(1)
-    peak = peaks.amax(dim=0)
-    return torch.stack([peak, (totals * (peaks - peak).exp()).sum(dim=0), label_logits.sum(dim=0)])
+def _widened(logits: Tensor, entries: int) -> Tensor:
+    """In at least fp32, and -inf from column `entries` on."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    if entries == logits.shape[1]:
+        return logits
+    return logits.masked_fill(_columns(logits) >= entries, -torch.inf)
+
+
+def _columns(logits: Tensor) -> Tensor:
+    return torch.arange(logits.shape[1], device=logits.device)
+
+
+def _statistics(logits: Tensor, labels: Tensor, entries: int) -> Tensor:
+    """`[3, n, 1]`: the largest logit, the sum of exp(logit - largest), and the label's logit or 0.
+    One log-sum-exp would be rounded at the size of the logits, in GPT-2 about 100."""
+    wide, column = _widened(logits, entries), labels.clamp(0, entries - 1)
+    largest = wide.amax(dim=1, keepdim=True)
+    total = (wide - largest).exp_().sum(dim=1, keepdim=True)
+    return torch.stack([largest, total, torch.where(column == labels, wide.gather(1, column), 0)])
+
+
+def _gradient(
+    logits: Tensor, labels: Tensor, entries: int, largest: Tensor, total: Tensor, upstream: Tensor
+) -> Tensor:
+    grad = (_widened(logits, entries) - largest).exp_().mul_(upstream / total)
+    if torch.compiler.is_compiling():  # a scatter would be a kernel of its own
+        return torch.where(_columns(logits) == labels, grad - upstream, grad).to(logits.dtype)
+    column = labels.clamp(0, entries - 1)
+    return grad.scatter_add_(1, column, -upstream * (column == labels)).to(logits.dtype)
+
+
+def _call(function: Any, compiled: bool, *arguments: Any) -> Tensor:
+    """The number of scored positions differs in every micro-batch, so it is never compiled in."""
+    if compiled:
+        arguments = tuple(x.detach() if isinstance(x, Tensor) else x for x in arguments)
+        for x in arguments:
+            if isinstance(x, Tensor):
+                torch._dynamo.mark_dynamic(x, 0)
+    return fused(function, compiled)(*arguments)
+
+
+def _merge(parts: Tensor) -> Tensor:
+    """From the `_statistics` of parts of the vocabulary, stacked, to those of all of them."""
+    maxima, totals, label_logits = parts.unbind(1)
+    largest = maxima.amax(dim=0)
+    return torch.stack([largest, (totals * (maxima - largest).exp()).sum(0), label_logits.sum(0)])
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        hidden: torch.Tensor,
-        weight: torch.Tensor,
-        labels: torch.Tensor,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
         vocab_size: int,
         group: dist.ProcessGroup | None,
-    ) -> torch.Tensor:
+        budget: float,
+        options: tuple[bool, bool],
+    ) -> Tensor:
         first_id = len(weight) * group.rank() if group is not None else 0
         ctx.entries = min(len(weight), max(0, vocab_size - first_id))
-        labels, chunks = labels - first_id, _chunks(hidden, ctx.entries)
-        wide = torch.promote_types(hidden.dtype, torch.float32)
-        # One part more than there are chunks, for a rank that holds only padding.
-        parts = hidden.new_zeros(len(chunks) + 1, 3, len(hidden), 1, dtype=wide)
-        parts[-1, 0] = torch.finfo(wide).min
-        kept = []  # in the model's dtype: recomputing them would cost a fourth product
-        for chunk, (peak, total, label_logit) in zip(chunks, parts, strict=False):
-            logits = (hidden @ weight[chunk].T).to(wide)
-            column, inside = _locate(labels, chunk)
-            label_logit.copy_(logits.gather(1, column).masked_fill_(~inside, 0))
-            torch.amax(logits, dim=1, keepdim=True, out=peak)
-            powers = logits.sub_(peak).exp_()
-            torch.sum(powers, dim=1, keepdim=True, out=total)
-            if any(ctx.needs_input_grad):
-                kept.append(powers.to(hidden.dtype))
-        whole = _merge(parts)
+        ctx.weight, (ctx.compiled, ctx.in_place) = weight, options
+        labels, wide = labels[:, None] - first_id, torch.promote_types(hidden.dtype, torch.float32)
+        # The statistics of no entries, for a rank that holds only padding.
+        parts, kept = [hidden.new_zeros(3, len(hidden), 1, dtype=wide)], []
+        parts[0][0] = torch.finfo(wide).min
+        for chunk in _chunks(weight, ctx.entries):
+            logits, entries = hidden @ weight[chunk].T, min(chunk.stop, ctx.entries) - chunk.start
+            parts.append(_call(_statistics, ctx.compiled, logits, labels - chunk.start, entries))
+            if (budget := budget - logits.nbytes) >= 0:
+                kept.append(logits)
+        whole = _merge(torch.stack(parts))
         if group is not None and group.size() > 1 and len(hidden):
             everyone = whole.new_empty(group.size(), *whole.shape)
             dist.all_gather(list(everyone), whole, group=group)
             whole = _merge(everyone)
-        peak, total, label_logit = whole
-        shares = (parts[:, 0] - peak).exp() / total  # turn each chunk's powers into probabilities
-        ctx.save_for_backward(hidden, weight, labels, shares, *kept)
-        return (peak - label_logit + total.log())[:, 0]
+        largest, total, label_logit = whole
+        ctx.save_for_backward(hidden, weight, labels, largest, total, *kept)
+        return (largest - label_logit + total.log())[:, 0]
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        hidden, weight, labels, shares, *kept = ctx.saved_tensors
-        upstream = upstream[:, None]
-        hidden_grad = torch.zeros_like(hidden, dtype=shares.dtype)
-        weight_grad = weight.new_empty(weight.shape)
-        weight_grad[ctx.entries :] = 0
-        for chunk, powers, share in zip(_chunks(hidden, ctx.entries), kept, shares, strict=False):
-            column, inside = _locate(labels, chunk)
-            grad = (powers * (share * upstream)).scatter_add_(1, column, -upstream * inside)
-            grad = grad.to(hidden.dtype)
-            hidden_grad += grad @ weight[chunk]
-            torch.mm(grad.T, hidden, out=weight_grad[chunk])
-        return hidden_grad.to(hidden.dtype), weight_grad, None, None, None
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, labels, largest, total, *kept = ctx.saved_tensors
+        rows, chunks = (
+            (largest, total, upstream[:, None].contiguous()),
+            _chunks(weight, ctx.entries),
+        )
+        hidden_grad = torch.zeros_like(hidden, dtype=total.dtype)
+        target = WeightGradient(ctx.weight if ctx.in_place else weight, ctx.in_place)
+        if not target.accumulates:
+            target.buffer[chunks[-1].stop if chunks else 0 :] = 0
+        for number, chunk in enumerate(chunks):
+            logits = kept[number] if number < len(kept) else hidden @ weight[chunk].T
+            entries = min(chunk.stop, ctx.entries) - chunk.start
+            grad = _call(_gradient, ctx.compiled, logits, labels - chunk.start, entries, *rows)
+            grad = grad.to(hidden.dtype)  # under autocast the logits were narrower
+            matmul_into(hidden_grad, grad, weight[chunk], accumulate=True)
+            matmul_into(target.buffer[chunk], grad.T, hidden, target.accumulates)
+        return hidden_grad.to(hidden.dtype), target.finish(), *(None,) * 5

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import operator
+
 import torch
 
-from megatron_ext.ops.kernels import KERNELS, Workload, rank_kernels
-from megatron_ext.ops.plan import plan_spans
+from megatron_ext.ops.kernels import KERNELS, LONG, Workload, rank_kernels
+from megatron_ext.ops.spans import check_span_layout
 
 
 def attention(
@@ -26,14 +28,27 @@ def attention(
     _check_tensors(q, k, v)
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p must lie in [0, 1], not {dropout_p}")
-    plan = plan_spans(spans, q, k)
-    backward = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
-    work = Workload(q.device, q.dtype, q.shape[3], dropout_p > 0, q.shape[2], backward)
-    name, _ = rank_kernels(kernel, work)[0]
-    if k.shape[1] != q.shape[1]:
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    check_span_layout(spans, q.shape[0], q.shape[2])
+    backward = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    is_long = bool(q.shape[2] >= LONG.get(q.device.type, 0))
+    head_dim = operator.index(max(q.shape[3], v.shape[3]))
+    name = _choose(kernel, q.device, q.dtype, head_dim, dropout_p > 0, is_long, backward)
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    return KERNELS[name].run(q, k, v, plan, scale, dropout_p)
+    return KERNELS[name].run(q, k, v, spans, float(scale), float(dropout_p))
+
+
+@torch.compiler.assume_constant_result
+def _choose(
+    kernel: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    head_dim: int,
+    dropout: bool,
+    is_long: bool,
+    backward: bool,
+) -> str:
+    queries = LONG.get(device.type, 0) if is_long else 1
+    return rank_kernels(kernel, Workload(device, dtype, head_dim, dropout, queries, backward))[0][0]
 
 
 def _check_tensors(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:

@@ -23,9 +23,11 @@ def flex_attention(
     scale: float,
     dropout_p: float,
 ) -> torch.Tensor:
-    compiled, mask = _compiled(), plan.derive(block_mask)
+    mask = plan.derive(block_mask)
+    if torch.compiler.is_compiling():
+        return flex.flex_attention(q, k, v, block_mask=mask, scale=scale)  # type: ignore[return-value]
     with torch._dynamo.config.patch(recompile_limit=MOST_SHAPES):
-        return compiled(q, k, v, block_mask=mask, scale=scale)
+        return _compiled()(q, k, v, block_mask=mask, scale=scale)
 
 
 @functools.cache

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
+import os
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
 from megatron_ext.errors import UsageError
-from megatron_ext.ops import flex, fused, native, products, tiled
+from megatron_ext.ops import flash, flex, native, products
+from megatron_ext.ops.attention_op import fused_attention
+from megatron_ext.ops.plan import plan_spans
 
-# From how many queries on skipping tiles pays for their extra calls. See docs/performance.md.
-LONG = 512
+# From how many queries on `tiled` is taken before `softmax`. See docs/performance.md.
+LONG = {"cpu": 512, "cuda": 4096}
+_NO_SCORES = "it skips hidden tiles and keeps no scores"
 
 
 @dataclass(frozen=True)
@@ -29,8 +35,9 @@ class Workload:
 
 @dataclass(frozen=True)
 class Kernel:
-    run: Callable[..., torch.Tensor]
+    run: Callable[..., torch.Tensor]  # takes q, k, v, the spans, the scale and dropout_p
     obstacle: Callable[[Workload], str | None]  # why it cannot serve a workload, if it cannot
+    keeps_scores: bool = False  # `[s, s]` of them, for the backward pass
 
 
 def _softmax_obstacle(work: Workload) -> str | None:
@@ -46,8 +53,6 @@ def _tiled_obstacle(work: Workload) -> str | None:
         return "it has neither dropout nor float64"
     if work.device.type != "cuda":
         return _softmax_obstacle(work)
-    if work.head_dim % fused.ALIGNMENT:
-        return f"on a GPU it needs a head size divisible by {fused.ALIGNMENT}"
     if work.dtype == torch.bfloat16 and not _is_ampere(work.device):
         return "bf16 needs an A100 or newer"
     return None
@@ -58,20 +63,56 @@ def _flex_obstacle(work: Workload) -> str | None:
         return "it has neither dropout nor float64"
     if work.device.type != "cuda":
         return "it has no backward pass on a CPU" if work.backward else None
-    if not _is_ampere(work.device):
+    if not 16 <= work.head_dim <= 256:
+        return "it needs a head size from 16 to 256"
+    return compiler_obstacle(work.device)
+
+
+def _triton_obstacle(work: Workload) -> str | None:
+    if work.dtype == torch.float64 or work.head_dim > flash.WIDEST_HEAD:
+        return f"it has neither float64 nor head sizes above {flash.WIDEST_HEAD}"
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        return "Triton's interpreter has no bf16" if work.dtype == torch.bfloat16 else None
+    if work.device.type != "cuda":
+        return "without a GPU it needs TRITON_INTERPRET=1"
+    return compiler_obstacle(work.device)
+
+
+def compiler_obstacle(device: torch.device) -> str | None:
+    """Why Triton cannot build kernels for this GPU, if it cannot."""
+    if not _is_ampere(device):
         return "it needs an A100 or newer"
-    return None if 16 <= work.head_dim <= 256 else "it needs a head size from 16 to 256"
+    has_compiler = any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
+    if not (has_compiler and importlib.util.find_spec("triton")):
+        return "it needs Triton and a C compiler"
+    return None
 
 
 def _is_ampere(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
+def _on_a_plan(attend: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Adapt a kernel made of torch's own operators, with a key head for each query head."""
+
+    def run(
+        q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, spans: torch.Tensor, *options: float
+    ) -> torch.Tensor:
+        if k.shape[1] != q.shape[1]:
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        return attend(q, k, v, plan_spans(spans, q, k), *options)
+
+    return run
+
+
 KERNELS = {
-    "softmax": Kernel(products.softmax_attention, _softmax_obstacle),
-    "tiled": Kernel(tiled.tiled_attention, _tiled_obstacle),
-    "flex": Kernel(flex.flex_attention, _flex_obstacle),
-    "reference": Kernel(products.reference_attention, lambda work: None),
+    "triton": Kernel(functools.partial(fused_attention, "triton"), _triton_obstacle),
+    "softmax": Kernel(_on_a_plan(products.softmax_attention), _softmax_obstacle, keeps_scores=True),
+    "tiled": Kernel(functools.partial(fused_attention, "tiled"), _tiled_obstacle),
+    "flex": Kernel(_on_a_plan(flex.flex_attention), _flex_obstacle),
+    "reference": Kernel(
+        _on_a_plan(products.reference_attention), lambda _: None, keeps_scores=True
+    ),
 }
 KERNEL_NAMES = ("auto", *KERNELS)
 
@@ -100,13 +141,10 @@ def rank_kernels(name: str, work: Workload) -> list[tuple[str, str]]:
 
 
 def _preferences(work: Workload) -> dict[str, str]:
-    """`auto` never takes the reference."""
-    dense = {"softmax": "the native fused softmax"}
-    skipping = {"tiled": "it skips hidden tiles"}
-    if work.queries < LONG:
-        return {"softmax": "the native fused softmax is the fastest on short rows"} | skipping
-    # Each new shape compiles flex again, so it is kept for training, where shapes repeat.
-    is_training = work.backward and work.queries % flex.BLOCK == 0
-    if is_training and work.device.type == "cuda" and work.dtype.itemsize == 2:
-        return {"flex": "it skips hidden blocks in one launch"} | skipping | dense
-    return skipping | dense
+    """The order of `auto` where nothing is timed. It never takes the reference."""
+    order = {"softmax": "the fused softmax is the fastest on short rows", "tiled": _NO_SCORES}
+    if work.queries >= LONG.get(work.device.type, 0):
+        order = {"tiled": _NO_SCORES, "softmax": "the fused softmax"}
+    if work.device.type == "cuda" and work.dtype.itemsize == 2:
+        return {"triton": "it skips hidden tiles in one launch"} | order
+    return order

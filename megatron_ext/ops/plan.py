@@ -1,37 +1,41 @@
-"""A micro-batch's spans, checked once, with whatever each kernel derives from them."""
+"""A micro-batch's spans, checked and sent to the device once, with what each kernel derives."""
 
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from megatron_ext.ops.spans import check_spans
+from megatron_ext.ops.spans import check_span_layout, check_spans, checked_spans
 
-# A pipeline stage has up to one micro-batch in flight for each stage, and recomputes them later.
-PLANS_KEPT = 128
+PLANS_KEPT = 16  # of callers that pass spans of their own
 
 
 class SpanPlan:
+    """Spans on the host and on the device, and a cache of what is computed from them."""
+
     def __init__(self, host_spans: torch.Tensor, keys: int, device: torch.device) -> None:
         self.host_spans = host_spans
         self.keys = keys
         self.device = device
-        self._derived: dict[Callable[..., Any], Any] = {}
+        self._derived: dict[tuple[Any, ...], Any] = {}
 
-    def derive[T](self, build: Callable[[SpanPlan], T]) -> T:
-        """`build(self)`, computed for the first layer and kept for the others."""
-        if build not in self._derived:
+    def derive[T](self, build: Callable[..., T], *options: Any) -> T:
+        """`build(self, *options)`, computed for the first layer and kept for the others."""
+        if torch.compiler.is_compiling():
+            return build(self, *options)
+        if (build, *options) not in self._derived:
             # What is built during inference may be saved for a backward pass later.
             with torch.inference_mode(False):
-                self._derived[build] = build(self)
-        return self._derived[build]
+                self._derived[build, *options] = build(self, *options)
+        return self._derived[build, *options]
 
     @property
     def spans(self) -> torch.Tensor:
-        """On the device."""
+        """The spans on the device."""
         return self.derive(_device_spans)
 
 
@@ -41,38 +45,61 @@ def _device_spans(plan: SpanPlan) -> torch.Tensor:
 
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Copy to the device without waiting for the work queued there."""
-    if device.type == "cuda" and tensor.device.type == "cpu":
+    if device.type == "cuda" and tensor.device.type == "cpu" and not torch.compiler.is_compiling():
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 
-def plan_spans(spans: torch.Tensor, q: torch.Tensor, k: torch.Tensor) -> SpanPlan:
-    """The plan for these spans, found by their content.
+# Megatron hands each layer the mask as a tensor and detaches it for recomputation. Its storage is
+# what survives that trip, and it lives exactly as long as the micro-batch does.
+_plans_of_frozen: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Any, SpanPlan]]
+_plans_of_frozen = weakref.WeakKeyDictionary()
 
-    Megatron hands each layer the mask as a tensor and detaches it for recomputation, so neither
-    an object of ours nor the tensor's identity would survive the trip.
-    """
-    batch, queries, keys = q.shape[0], q.shape[2], k.shape[2]
-    if not isinstance(spans, torch.Tensor) or spans.dtype != torch.int32:
-        check_spans(spans, batch, queries, keys)
-    content = on_host(spans).numpy().tobytes()
-    return _plan(content, spans.shape, (batch, queries, keys), q.device)
+
+def freeze(spans: torch.Tensor) -> torch.Tensor:
+    """A copy on the host that must never change, whose plan is found without reading it."""
+    if torch.compiler.is_compiling():
+        return spans.to("cpu", copy=True)
+    if spans.untyped_storage() not in _plans_of_frozen:
+        spans = on_host(spans).clone(memory_format=torch.contiguous_format)
+        _plans_of_frozen[spans.untyped_storage()] = {}
+    return spans
+
+
+def plan_spans(spans: torch.Tensor, q: torch.Tensor, k: torch.Tensor) -> SpanPlan:
+    """The plan for these spans: by identity if they are frozen, and otherwise by content."""
+    sizes = (q.shape[0], q.shape[2], k.shape[2])
+    check_span_layout(spans, *sizes[:2])
+    if torch.compiler.is_compiling():
+        return SpanPlan(checked_spans(spans.cpu(), *sizes), sizes[2], q.device)
+    plans = _plans_of_frozen.get(spans.untyped_storage())
+    if plans is None:
+        return _plan_of_content(on_host(spans).numpy().tobytes(), sizes, q.device)
+    view = (spans.storage_offset(), spans.stride(), sizes, q.device)
+    if view not in plans:
+        with torch.inference_mode(False):
+            plans[view] = _checked_plan(spans.clone(), sizes, q.device)
+    return plans[view]
 
 
 @functools.lru_cache(maxsize=PLANS_KEPT)
-def _plan(
-    content: bytes, shape: torch.Size, sizes: tuple[int, int, int], device: torch.device
-) -> SpanPlan:
+def _plan_of_content(content: bytes, sizes: tuple[int, int, int], device: torch.device) -> SpanPlan:
     with torch.inference_mode(False):
-        spans = torch.empty(shape, dtype=torch.int32)
+        spans = torch.empty(*sizes[:2], 2, dtype=torch.int32)
         if content:
-            spans.copy_(torch.frombuffer(bytearray(content), dtype=torch.int32).view(shape))
+            spans.view(-1).copy_(torch.frombuffer(bytearray(content), dtype=torch.int32))
+    return _checked_plan(spans, sizes, device)
+
+
+def _checked_plan(
+    spans: torch.Tensor, sizes: tuple[int, int, int], device: torch.device
+) -> SpanPlan:
     check_spans(spans, *sizes)
-    return SpanPlan(spans, sizes[2], device)
+    return SpanPlan(spans.contiguous(), sizes[2], device)
 
 
 def on_host(spans: torch.Tensor) -> torch.Tensor:
-    """Spans that live on a device are fetched once, not once a layer."""
+    """The spans on the host. Those that live on a device are fetched once, not once a layer."""
     if spans.device.type == "cpu" or spans.is_inference():
         return spans.cpu()
     version, copy = getattr(spans, "_host_copy", (None, None))

@@ -1,85 +1,113 @@
-"""Attention a tile at a time: no `[s, s]` scores, and no work on hidden tiles."""
+"""The `tiled` attention kernel: no `[s, s]` scores, little work on hidden keys, and no compiler.
+
+A CPU runs our own kernel on each tile. A GPU makes a fixed number of calls: two where `varlen.py`
+can express the spans, and otherwise one for each band of queries, across all rows.
+"""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from megatron_ext.ops.fused import fused_kernel
-from megatron_ext.ops.plan import SpanPlan, send
+from megatron_ext.ops import bands, native, varlen
+from megatron_ext.ops.plan import SpanPlan
 from megatron_ext.ops.tiles import Tile, cut_tiles
 
 
-class Tiling(NamedTuple):
-    tiles: list[Tile]
-    spans: torch.Tensor  # on the device, none empty
-    is_empty: torch.Tensor | None  # [b, 1, s, 1]
+def forward(
+    qkv: Sequence[Tensor], out: Tensor, statistics: Tensor, plan: SpanPlan, scale: float, *_: Any
+) -> None:
+    """Fill `out`, and `statistics` with what the backward pass needs of each query."""
+    _method(plan, out).forward(_ungrouped(*qkv), out, statistics, plan, scale)
 
 
-def tiled_attention(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
+def backward(
+    qkv: Sequence[Tensor],
+    out: Tensor,
+    statistics: Tensor,
+    grad: Tensor,
+    gradients: Sequence[Tensor],
     plan: SpanPlan,
     scale: float,
-    dropout_p: float,
-) -> torch.Tensor:
-    if 0 in (q.numel(), k.numel()):
-        return q @ k.mT @ v
-    tiling = plan.derive(_tiling)
-    out = _TiledAttention.apply(q, k, v, tiling, scale)
-    return out if tiling.is_empty is None else out.masked_fill(tiling.is_empty, 0)
+    *_: Any,
+) -> None:
+    """Fill the `gradients` of q, k and v."""
+    found = _method(plan, out).backward(_ungrouped(*qkv), out, statistics, grad, plan, scale)
+    for gradient, values in zip(gradients, found, strict=True):
+        if gradient.shape != values.shape:
+            values = values.unflatten(1, (gradient.shape[1], -1)).sum(2)
+        gradient.copy_(values)
 
 
-def _tiling(plan: SpanPlan) -> Tiling:
-    """A query that sees nothing is lent key 0, so that no kernel meets an empty span."""
-    spans = plan.host_spans
-    is_empty = spans.diff() == 0
-    spans = torch.where(is_empty, spans.new_tensor([0, 1]), spans)
-    return Tiling(
-        cut_tiles(spans.numpy()),
-        send(spans, plan.device),
-        send(is_empty[:, None], plan.device) if is_empty.any() else None,
-    )
+def _method(plan: SpanPlan, like: Tensor) -> Any:
+    if not like.is_cuda:
+        return _CpuTiles
+    # In fp32 torch's kernel splits each number into TF32 parts, and is less exact than a matmul.
+    return varlen if like.itemsize == 2 and plan.derive(varlen.plan_calls) else bands
 
 
-class _TiledAttention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, q: Any, k: Any, v: Any, tiling: Tiling, scale: float) -> torch.Tensor:
-        kernel = fused_kernel(q.device)
-        out = _sequence_first((*q.shape[:3], v.shape[3]), q)
-        ctx.kept = []
-        for tile in tiling.tiles:
-            part, kept = kernel.forward(_parts(tile, q, k, v), tile, tiling.spans, scale)
-            out[tile.rows, :, tile.queries] = part
-            ctx.kept.append(kept)
-        ctx.save_for_backward(q, k, v, out)
-        ctx.tiling, ctx.scale = tiling, scale
-        return out
+def _ungrouped(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    group = q.shape[1] // k.shape[1]
+    return [q, *(x.repeat_interleave(group, dim=1) if group > 1 else x for x in (k, v))]
+
+
+class _CpuTiles:
+    """Ours, in fp32. torch's has no causal mask for a tile, and reaches 65% of the matmul rate."""
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        q, k, v, out = ctx.saved_tensors
-        kernel = fused_kernel(q.device)
-        totals = [torch.empty_like(q), *(torch.zeros_like(x, dtype=torch.float32) for x in (k, v))]
-        for tile, kept in zip(ctx.tiling.tiles, ctx.kept, strict=True):
+    def forward(
+        qkv: Sequence[Tensor], out: Tensor, statistics: Tensor, plan: SpanPlan, scale: float
+    ) -> None:
+        tiles, is_empty = plan.derive(_tiling)
+        for tile, spans in tiles:
             own = (tile.rows, slice(None), tile.queries)
-            parts = kernel.backward(
-                grad[own], out[own], kept, _parts(tile, q, k, v), tile, ctx.tiling.spans, ctx.scale
-            )
-            q_grad, k_grad, v_grad = _parts(tile, *totals)
-            q_grad.copy_(parts[0])
-            k_grad.add_(parts[1])
-            v_grad.add_(parts[2])
-        return *(total.to(q.dtype) for total in totals), None, None
+            q, k, v = _widened(*tile.cut(*qkv))
+            part, kept = torch.empty_like(q), q.new_empty(*q.shape[:3], 2)
+            native.cpu_attention([q, k, v, spans, part, kept], scale)
+            out[own], statistics[own] = part[..., : out.shape[3]], kept
+        if is_empty is not None:
+            out.masked_fill_(is_empty, 0)
+
+    @staticmethod
+    def backward(
+        qkv: Sequence[Tensor],
+        out: Tensor,
+        statistics: Tensor,
+        grad: Tensor,
+        plan: SpanPlan,
+        scale: float,
+    ) -> list[Tensor]:
+        tiles, is_empty = plan.derive(_tiling)
+        grad = grad if is_empty is None else grad.masked_fill(is_empty, 0)
+        totals = [torch.zeros_like(x, dtype=torch.float32) for x in qkv]
+        for tile, spans in tiles:
+            own = (tile.rows, slice(None), tile.queries)
+            q, k, v, *results = _widened(*tile.cut(*qkv), out[own], grad[own])
+            parts = [torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)]
+            kept = statistics[own].contiguous()
+            native.cpu_attention([q, k, v, spans, results[0], kept, results[1], *parts], scale)
+            for total, part in zip(tile.cut(*totals), parts, strict=True):
+                total.add_(part[..., : total.shape[3]])
+        return totals
 
 
-def _parts(tile: Tile, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> list[torch.Tensor]:
-    return [q[tile.rows, :, tile.queries], k[tile.rows, :, tile.keys], v[tile.rows, :, tile.keys]]
+def _tiling(plan: SpanPlan) -> tuple[list[tuple[Tile, Tensor]], Tensor | None]:
+    """Each tile with its own spans, and which queries see nothing, as `[b, 1, s, 1]`."""
+    is_empty = plan.host_spans.diff() == 0
+    # Those are lent key 0, so that the kernel never meets an empty span.
+    spans = torch.where(is_empty, plan.host_spans.new_tensor([0, 1]), plan.host_spans)
+    tiles = [
+        (tile, (spans[tile.rows.start, tile.queries] - tile.keys.start).contiguous())
+        for tile in cut_tiles(spans.numpy())
+    ]
+    return tiles, is_empty[:, None] if is_empty.any() else None
 
 
-def _sequence_first(shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
-    """Stored as `[s, b, heads, head_dim]`, which Megatron's next layer takes without a copy."""
-    return torch.empty_permuted(shape, (2, 0, 1, 3), dtype=like.dtype, device=like.device)
+def _widened(*tensors: Tensor) -> list[Tensor]:
+    """In fp32, with the head size padded to the multiple of 32 that the kernel wants."""
+    padding = -tensors[0].shape[3] % 32
+    return [(F.pad(x, (0, padding)) if padding else x).float().contiguous() for x in tensors]

@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Literal, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 # Fewer queries than this are not worth a call of their own.
 SHORTEST = 32
@@ -22,6 +23,10 @@ class Tile(NamedTuple):
     keys: slice
     # "causal" is aligned to the lower right: the last query sees all keys.
     pattern: Literal["full", "causal", "masked"]
+
+    def cut(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+        """This tile's views of three `[b, heads, s, head_dim]` tensors."""
+        return [q[self.rows, :, self.queries], *(x[self.rows, :, self.keys] for x in (k, v))]
 
 
 def cut_tiles(spans: np.ndarray) -> list[Tile]:

@@ -106,6 +106,11 @@ class Checkpoints(Callback):
             "consumed_samples": self._context.train_state.consumed_train_samples,
             "scheduled_samples": self._context.scheduler.num_steps,
             "optimizer": None if flags.no_save_optim else flags.optimizer,
+            "choices": {
+                "made_for": run.made_for,
+                "micro_batch_size": run.layout.micro_batch_size,
+                "kernel": run.kernel,
+            },
             "updates": self._updates,
             "loss_scaler": self._state.loss_scaler(),
             **(run.start.lineage if run.start else Lineage())._asdict(),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -28,6 +27,7 @@ from megatron_ext.patches import (
     warm_up,
 )
 from megatron_ext.presets import Shape
+from megatron_ext.training.fast_paths import SWITCHES
 from megatron_ext.training.flags import Flags
 from megatron_ext.training.settings import Run
 
@@ -72,7 +72,7 @@ def check_precision(flags: Flags, capability: tuple[int, int] | None) -> None:
         )
 
 
-def configure(run: Run, kernel: str) -> Any:
+def configure(run: Run) -> Any:
     """Megatron's run configuration, validated and installed."""
     target_allowlist.add_exact(ModelConfig.builder)
     _apply_patches(run)
@@ -91,7 +91,7 @@ def configure(run: Run, kernel: str) -> Any:
         vars(transformer).update(activation_fields(run.shape))
         transformer.deallocate_pipeline_outputs = run.layout.sharding != "full"
         model = argument_utils.gpt_config_from_args(args, transformer, ModelConfig)
-        model.shape, model.attention_kernel = run.shape, kernel
+        model.shape = run.shape
         data = argument_utils.gpt_data_config_from_args(args)
         config = argument_utils.pretrain_cfg_container_from_args(args, model, data_cfg=data)
         config.validate()
@@ -137,8 +137,6 @@ def _switch_for_the_mask(run: Run) -> None:
 
 def _switch_for_the_machine(run: Run) -> None:
     on_gpu = run.device.type == "cuda"
-    compiles = on_gpu and torch.cuda.get_device_capability(run.device) >= (8, 0)
-    has_apex = on_gpu and importlib.util.find_spec("fused_weight_gradient_mlp_cuda") is not None
     if run.flags.chosen("distributed_backend") not in (
         {},
         {"distributed_backend": run.ranks.backend},
@@ -147,15 +145,9 @@ def _switch_for_the_machine(run: Run) -> None:
             f"this machine's backend is {run.ranks.backend}: drop --distributed-backend"
         )
     run.flags.force(distributed_backend=run.ranks.backend, no_persist_layer_norm=True)
-    run.flags.force(bias_gelu_fusion=False, apply_rope_fusion=False, use_tp_pp_dp_mapping=True)
-    run.flags.prefer(
-        bias_dropout_fusion=compiles,
-        bias_swiglu_fusion=compiles,
-        gradient_accumulation_fusion=has_apex and run.layout.sharding != "full",
-        pin_memory=on_gpu,
-        num_workers=0,
-        enable_one_logger=False,
-    )
+    # The fast paths take the place of Megatron's fusions.
+    run.flags.force(**dict.fromkeys(SWITCHES, False), use_tp_pp_dp_mapping=True)
+    run.flags.prefer(pin_memory=on_gpu, num_workers=2 * on_gpu, enable_one_logger=False)
 
 
 def _switch_for_sharding(run: Run) -> None:
@@ -163,7 +155,7 @@ def _switch_for_sharding(run: Run) -> None:
     if flags.recompute_granularity == "full":
         flags.prefer(recompute_method="uniform", recompute_num_layers=1)
     if flags.engine == "deepspeed":
-        flags.force(gradient_accumulation_fusion=False, use_distributed_optimizer=False)
+        flags.force(use_distributed_optimizer=False)
         flags.force(init_model_with_meta_device=True, use_cpu_initialization=True)
         return
     flags.force(use_distributed_optimizer=layout.sharding != "none")

@@ -17,6 +17,7 @@ from megatron_ext.models.spec import refuse_mask_breaking_options
 from megatron_ext.objective import parse_prefix_length
 from megatron_ext.ops.kernels import KERNEL_NAMES
 from megatron_ext.presets import PRESETS
+from megatron_ext.training.fast_paths import FAST_PATHS
 
 DESCRIPTION = """Train a semi-autoregressive GPT. Megatron's own flags, such as --train-iters, --lr,
 --fp16 and --tensor-model-parallel-size, keep their meaning and win over a preset."""
@@ -127,6 +128,14 @@ def _own_parser() -> argparse.ArgumentParser:
     add("--engine", choices=("megatron", "deepspeed"), default="megatron", help="default: megatron")
     add("--deepspeed-config", type=Path, metavar="FILE", help="the rest of DeepSpeed's settings")
     add("--attention-kernel", choices=KERNEL_NAMES, default="auto", help="default: auto")
+    add(
+        "--fast-paths",
+        nargs="+",
+        choices=("auto", "all", "none", *FAST_PATHS),
+        default=["auto"],
+        metavar="NAME",
+        help=f"auto (all that a GPU can run), all, none, or some of: {', '.join(FAST_PATHS)}",
+    )
     add(
         "--keep-checkpoints",
         type=int,

@@ -19,13 +19,12 @@ from megatron_ext.training import engine, settings
 from megatron_ext.training.console import output_to
 from megatron_ext.training.flags import Flags, parse_flags
 from megatron_ext.training.folder import RunFolder
-from megatron_ext.training.kernel import choose_kernel
 from megatron_ext.training.loop import train
 from megatron_ext.training.ranks import Ranks, SharedError
 from megatron_ext.training.record import Recorder
 from megatron_ext.training.source import find_source
 from megatron_ext.training.start import find_start
-from megatron_ext.training.summary import placement_warnings, summarize
+from megatron_ext.training.summary import placement_warnings
 from megatron_ext.training.watch import signal_handlers_restored
 from megatron_ext.training.zero.config import check_flags
 from megatron_ext.training.zero.loop import Loop
@@ -74,10 +73,8 @@ def _run(flags: Flags, ranks: Ranks, callbacks: Sequence[Any]) -> None:
         run = ranks.together(lambda: settings.settle(flags, ranks, device, folder, start, source))
         run.warnings += warnings + placement_warnings(run)
         stack.enter_context(run.watchdog)
-        kernel, why = choose_kernel(run)
-        config = ranks.together(lambda: engine.configure(run, kernel))
+        config = ranks.together(lambda: engine.configure(run))
         recorder = Recorder(run, console)
-        ranks.together(lambda: recorder.begin(summarize(run, f"{kernel}: {why}")))
         if flags.engine == "deepspeed":
             outcome = Loop(run, config, recorder, callbacks).train()
         else:

@@ -24,6 +24,7 @@ from megatron_ext.training.record import Recorder
 from megatron_ext.training.settings import Run
 from megatron_ext.training.state import MegatronState
 from megatron_ext.training.step import Step
+from megatron_ext.training.tuning import Tuning
 from megatron_ext.training.watch import Watch
 
 
@@ -47,7 +48,7 @@ def train(run: Run, config: Any, recorder: Recorder, callbacks: Sequence[Callbac
             datasets,
             ModelType.encoder_or_decoder,
             step.forward,
-            callbacks=[data, checkpoints, steps, *callbacks],
+            callbacks=[data, Tuning(run, config, data, recorder), checkpoints, steps, *callbacks],
         )
     except SystemExit as stop:  # how Megatron leaves after it saved early
         if stop.code:
@@ -80,9 +81,7 @@ class Data(Callback):
         if is_ours:
             run.ranks.first(marker.touch)
         if validation.eval_iters and self.splits[1] is None:
-            self._recorder.say(
-                "warning: no validation, since its share of the data holds no sample"
-            )
+            run.warnings.append("no validation, since its share of the data holds no sample")
             validation.eval_iters = 0
 
 

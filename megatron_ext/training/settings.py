@@ -12,9 +12,12 @@ from megatron_ext.errors import UsageError
 from megatron_ext.layout import Layout
 from megatron_ext.markers import run_folder_path
 from megatron_ext.objective import Objective
+from megatron_ext.ops.kernels import KERNELS, Workload, rank_kernels
 from megatron_ext.presets import PRESETS, SHAPE_FIELDS, Preset, Shape, nearest_preset
+from megatron_ext.training.fast_paths import wanted_paths
 from megatron_ext.training.flags import Flags
 from megatron_ext.training.folder import RunFolder
+from megatron_ext.training.micro_batch import MemoryBudget, free_memory
 from megatron_ext.training.ranks import Ranks
 from megatron_ext.training.source import Source
 from megatron_ext.training.start import Start, refuse_differences
@@ -27,6 +30,7 @@ UNEVEN_STAGE_FLAGS = (
     "account_for_embedding_in_pipeline_split",
     "account_for_loss_in_pipeline_split",
 )
+UNKEPT = ("free_bytes", "shape")
 POSITIVE_FLAGS = """tensor_model_parallel_size pipeline_model_parallel_size micro_batch_size
     global_batch_size num_layers_per_virtual_pipeline_stage num_virtual_stages_per_pipeline_rank
     seq_length seed log_interval keep_checkpoints train_iters train_samples vocab_size
@@ -47,6 +51,11 @@ class Run:
     objective: Objective
     layout: Layout
     watchdog: Watchdog
+    budget: MemoryBudget | None  # on a GPU
+    made_for: dict[str, Any]  # what the choices of a micro-batch and a kernel depend on
+    kept_choices: dict[str, Any]  # those of the checkpoint, if they were made for the same
+    micro_batch_reason: str
+    kernel: str = "auto"
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -96,8 +105,40 @@ def settle(
     objective = _objective(flags, source)
     layout = _layout(flags, ranks.size, preset, shape, stored)
     _schedule(flags, preset)
+    budget, made_for, kept, reason = None, {}, {}, ""
+    if device.type == "cuda":
+        budget = _budget(flags, ranks, device, shape)
+        made_for = asdict(layout) | {"device": torch.cuda.get_device_name(device)}
+        made_for |= {name: value for name, value in vars(budget).items() if name not in UNKEPT}
+        made_for["micro_batch_size"] = flags.chosen("micro_batch_size").get("micro_batch_size")
+        if stored.get("choices", {}).get("made_for") == made_for:
+            kept = stored["choices"]
+        if "micro_batch_size" not in flags.given and layout.even_stages:
+            size, reason = kept.get("micro_batch_size"), " (as in the checkpoint)"
+            if not size:
+                size = budget.largest_micro_batch(
+                    layout, _keeps_scores(flags, device, shape), flags.eval_global_batch_size or 0
+                )
+                reason = f" (chosen for {budget.free_bytes / 2**30:.0f} GiB of free memory)"
+            layout = replace(layout, micro_batch_size=size)
+            flags.force(micro_batch_size=size)
     watchdog = Watchdog(ranks.rank, 60 * flags.distributed_timeout_minutes)
-    run = Run(flags, ranks, device, folder, start, source, shape, objective, layout, watchdog)
+    run = Run(
+        flags,
+        ranks,
+        device,
+        folder,
+        start,
+        source,
+        shape,
+        objective,
+        layout,
+        watchdog,
+        budget,
+        made_for,
+        kept,
+        reason,
+    )
     if start and start.resumes:
         refuse_differences(
             start,
@@ -110,6 +151,27 @@ def settle(
                 "--no-load-optim goes on with a fresh one"
             )
     return run
+
+
+def _budget(flags: Flags, ranks: Ranks, device: torch.device, shape: Shape) -> MemoryBudget:
+    is_partly = flags.recompute_method == "block"
+    return MemoryBudget(
+        free_memory(ranks, device),
+        shape,
+        flags.seq_length,
+        "fp16" if flags.fp16 else "bf16" if flags.bf16 else "fp32",
+        flags.engine,
+        "none" if is_partly else flags.recompute_granularity or "none",
+        bool(flags.hidden_dropout or flags.attention_dropout),
+        flags.accumulate_allreduce_grads_in_fp32,
+        "activation" in wanted_paths(flags.fast_paths, device),
+    )
+
+
+def _keeps_scores(flags: Flags, device: torch.device, shape: Shape) -> bool:
+    dtype = torch.half if flags.fp16 else torch.bfloat16 if flags.bf16 else torch.float
+    work = Workload(device, dtype, shape.kv_channels, flags.attention_dropout > 0, flags.seq_length)
+    return all(KERNELS[name].keeps_scores for name, _ in rank_kernels(flags.attention_kernel, work))
 
 
 def _shape(flags: Flags, preset: Preset, start: Start | None, source: Source) -> Shape:

@@ -10,7 +10,7 @@ from megatron_ext.ops import native
 from megatron_ext.training.settings import Run
 
 
-def summarize(run: Run, kernel: str) -> dict[str, str]:
+def summarize(run: Run, kernel: str, fast_paths: list[str]) -> dict[str, str]:
     flags, shape, layout, start = run.flags, run.shape, run.layout, run.start
     if run.device.type == "cuda":
         device = torch.cuda.get_device_name(run.device)
@@ -31,11 +31,12 @@ def summarize(run: Run, kernel: str) -> dict[str, str]:
         "objective": str(run.objective),
         "data": run.source.name,
         "batch": f"{layout.global_batch_size} x {flags.seq_length} tokens a step, "
-        f"in micro-batches of {layout.micro_batch_size}",
+        f"in micro-batches of {layout.micro_batch_size}{run.micro_batch_reason}",
         "layout": f"TP {layout.tp} x PP {layout.pp} x DP {layout.dp}, {', '.join(extras)}",
         "placement": _placement(run),
         "device": f"{run.ranks.size} x {device}, {precision}, {run.ranks.backend}",
         "kernel": kernel,
+        "fast paths": ", ".join(fast_paths) or "none",
         "start": origin,
         "output": f"{run.folder.path} (Megatron's own is in {run.folder.log.name})",
     }

@@ -34,6 +34,7 @@ def test_step(capfd, prefix, rivals):
                 "--preset=tiny",
                 "--seq-length=512",
                 "--rounds=1",
+                "--only=passes",
                 f"--prefix-length={prefix}",
                 "--json",
             ]
@@ -45,13 +46,27 @@ def test_step(capfd, prefix, rivals):
     assert figures["peak_mib"]["ours"] < figures["peak_mib"]["megatron"]
 
 
+def test_the_short_layer_dispatches_fewer_operators(capfd):
+    assert cli.main(["bench", "layer", "--rounds=1", "--json"]) == 0
+    stock, short, *_ = json.loads(capfd.readouterr().out)["rows"]
+    assert 0 < short["operators"] < stock["operators"]
+
+
 def bench(*arguments):
     return cli.main(["bench", *arguments])
 
 
 @pytest.mark.slow
 def test_step_under_deepspeed():
-    job = Job(bench, "step", "--preset=tiny", "--rounds=1", "--engine=deepspeed", "--json")
+    job = Job(
+        bench,
+        "step",
+        "--preset=tiny",
+        "--rounds=1",
+        "--engine=deepspeed",
+        "--only=passes",
+        "--json",
+    )
     assert '"engine": "deepspeed"' in job.wait().check().output
 
 
@@ -76,5 +91,5 @@ def test_a_rehearsal_of_the_gpu_check(tmp_path):
     script = Path(__file__).parents[2] / "scripts" / "gpu_check.py"
     subprocess.run([sys.executable, script, "--rehearse", f"--output={tmp_path / 'report.md'}"])
     report = (tmp_path / "report.md").read_text()
-    assert report.count("\n## ") == 5 and "failed" not in report, report
+    assert report.count("\n## ") == 6 and "failed" not in report, report
     assert "- ok: tiled: loss and gradient norm" in report

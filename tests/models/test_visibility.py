@@ -41,9 +41,11 @@ def assert_obeys(model, batch, spans=None):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("mask", MASKS)
-@pytest.mark.parametrize("kernel", KERNELS)
 def test_every_mask_and_kernel(kernel, mask, dtype):
-    model = build_model("tiny", attention_kernel=kernel, params_dtype=dtype, **SMALL)
+    heads = 1 if kernel == "triton" else 4  # the interpreter takes its time for each
+    model = build_model(
+        "tiny", attention_kernel=kernel, params_dtype=dtype, num_attention_heads=heads, **SMALL
+    )
     if obstacle := KERNELS[kernel].obstacle(Workload(model.device, dtype, model.shape.kv_channels)):
         pytest.skip(obstacle)
     assert_obeys(model, batch_for(mask))

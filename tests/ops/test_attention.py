@@ -32,9 +32,9 @@ SPANS = {
 }
 
 
-@pytest.fixture(params=KERNELS)
-def kernel(request):
-    return request.param
+def test_these_tests_cover_every_kernel(request):
+    (fixture,) = request._fixturemanager.getfixturedefs("kernel", request.node)
+    assert {getattr(each, "values", [each])[0] for each in fixture.params} == KERNELS.keys()
 
 
 def skip_unless_served(kernel, dtype, dropout=False):
@@ -148,3 +148,24 @@ def test_bad_input_is_named(change, message):
 def test_a_kernel_that_cannot_serve_says_so_rather_than_fall_back():
     with pytest.raises(UsageError, match=r"softmax attention kernel.*float64"):
         attention(*inputs(torch.float64), SPANS["causal"], kernel="softmax")
+
+
+def test_spans_changed_after_the_forward_pass_do_not_change_the_backward_pass(kernel):
+    skip_unless_served(kernel, torch.float32)
+    spans = SPANS["prefix"].clone()
+
+    def changing(*qkv):
+        out = attention(*qkv, spans, kernel=kernel)
+        spans.copy_(SPANS["causal"])
+        return out
+
+    expected = output_and_gradients(attention, inputs(), SPANS["prefix"], kernel=kernel)
+    torch.testing.assert_close(output_and_gradients(changing, inputs()), expected)
+
+
+@pytest.mark.parametrize("name", ["tiled", "triton"])
+def test_the_operator_is_registered_whole(name, with_triton):
+    qkv = [x[:1, :2, :9].detach().requires_grad_() for x in inputs()]
+    arguments = (*qkv, causal_spans(1, 9), None, 0.25, 0.0, name)
+    checks = ("test_schema", "test_autograd_registration", "test_faketensor")
+    torch.library.opcheck(torch.ops.megatron_ext.attention.default, arguments, test_utils=checks)

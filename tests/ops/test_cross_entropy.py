@@ -30,10 +30,10 @@ def losses_and_gradients(function, dtype, rows=23, spread=1.0):
 
 
 @pytest.mark.parametrize("spread", [0.5, 6.0], ids=["small-logits", "logits-that-overflow-exp"])
-@pytest.mark.parametrize("chunk", [2**24, 400], ids=["whole", "chunked"])
+@pytest.mark.parametrize("chunk", [64, 24], ids=["whole", "chunked"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_losses_and_gradients_match_float64(dtype, chunk, spread, monkeypatch):
-    monkeypatch.setitem(cross_entropy.CHUNK_ELEMENTS, "cpu", chunk)
+    monkeypatch.setitem(cross_entropy.CHUNK, "cpu", chunk)
     monkeypatch.setattr(cross_entropy, "ROUND", 8)
     exact = losses_and_gradients(plain, torch.float64, spread=spread)
     usual = losses_and_gradients(plain, dtype, spread=spread)
@@ -44,9 +44,9 @@ def test_losses_and_gradients_match_float64(dtype, chunk, spread, monkeypatch):
         assert (got - wanted).abs().max() <= 2 * (torchs - wanted).abs().max() + rounding
 
 
-@pytest.mark.parametrize("chunk", [2**24, 400, 1])
+@pytest.mark.parametrize("chunk", [64, 24, 8])
 def test_in_float64_it_is_exact_and_padding_gets_no_gradient(chunk, monkeypatch):
-    monkeypatch.setitem(cross_entropy.CHUNK_ELEMENTS, "cpu", chunk)
+    monkeypatch.setitem(cross_entropy.CHUNK, "cpu", chunk)
     monkeypatch.setattr(cross_entropy, "ROUND", 8)
     ours = losses_and_gradients(linear_cross_entropy, torch.float64)
     exact = losses_and_gradients(plain, torch.float64)
@@ -81,3 +81,18 @@ def test_ranks_that_split_the_vocabulary_agree_with_one_process():
         (sum(hidden_grads), sum(weight_grads)),
         torch.autograd.grad(expected.sum(), (hidden, weight)),
     )
+
+
+def test_logits_past_the_budget_are_computed_again_and_not_kept(monkeypatch):
+    monkeypatch.setitem(cross_entropy.CHUNK, "cpu", 16)
+    expected, saved = losses_and_gradients(linear_cross_entropy, torch.float32), []
+    monkeypatch.setattr(cross_entropy, "KEPT_ON_A_CPU", 23 * 16 * 4)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        bounded = losses_and_gradients(linear_cross_entropy, torch.float32)
+    torch.testing.assert_close(bounded, expected, rtol=0, atol=0)
+    assert sum(x.shape == (23, 16) for x in saved) == 2  # the hidden states, and one chunk
+
+
+def test_every_matmul_has_a_round_width():
+    chunks = cross_entropy._chunks(torch.empty(50304, 1), 50257)
+    assert chunks[-1].stop == 50304 and not any(chunk.stop % 128 for chunk in chunks)

@@ -4,8 +4,6 @@ import torch
 from megatron_ext.errors import UsageError
 from megatron_ext.ops import kernels, native
 from megatron_ext.ops.kernels import KERNELS, Kernel, Workload, rank_kernels
-from megatron_ext.ops.plan import SpanPlan
-from megatron_ext.ops.products import reference_attention
 from megatron_ext.ops.selfcheck import find_fault
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -13,7 +11,6 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("kernel", KERNELS)
 def test_every_kernel_passes(kernel, dtype):
     work = Workload(DEVICE, dtype, 64)
     if obstacle := KERNELS[kernel].obstacle(work):
@@ -23,9 +20,12 @@ def test_every_kernel_passes(kernel, dtype):
     assert torch.equal(state, torch.get_rng_state())
 
 
-def one_key_too_many(q, k, v, plan, *rest):
-    spans = (plan.host_spans + torch.tensor([0, 1], dtype=torch.int32)).clamp(max=plan.keys)
-    return reference_attention(q, k, v, SpanPlan(spans, plan.keys, plan.device), *rest)
+reference_attention = KERNELS["reference"].run
+
+
+def one_key_too_many(q, k, v, spans, *rest):
+    spans = (spans + torch.tensor([0, 1], dtype=torch.int32)).clamp(max=k.shape[2])
+    return reference_attention(q, k, v, spans, *rest)
 
 
 def wrong_gradient(q, k, v, *rest):
@@ -64,11 +64,12 @@ def gpu(monkeypatch):
 @pytest.mark.parametrize(
     ("capability", "options", "expected"),
     [
-        ((7, 0), {}, ["tiled", "softmax"]),
-        ((8, 0), {}, ["flex", "tiled", "softmax"]),
-        ((9, 0), {"dropout": True}, ["softmax"]),
-        ((9, 0), {"backward": False}, ["tiled", "softmax"]),
-        ((9, 0), {"queries": 1}, ["softmax", "tiled"]),
+        ((7, 0), {}, ["softmax", "tiled"]),
+        ((7, 0), {"queries": 8192}, ["tiled", "softmax"]),
+        ((7, 0), {"queries": 8192, "dropout": True}, ["softmax"]),
+        ((8, 0), {}, ["triton", "softmax", "tiled"]),
+        ((9, 0), {"dropout": True}, ["triton", "softmax"]),
+        ((9, 0), {"queries": 8192, "backward": False}, ["triton", "tiled", "softmax"]),
     ],
 )
 def test_what_auto_takes_on_a_gpu(gpu, capability, options, expected):

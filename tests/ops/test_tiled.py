@@ -6,15 +6,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.attention.bias import CausalVariant
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_ext.bench.attention import memory_at
 from megatron_ext.bench.cases import MASKS, benchmark_spans
 from megatron_ext.masks import build_batch, causal_spans, visible_keys
-from megatron_ext.ops import attention, fused, native, tiled, tiles
+from megatron_ext.ops import attention, bands, native, tiled, varlen
 from megatron_ext.ops.plan import SpanPlan
+from megatron_ext.ops.selfcheck import find_fault_on
 from megatron_ext.ops.tiles import cut_tiles
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40)
@@ -42,8 +42,7 @@ def results(run, spans, head_dim=8):
 
 
 def assert_matches_the_reference(spans):
-    plan = SpanPlan(spans, spans.shape[1], torch.device("cpu"))
-    actual = results(lambda *qkv: tiled.tiled_attention(*qkv, plan, 0.3, 0), spans)
+    actual = results(lambda *qkv: attention(*qkv, spans, scale=0.3, kernel="tiled"), spans)
     expected = results(lambda *qkv: attention(*qkv, spans, scale=0.3, kernel="reference"), spans)
     torch.testing.assert_close(actual, expected)
 
@@ -57,51 +56,74 @@ def test_any_spans_match_the_reference(spans):
 
 
 class EfficientAttentionOnCpu(TorchDispatchMode):
-    """Stands in for torch's two CUDA operators, with the checks of their `check_supported`."""
+    """Stands in for torch's two CUDA operators, so that the indexing around them runs here."""
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if "_efficient_attention_" not in function.__name__:
             return function(*args, **kwargs or {})
         given = dict(zip((a.name for a in function._schema.arguments), args, strict=False)) | kwargs
-        q, k, v, bias = (given[name] for name in ("query", "key", "value", "bias"))
-        for x in (q, k, v) if bias is None else (q, k, v, bias):
-            assert x.stride(3) == 1 and not any(
-                n % 8 for n in (*x.stride()[:3], x.storage_offset())
-            )
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        bounds = [itertools.pairwise(given[f"cu_seqlens_{side}"].tolist()) for side in "qk"]
+        parts = [self.segment(given, n, *pair) for n, pair in enumerate(zip(*bounds, strict=True))]
+        joined = [torch.cat(each, 1).transpose(0, 1)[None] for each in zip(*parts, strict=True)]
+        if "backward" in function.__name__:
+            return *(x.contiguous() for x in joined), joined[0]
+        lse = torch.zeros(len(parts), joined[0].shape[2], -(-given["max_seqlen_q"] // 32) * 32)
+        for row, (_, values) in zip(lse, parts, strict=True):
+            row[:, : values.shape[1]] = values
+        return joined[0].contiguous(), lse, torch.empty(()), torch.empty(()), 0, 0
+
+    @staticmethod
+    def segment(given, number, queries, keys):
+        def cut(name, bounds):
+            return given[name][0, slice(*bounds)].transpose(0, 1)
+
+        q, k, v = cut("query", queries), cut("key", keys), cut("value", keys)
         scores = q @ k.mT * given["scale"]
-        assert bias is None or bias.shape == scores.shape
-        scores = scores if bias is None else scores + bias
         if given["custom_mask_type"] == CausalVariant.LOWER_RIGHT:
-            later = torch.ones(scores.shape[2:]).triu(k.shape[2] - q.shape[2] + 1).bool()
+            later = torch.ones(scores.shape[1:]).triu(k.shape[1] - q.shape[1] + 1).bool()
             scores = scores.masked_fill(later, -torch.inf)
-        if "forward" in function.__name__:
-            out = (scores.softmax(-1) @ v).transpose(1, 2)
-            return out, scores.logsumexp(-1), torch.empty(()), torch.empty(()), 0, 0
-        assert given["out"].is_contiguous()
-        out, grad = given["out"].transpose(1, 2), given["grad_out_"].transpose(1, 2)
-        weights = (scores - given["logsumexp"][..., None]).exp()
+        if "logsumexp" not in given:
+            return scores.softmax(-1) @ v, scores.logsumexp(-1)
+        out, grad = cut("out", queries), cut("grad_out_", queries)
+        weights = (scores - given["logsumexp"][number, :, : q.shape[1], None]).exp()
         change = weights * (grad @ v.mT - (grad * out).sum(-1, keepdim=True)) * given["scale"]
-        return *(x.transpose(1, 2) for x in (change @ k, change.mT @ q, weights.mT @ grad)), q
+        return change @ k, change.mT @ q, weights.mT @ grad
 
 
 @seeded
 @given(any_spans())
-def test_the_cuda_tiling_matches_the_reference(spans):
-    with pytest.MonkeyPatch.context() as patch, EfficientAttentionOnCpu():
-        patch.setattr(tiled, "fused_kernel", lambda device: fused.CudaKernel)
-        patch.setattr(tiles, "HEIGHT", 96)
+def test_the_gpu_methods_match_the_reference_on_a_cpu(spans):
+    def method(plan, like):
+        return varlen if plan.derive(varlen.plan_calls) else bands
+
+    def inside_the_operator(function):
+        def run(*arguments):
+            with EfficientAttentionOnCpu():
+                return function(*arguments)
+
+        return run
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tiled, "_method", method)
+        patch.setattr(bands, "HEIGHT", 96)
+        for name in ("forward", "backward"):
+            patch.setattr(varlen, name, inside_the_operator(getattr(varlen, name)))
         assert_matches_the_reference(spans)
 
 
-@pytest.mark.parametrize("pattern", ["full", "causal"])
-def test_torch_accepts_the_cuda_call_on_fake_tensors(pattern):
-    """Forward only: torch's own shape rule for the backward operator lacks an argument."""
-    tile = tiles.Tile(slice(0, 2), slice(32, 72), slice(0, 72), pattern)
-    with FakeTensorMode():
-        qkv = [torch.empty(2, 4, n, 64, dtype=torch.half, device="cuda") for n in (40, 72, 72)]
-        out, kept = fused.CudaKernel.forward(qkv, tile, None, 0.125)
-    assert (out.shape, out.device.type, len(kept)) == (qkv[0].shape, "cuda", 3)
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@seeded
+@given(any_spans(), st.sampled_from([torch.float16, torch.float32]))
+def test_any_spans_match_the_reference_on_a_gpu(spans, dtype):
+    values = torch.randn(4, len(spans), 2, spans.shape[1], 64, device="cuda", dtype=dtype)
+    assert find_fault_on("tiled", values.unbind(), spans) is None
+
+
+@pytest.mark.parametrize("rows", [1, 32])
+@pytest.mark.parametrize("mask", MASKS)
+def test_a_gpu_makes_two_calls_whatever_the_rows_and_documents(mask, rows):
+    plan = SpanPlan(benchmark_spans(mask, rows, 1024), 1024, torch.device("cpu"))
+    assert len(varlen.plan_calls(plan)) == len(bands._bands(plan)) == 2
 
 
 @seeded

@@ -1,5 +1,6 @@
 """Stock Megatron still needs each patch. When one of these fails, delete the patch."""
 
+import functools
 import importlib
 import io
 import pickle
@@ -9,13 +10,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import launching
 import pytest
-from launching import Job, pretrain, start
+from launching import Job, pretrain
 
 from megatron_ext import patches
 from megatron_ext.patches import dataset_helpers, gloo_threads
 
 slow = pytest.mark.slow
+start = functools.partial(launching.start, on_gpu=False)
 NAMES = {module.name for module in pkgutil.iter_modules(patches.__path__)}
 
 # patch: (ranks, flags, how stock Megatron fails)
@@ -100,6 +103,38 @@ def test_stock_megatron_stores_a_path_that_it_refuses_under_python_3_13(tmp_path
         SafeDCPUnpickler(io.BytesIO()).find_class("pathlib._local", "PosixPath")
 
 
+def clipping_before_and_after():
+    from types import SimpleNamespace
+
+    import torch
+    from megatron.core.optimizer import clip_grads
+
+    from megatron_ext.bench.layer import count_operators
+    from megatron_ext.patches import cpu_device, foreach_clipping
+
+    def clip():
+        parameters = [SimpleNamespace(grad=x) for x in torch.ones(100, 4)]
+        norms = []
+
+        def work():
+            norms.append(clip_grads.get_grad_norm_fp32([p.grad for p in parameters]))
+            clip_grads.clip_grad_by_total_norm_fp32(parameters, 1.0, norms[0])
+
+        operators = count_operators(work)
+        assert [norms[0], float(parameters[7].grad[0])] == pytest.approx([20, 1 / 20])
+        return operators
+
+    torch.distributed.init_process_group("gloo")
+    cpu_device.apply()
+    stock = clip()
+    foreach_clipping.apply()
+    assert stock > clip() + 300
+
+
+def test_stock_megatron_clips_with_several_operators_a_parameter():
+    Job(clipping_before_and_after).wait().check()
+
+
 def overlapping_all_gathers():
     import torch
     import torch.distributed as dist
@@ -138,7 +173,7 @@ def test_stock_megatron_warns_on_import():
 
 def test_every_patch_is_tested_and_documented():
     others = {"quiet_import", "checkpoint_hook", "checkpoint_path", "gloo_threads"}
-    assert NEEDED.keys() | others == NAMES
+    assert NEEDED.keys() | others | {"foreach_clipping"} == NAMES
     table = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
     assert [name for name in NAMES if f"| `{name}` |" not in table] == []
 

@@ -30,7 +30,7 @@ def test_a_named_kernel_that_is_wrong_stops_the_run(tmp_path, corpus):
 
 def test_flex_is_refused_on_a_cpu(tmp_path, corpus):
     assert "no backward pass on a CPU" in refusal(
-        tmp_path, "--attention-kernel flex", corpus=corpus
+        tmp_path, "--attention-kernel flex", corpus=corpus, on_gpu=False
     )
 
 

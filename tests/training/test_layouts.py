@@ -53,7 +53,7 @@ def test_layout_matches_one_process(one_process, tmp_path, corpus, ranks, flags)
 
 
 @slow
-@pytest.mark.parametrize("kernel", sorted(KERNELS.keys() - {"flex"}))  # no backward pass on a CPU
+@pytest.mark.parametrize("kernel", sorted(KERNELS.keys() - {"flex", "triton"}))  # on any device
 def test_each_kernel_matches_across_stages(one_process, tmp_path, corpus, kernel):
     flags = f"TP 2 PP 3 --recompute-granularity selective --attention-kernel {kernel}"
     train(tmp_path, f"{PACKED} {flags}", corpus=corpus, ranks=6)

@@ -22,6 +22,7 @@ from megatron_ext.training.loop import Data, Steps
 from megatron_ext.training.record import Recorder
 from megatron_ext.training.settings import Run
 from megatron_ext.training.step import Step
+from megatron_ext.training.tuning import Tuning
 from megatron_ext.training.zero.config import deepspeed_config
 from megatron_ext.training.zero.engine import GROUPS, backward, loss_scaler, start_engine, take_step
 from megatron_ext.training.zero.state import ZeroState
@@ -38,7 +39,13 @@ class Loop:
         checkpoints = Checkpoints(
             run, recorder, lambda _: ZeroState(self._engine, run.shape.vocab_size)
         )
-        self._callbacks = [self._data, checkpoints, self._steps, *callbacks]
+        self._callbacks = [
+            self._data,
+            Tuning(run, config, self._data, recorder),
+            checkpoints,
+            self._steps,
+            *callbacks,
+        ]
         self._context = CallbackContext(model=None)
 
     def train(self) -> str:
@@ -93,6 +100,7 @@ class Loop:
         )
         context.model = [model]
         context.optimizer = SimpleNamespace(
+            optimizer=engine.basic_optimizer,
             param_groups=engine.basic_optimizer.param_groups,
             get_loss_scale=lambda: torch.tensor(float(loss_scaler(engine).cur_scale)),
         )

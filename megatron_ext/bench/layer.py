@@ -1,0 +1,75 @@
+"""The operators that one layer dispatches for a micro-batch, and the host's time for them.
+
+The layer is so small that the device's own time does not count.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.transformer import build_module
+
+from megatron_ext.bench import timing
+from megatron_ext.bench.cases import training_batch
+from megatron_ext.errors import UsageError
+from megatron_ext.models import build_model
+from megatron_ext.models.attention import SpanAttention
+from megatron_ext.models.layer import use_fast_paths
+from megatron_ext.ops.plan import freeze
+from megatron_ext.training.fast_paths import wanted_paths
+
+LENGTH, WIDTH, CALLS = 16, 64, 50
+
+
+def run(rounds: int = 9) -> dict[str, Any]:
+    """Megatron's own layer around our attention, against our short one. Ready for JSON."""
+    if rounds < 1:
+        raise UsageError(f"rounds must be at least 1, not {rounds}")
+    device = timing.default_device()
+    dtype = timing.dtypes(device)[device.type == "cuda"]
+    sizes = {"num_layers": 1, "hidden_size": WIDTH, "num_attention_heads": 1}
+    short, fast = (build_model("tiny", **sizes, params_dtype=dtype, seed=0) for _ in range(2))
+    spec = get_gpt_layer_local_spec()
+    spec.submodules.self_attention.submodules.core_attention = SpanAttention
+    stock = build_module(spec, config=short.config, pg_collection=short.pg_collection)
+    stock.to(device, dtype).load_state_dict(short.decoder.layers[0].state_dict())
+
+    spans = training_batch("uniform", 1, LENGTH, 2).spans
+    x = torch.randn(LENGTH, 1, WIDTH, device=device, dtype=dtype, requires_grad=True)
+    steps = {
+        "megatron": partial(_step, stock, x, spans),
+        "short": partial(_step, short.decoder.layers[0], x, freeze(spans)),
+    }
+    if paths := wanted_paths(["auto"], device):
+        use_fast_paths(fast, frozenset(paths))
+        steps["short, fast paths"] = partial(_step, fast.decoder.layers[0], x, freeze(spans))
+    timing.require_agreement(steps, max(8 * torch.finfo(dtype).eps, 1e-4))
+    times = timing.median_milliseconds(steps, device, rounds, CALLS)
+    rows = [
+        {"layer": name, "operators": count_operators(step), "host_ms": times[name]}
+        for name, step in steps.items()
+    ]
+    return timing.setting(device) | {"shape": [1, LENGTH, WIDTH], "rounds": rounds, "rows": rows}
+
+
+def count_operators(work: Any) -> int:
+    """Calls of torch's operators, ours and compiled kernels, without those that they make."""
+
+    def is_operator(event: Any) -> bool:
+        return event.name.startswith(("aten::", "megatron_ext::", "triton_"))
+
+    def is_nested(event: Any) -> bool:
+        parent = event.cpu_parent
+        return parent is not None and (is_operator(parent) or is_nested(parent))
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        work()
+    return sum(is_operator(event) and not is_nested(event) for event in profiler.events() or ())
+
+
+def _step(layer: torch.nn.Module, x: torch.Tensor, spans: torch.Tensor) -> list[torch.Tensor]:
+    out, _ = layer(x, attention_mask=spans)
+    return [out.detach(), torch.autograd.grad(out, [x, *layer.parameters()], out.detach())[0]]

@@ -1,0 +1,71 @@
+"""Attention under any spans, a band of queries at a time across all rows, around the fused softmax.
+
+Only one band's scores exist at a time, and the backward pass computes them again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from megatron_ext.ops import native
+from megatron_ext.ops.plan import SpanPlan
+from megatron_ext.ops.softmax import reference_softmax
+from megatron_ext.ops.tiles import Tile
+
+HEIGHT = 512
+ROUND = 8  # keys: tensor cores want rows of scores that start on a 16-byte boundary
+
+
+def forward(qkv: Sequence[Tensor], out: Tensor, _: Tensor, plan: SpanPlan, scale: float) -> None:
+    qkv = [x.contiguous() for x in qkv]
+    for band, spans in plan.derive(_bands):
+        q, k, v = band.cut(*qkv)
+        out[:, :, band.queries] = _weights(q, k, spans, scale) @ v
+
+
+def backward(
+    qkv: Sequence[Tensor], _out: Tensor, _: Tensor, grad: Tensor, plan: SpanPlan, scale: float
+) -> list[Tensor]:
+    qkv, grad = [x.contiguous() for x in qkv], grad.contiguous()
+    totals = [torch.empty_like(grad), *(torch.zeros_like(x, dtype=torch.float32) for x in qkv[1:])]
+    for band, spans in plan.derive(_bands):
+        (q, k, v), (dq, dk, dv) = band.cut(*qkv), band.cut(*totals)
+        weights, own = _weights(q, k, spans, scale), grad[:, :, band.queries]
+        if _has_kernel(q):
+            d_scores = native.softmax(weights, own @ v.mT, spans, scale)
+        else:
+            d_scores = torch._softmax_backward_data(own @ v.mT, weights, -1, q.dtype) * scale
+        dq.copy_(d_scores @ k)
+        dk.add_(d_scores.mT @ q)
+        dv.add_(weights.mT @ own)
+    return totals
+
+
+def _weights(q: Tensor, k: Tensor, spans: Tensor, scale: float) -> Tensor:
+    # Scaling inside the matmul keeps fp16 scores from overflowing.
+    scores = torch.baddbmm(
+        q.new_empty(()), q.flatten(0, 1), k.flatten(0, 1).mT, beta=0, alpha=scale
+    ).unflatten(0, q.shape[:2])
+    if _has_kernel(q):
+        return native.softmax(scores, None, spans, 1.0)
+    return reference_softmax(scores, spans)
+
+
+def _has_kernel(like: Tensor) -> bool:
+    """`tiled` is the kernel for an installation without nvcc, where torch's softmax serves."""
+    return not like.is_cuda or bool(native.cuda_architectures())
+
+
+def _bands(plan: SpanPlan) -> list[tuple[Tile, Tensor]]:
+    """Each band with the keys that any row sees from it, and its spans within those keys."""
+    bands = []
+    for top in range(0, plan.host_spans.shape[1], HEIGHT):
+        queries = slice(top, top + HEIGHT)
+        low, high = (int(x) for x in plan.host_spans[:, queries].aminmax())
+        low = min(low, plan.keys - 1) // ROUND * ROUND
+        keys = slice(low, min(plan.keys, max(high, low + 1) + -max(high, low + 1) % ROUND))
+        bands.append((Tile(slice(None), queries, keys, "masked"), plan.spans[:, queries] - low))
+    return bands

@@ -1,0 +1,154 @@
+"""The `triton` attention kernel: tile sizes, and the launches of `triton_kernels.py`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_ext.ops.plan import SpanPlan
+
+ALIGNMENT = 16  # elements. Triton compiles again for a stride that this does not divide.
+WIDEST_HEAD = 256
+TALLEST_TILE = 128
+
+
+class Tiles(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+    tma: bool = False
+
+
+@functools.cache
+def choose_tiles(width: int, itemsize: int, is_hopper: bool) -> tuple[Tiles, Tiles, Tiles]:
+    """For `forward`, `backward_queries` and `backward_keys`, at a head size padded to `width`."""
+    if itemsize > 2 or width > 128:
+        return (Tiles(32, 32, 4, 1),) * 3 if width * itemsize <= 512 else (Tiles(16, 16, 4, 1),) * 3
+    if width <= 64:
+        return Tiles(64, 32, 4, 3), Tiles(64, 32, 4, 3), Tiles(32, 64, 4, 3)
+    return Tiles(64, 32, 4, 3), Tiles(64, 32, 4, 3), Tiles(32, 64, 4, 2)
+
+
+def forward(
+    qkv: Sequence[Tensor],
+    out: Tensor,
+    statistics: Tensor,
+    plan: SpanPlan,
+    scale: float,
+    dropout_p: float,
+    seed: Tensor | None,
+) -> None:
+    """Fill `out`, and `statistics` with each query's log-sum-exp."""
+    from megatron_ext.ops import triton_kernels
+
+    q, k, v = map(_aligned, qkv)
+    tiles, matrices = _tiles(q)[0], (q, k, v, out)
+    pointers = (*matrices, statistics, plan.spans, seed)
+    programs = -(-q.shape[2] // tiles.queries) * q.shape[1]
+    _launch(triton_kernels.forward, programs, tiles, pointers, matrices, scale, dropout_p)
+
+
+def backward(
+    qkv: Sequence[Tensor],
+    out: Tensor,
+    statistics: Tensor,
+    grad: Tensor,
+    gradients: Sequence[Tensor],
+    plan: SpanPlan,
+    scale: float,
+    dropout_p: float,
+    seed: Tensor | None,
+) -> None:
+    """Fill the `gradients` of q, k and v, of which the last two have the same strides."""
+    from megatron_ext.ops import triton_kernels
+
+    q, k, v, grad = map(_aligned, (*qkv, grad))
+    (dq, dk, dv), (_, by_queries, by_keys) = gradients, _tiles(q)
+    shared = (statistics, torch.empty_like(statistics), plan.spans, seed)
+
+    matrices: tuple[Tensor, ...] = (q, k, v, out, grad, dq)
+    programs = -(-q.shape[2] // by_queries.queries) * q.shape[1]
+    kernel = triton_kernels.backward_queries
+    _launch(kernel, programs, by_queries, (*matrices, *shared), matrices, scale, dropout_p)
+
+    matrices = (q, k, v, grad, dk)
+    programs = -(-k.shape[2] // by_keys.keys) * k.shape[1]
+    pointers = (*matrices, dv, *shared, plan.derive(_readers, by_keys.keys))
+    _launch(triton_kernels.backward_keys, programs, by_keys, pointers, matrices, scale, dropout_p)
+
+
+def constants(head_dim: int, tiles: Tiles, dropout: bool) -> dict[str, Any]:
+    """What a kernel is compiled for, beside its dtype."""
+    sizes = {"D": head_dim, "W": padded_width(head_dim), "M": tiles.queries, "N": tiles.keys}
+    options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
+    return sizes | options | {"DROPOUT": dropout, "TMA": tiles.tma}
+
+
+def padded_width(head_dim: int) -> int:
+    return 1 << (head_dim - 1).bit_length()
+
+
+def _tiles(q: Tensor) -> tuple[Tiles, Tiles, Tiles]:
+    return choose_tiles(padded_width(q.shape[3]), q.itemsize, _is_hopper(q.device))
+
+
+@functools.cache
+def _is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
+def _launch(
+    kernel: Any,
+    programs_per_row: int,
+    tiles: Tiles,
+    pointers: Sequence[Tensor | None],
+    matrices: Sequence[Tensor],
+    scale: float,
+    dropout_p: float,
+) -> None:
+    q, k = matrices[:2]
+    batch, heads, queries, head_dim = q.shape
+    if tiles.tma:
+        import triton
+
+        triton.set_allocator(lambda size, *_: q.new_empty(size, dtype=torch.int8))
+    with torch.cuda.device_of(q):
+        kernel[(batch * programs_per_row,)](
+            *pointers,
+            *(x.stride()[:3] for x in matrices),
+            *(queries, k.shape[2], heads, heads // k.shape[1], scale, dropout_p),
+            **constants(head_dim, tiles, dropout_p > 0),
+        )
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """`x`, or a copy with rows that are dense, aligned, and within 32-bit offsets of a tile."""
+    batch, head, row, column = x.stride()
+    is_aligned = column == 1 and not (batch | head | row | x.storage_offset()) % ALIGNMENT
+    if is_aligned and row * TALLEST_TILE < 2**31:
+        return x
+    return x.new_empty(x.shape).copy_(x)
+
+
+def _readers(plan: SpanPlan, tile: int) -> Tensor:
+    """For each tile of keys, `[low, inner_low, inner_high, high]`: every query that sees any of it
+    lies in the outer interval, and every query of the inner one sees all of it.
+
+    The bounds are tight where spans move forward along the row, and safe for any spans.
+    """
+    start, end = plan.spans.unbind(-1)
+    first = torch.arange(0, plan.keys, tile, dtype=torch.int32, device=plan.device)
+    first = first.repeat(len(start), 1)
+    later_start, later_end = (x.flip(1).cummin(1).values.flip(1) for x in (start, end))
+    bounds = [
+        torch.searchsorted(end.cummax(1).values, first, right=True),
+        torch.searchsorted(later_end, first + tile),
+        torch.searchsorted(start.cummax(1).values, first, right=True),
+        torch.searchsorted(later_start, first + tile),
+    ]
+    return torch.stack(bounds, dim=-1).int()

@@ -1,0 +1,114 @@
+"""A linear layer's matmuls, with the bias and the gradient accumulation inside them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def matmul_into(total: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
+    """`total += a @ b`, or `total = a @ b`, in one kernel. `total` may be fp32 beside 16 bits."""
+    beta = int(accumulate)
+    if total.dtype == a.dtype:
+        total.addmm_(a, b, beta=beta)
+    elif total.is_cuda and total.dtype == torch.float32:
+        torch.addmm(total, a, b, beta=beta, out_dtype=total.dtype, out=total)
+    else:  # torch has no such kernel
+        (total.add_ if accumulate else total.copy_)(a @ b)
+
+
+class WeightGradient:
+    """Where a backward pass writes a weight's gradient: with `in_place`, straight into the buffer
+    that Megatron's data parallelism keeps for it, if there is one."""
+
+    def __init__(self, weight: Any, in_place: bool) -> None:
+        self._weight, self.accumulates = weight, False
+        is_fully_sharded = in_place and hasattr(weight, "__fsdp_param__")
+        # Megatron marks an embedding that is also the output layer. Its lookup adds a gradient too.
+        self._is_tied = in_place and getattr(weight, "zero_out_wgrad", False)
+        if is_fully_sharded and not self._is_tied:
+            self.buffer = weight.main_grad = weight.get_main_grad()
+            self.accumulates = not weight._gbuf.is_data_distributed  # or it is a fresh bucket
+        elif in_place and not is_fully_sharded and hasattr(weight, "grad_added_to_main_grad"):
+            self.buffer, self.accumulates = weight.main_grad, True
+        else:
+            self.buffer, in_place = weight.new_empty(weight.shape), False
+        self._in_place = in_place
+
+    def finish(self) -> Tensor | None:
+        """What the backward pass returns for the weight."""
+        if not self._in_place:
+            return self.buffer
+        if self._is_tied:
+            return None
+        self._weight.grad_added_to_main_grad = True
+        return torch.empty_like(self._weight)  # never read: it makes Megatron's hook fire
+
+
+class Options(NamedTuple):
+    in_place: bool = False  # see `WeightGradient`
+    group: Any = None  # the tensor-parallel ranks that share the input, if there are several
+    sequence_parallel: bool = False  # each of them holds a part of the input
+    activation: Callable[[Tensor], Tensor] | None = None  # gave the input, from `source`
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, options: Options, source: Tensor | None = None
+) -> Tensor:
+    """`F.linear`. Given a `source`, the backward pass computes `x` again instead of keeping it."""
+    if options.group is None and (torch.compiler.is_compiling() or not torch.is_grad_enabled()):
+        return F.linear(x, weight, bias)
+    if torch.is_autocast_enabled(x.device.type):
+        dtype = torch.get_autocast_dtype(x.device.type)
+        x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+    return _Linear.apply(x, weight, bias, options, source)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Any, weight: Any, bias: Any, options: Options, source: Any) -> Tensor:
+        ctx.save_for_backward(x if source is None else source, weight)
+        # Saved tensors may come back as copies, without the attributes that Megatron sets.
+        ctx.weight, ctx.options, ctx.recomputes = weight, options, source is not None
+        if options.sequence_parallel:
+            x, gathering = _all_gather(x, options.group)
+            gathering.wait()
+        return F.linear(x, weight, bias)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Each collective runs beside a matmul that does not need it, as in Megatron's layers."""
+        (x, weight), options = ctx.saved_tensors, ctx.options
+        x = options.activation(x).to(grad.dtype) if ctx.recomputes else x
+        own_shape, pending = x.shape, None
+        if options.sequence_parallel:
+            x, pending = _all_gather(x, options.group)
+        grad = grad.reshape(-1, grad.shape[-1])
+        x_grad = whole = (grad @ weight).view(x.shape)
+        if pending is not None:
+            pending.wait()
+            x_grad = whole.new_empty(own_shape)
+            pending = dist.reduce_scatter_tensor(x_grad, whole, group=options.group, async_op=True)
+        elif options.group is not None:
+            pending = dist.all_reduce(x_grad, group=options.group, async_op=True)
+
+        weight_grad = None
+        if ctx.needs_input_grad[1]:
+            target = WeightGradient(ctx.weight if options.in_place else weight, options.in_place)
+            matmul_into(target.buffer, grad.T, x.reshape(-1, x.shape[-1]), target.accumulates)
+            weight_grad = target.finish()
+        bias_grad = grad.sum(0) if ctx.needs_input_grad[2] else None
+        if pending is not None:
+            pending.wait()
+        return x_grad, weight_grad, bias_grad, None, None
+
+
+def _all_gather(x: Tensor, group: Any) -> tuple[Tensor, Any]:
+    whole = x.new_empty(len(x) * group.size(), *x.shape[1:])
+    return whole, dist.all_gather_into_tensor(whole, x.contiguous(), group, async_op=True)

@@ -1,0 +1,239 @@
+"""Flash attention under spans in Triton: the device code. `flash.py` launches it.
+
+The method is FlashAttention-2 (Dao, 2023). The backward pass is two kernels, one for the queries
+and one for the keys and values, so that no gradient is summed with atomics and every result repeats
+bit for bit.
+
+A tensor arrives as a pointer and the strides of its batch, head and sequence axes. A program owns
+one tile of `M` queries or `N` keys of one head. It visits the tiles of the other side in two loops:
+those that the spans show whole, which need no mask, and those that they cut.
+"""
+
+# mypy: disable-error-code="no-untyped-def"
+# Triton reads annotations as types of its own, so only compile-time constants carry one.
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+FAR = tl.constexpr(2**30)
+# Triton would compile again for a size that is 1 or a multiple of 16.
+kernel = triton.jit(do_not_specialize=["queries", "keys", "heads", "group"])
+
+
+@triton.jit
+def _program(length, heads, TILE: tl.constexpr):
+    """This program's row of the batch, head and tile."""
+    tiles = tl.cdiv(length, TILE)
+    matrix = tl.program_id(0) // tiles
+    return matrix // heads, matrix % heads, tl.program_id(0) % tiles
+
+
+@triton.jit
+def _matrix(X, strides, row, head):
+    return X + row.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[1]
+
+
+@triton.jit
+def _source(X, strides, row, head, length, TILE: tl.constexpr, D: tl.constexpr, W: tl.constexpr,
+            TMA: tl.constexpr):  # fmt: skip
+    X = _matrix(X, strides, row, head)
+    if TMA:
+        return tl.make_tensor_descriptor(X, [length, D], [strides[2], 1], [TILE, W])
+    else:
+        return X
+
+
+@triton.jit
+def _load(X, stride, first, length, TILE: tl.constexpr, D: tl.constexpr, W: tl.constexpr,
+          CUT: tl.constexpr, TMA: tl.constexpr):  # fmt: skip
+    """`[TILE, W]` from a `[length, D]` matrix, with zeros past its edges."""
+    if TMA:
+        return X.load([first, 0])
+    else:
+        at, column = tl.arange(0, TILE)[:, None], tl.arange(0, W)[None, :]
+        X += first.to(tl.int64) * stride + (at * stride + column)
+        if CUT:
+            return tl.load(X, (first + at < length) & (column < D), 0.0)
+        elif D < W:
+            return tl.load(X, column < D, 0.0)
+        else:
+            return tl.load(X)
+
+
+@triton.jit
+def _store(X, stride, first, length, values, D: tl.constexpr):
+    at, column = tl.arange(0, values.shape[0])[:, None], tl.arange(0, values.shape[1])[None, :]
+    X += first.to(tl.int64) * stride + (at * stride + column)
+    tl.store(X, values.to(X.dtype.element_ty), (first + at < length) & (column < D))
+
+
+@triton.jit
+def _dot(a, b, total=None):
+    return tl.dot(a, b, total, input_precision="ieee")
+
+
+@triton.jit
+def _spans(SPANS, row, m, queries):
+    SPANS += (row.to(tl.int64) * queries + m) * 2
+    return tl.load(SPANS, m < queries, 0), tl.load(SPANS + 1, m < queries, 0)
+
+
+@triton.jit
+def _whole_tiles(low, inner_low, inner_high, high, TILE: tl.constexpr):
+    """Round `[low, high)` outwards to tiles, and the interval inside it inwards."""
+    high = tl.cdiv(high, TILE) * TILE
+    low = tl.minimum(low // TILE * TILE, high)
+    inner_low = tl.minimum(tl.maximum(tl.cdiv(inner_low, TILE) * TILE, low), high)
+    return low, inner_low, tl.maximum(tl.minimum(inner_high // TILE * TILE, high), inner_low), high
+
+
+@triton.jit
+def _key_tiles(start, end, is_query, N: tl.constexpr):
+    """The keys that some query of a tile sees, and inside them those that all of them see."""
+    low, inner_high = tl.min(tl.where(start < end, start, FAR)), tl.where(is_query, end, FAR)
+    return _whole_tiles(low, tl.max(start), tl.min(inner_high), tl.max(end), N)
+
+
+@triton.jit
+def _dropout(SEED, matrix, m, n, dropout_p):
+    """0 for a dropped weight and 1 / (1 - p) for a kept one, from its place alone."""
+    zero = (m + n) * 0
+    bits, _, _, _ = tl.philox(tl.load(SEED), m + zero, n + zero, matrix + zero, zero)
+    return tl.where(tl.uint_to_uniform_float(bits) >= dropout_p, 1 / (1 - dropout_p), 0.0)
+
+
+@kernel
+def forward(Q, K, V, OUT, LSE, SPANS, SEED, q_strides, k_strides, v_strides, out_strides,
+            queries, keys, heads, group, scale, dropout_p,
+            D: tl.constexpr, W: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+            DROPOUT: tl.constexpr, TMA: tl.constexpr):  # fmt: skip
+    row, head, tile = _program(queries, heads, M)
+    top = (tl.cdiv(queries, M) - 1 - tile) * M  # the longest spans start first
+    m, matrix, scale = top + tl.arange(0, M), row * heads + head, scale * LOG2_E
+    start, end = _spans(SPANS, row, m, queries)
+    q = _load(_matrix(Q, q_strides, row, head), q_strides[2], top, queries, M, D, W, True, False)
+    K = _source(K, k_strides, row, head // group, keys, N, D, W, TMA)
+    V = _source(V, v_strides, row, head // group, keys, N, D, W, TMA)
+    low, inner_low, inner_high, high = _key_tiles(start, end, m < queries, N)
+
+    out, total = tl.zeros([M, W], tl.float32), tl.zeros([M], tl.float32)
+    largest = tl.full([M], -1e30, tl.float32)
+    for cut in tl.static_range(2):
+        count = high - low - (inner_high - inner_low) if cut else inner_high - inner_low
+        for step in range(0, count, N):
+            first = _nth_tile(step, low, inner_low, inner_high, cut)
+            n = (first + tl.arange(0, N))[None, :]
+            scores = _dot(q, _load(K, k_strides[2], first, keys, N, D, W, cut, TMA).T)
+            if cut:
+                scores = tl.where((n >= start[:, None]) & (n < end[:, None]), scores, -float("inf"))
+            grown = tl.maximum(largest, tl.max(scores, 1) * scale)
+            weights, shrink = tl.exp2(scores * scale - grown[:, None]), tl.exp2(largest - grown)
+            total, largest = total * shrink + tl.sum(weights, 1), grown
+            if DROPOUT:
+                weights *= _dropout(SEED, matrix, m[:, None], n, dropout_p)
+            v = _load(V, v_strides[2], first, keys, N, D, W, cut, TMA)
+            out = _dot(weights.to(v.dtype), v, out * shrink[:, None])
+
+    total = tl.where(total == 0, 1.0, total)  # an empty span
+    out *= (1 / total)[:, None]
+    _store(_matrix(OUT, out_strides, row, head), out_strides[2], top, queries, out, D)
+    tl.store(LSE + matrix.to(tl.int64) * queries + m, largest + tl.log2(total), m < queries)
+
+
+@triton.jit
+def _nth_tile(step, low, inner_low, inner_high, CUT: tl.constexpr):
+    """The cut tiles lie on both sides of the whole ones."""
+    if CUT:
+        return low + step + tl.where(low + step < inner_low, 0, inner_high - inner_low)
+    else:
+        return inner_low + step
+
+
+@kernel
+def backward_queries(Q, K, V, OUT, GRAD, DQ, LSE, DELTA, SPANS, SEED,
+                     q_strides, k_strides, v_strides, out_strides, grad_strides, dq_strides,
+                     queries, keys, heads, group, scale, dropout_p,
+                     D: tl.constexpr, W: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+                     DROPOUT: tl.constexpr, TMA: tl.constexpr):  # fmt: skip
+    """Also writes `DELTA`, each query's output times its gradient, for `backward_keys`."""
+    row, head, tile = _program(queries, heads, M)
+    top = (tl.cdiv(queries, M) - 1 - tile) * M
+    m, matrix = top + tl.arange(0, M), row * heads + head
+    start, end = _spans(SPANS, row, m, queries)
+    Q, OUT = _matrix(Q, q_strides, row, head), _matrix(OUT, out_strides, row, head)
+    GRAD, own = _matrix(GRAD, grad_strides, row, head), matrix.to(tl.int64) * queries + m
+    q = _load(Q, q_strides[2], top, queries, M, D, W, True, False)
+    grad = _load(GRAD, grad_strides[2], top, queries, M, D, W, True, False)
+    out = _load(OUT, out_strides[2], top, queries, M, D, W, True, False)
+    delta, lse = tl.sum(out.to(tl.float32) * grad, 1), tl.load(LSE + own, m < queries, 0.0)
+    tl.store(DELTA + own, delta, m < queries)
+    K = _source(K, k_strides, row, head // group, keys, N, D, W, TMA)
+    V = _source(V, v_strides, row, head // group, keys, N, D, W, TMA)
+    low, inner_low, inner_high, high = _key_tiles(start, end, m < queries, N)
+
+    dq = tl.zeros([M, W], tl.float32)
+    for cut in tl.static_range(2):
+        count = high - low - (inner_high - inner_low) if cut else inner_high - inner_low
+        for step in range(0, count, N):
+            first = _nth_tile(step, low, inner_low, inner_high, cut)
+            n = (first + tl.arange(0, N))[None, :]
+            k = _load(K, k_strides[2], first, keys, N, D, W, cut, TMA)
+            v = _load(V, v_strides[2], first, keys, N, D, W, cut, TMA)
+            exponents = _dot(q, k.T) * (scale * LOG2_E) - lse[:, None]
+            if cut:
+                is_visible = (n >= start[:, None]) & (n < end[:, None])
+                exponents = tl.where(is_visible, exponents, -float("inf"))
+            d_weights = _dot(grad, v.T)
+            if DROPOUT:
+                d_weights *= _dropout(SEED, matrix, m[:, None], n, dropout_p)
+            dq = _dot((tl.exp2(exponents) * (d_weights - delta[:, None])).to(k.dtype), k, dq)
+    _store(_matrix(DQ, dq_strides, row, head), dq_strides[2], top, queries, dq * scale, D)
+
+
+@kernel
+def backward_keys(Q, K, V, GRAD, DK, DV, LSE, DELTA, SPANS, SEED, READERS,
+                  q_strides, k_strides, v_strides, grad_strides, dk_strides,
+                  queries, keys, heads, group, scale, dropout_p,
+                  D: tl.constexpr, W: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+                  DROPOUT: tl.constexpr, TMA: tl.constexpr):  # fmt: skip
+    """`READERS` holds, for each tile of keys, the queries that see some of it and all of it."""
+    row, key_head, tile = _program(keys, heads // group, N)
+    left = tile * N
+    n = (left + tl.arange(0, N))[:, None]
+    k = _load(_matrix(K, k_strides, row, key_head), k_strides[2], left, keys, N, D, W, True, False)
+    v = _load(_matrix(V, v_strides, row, key_head), v_strides[2], left, keys, N, D, W, True, False)
+    READERS += (row * tl.cdiv(keys, N) + tile) * 4
+    low, inner_low, inner_high, high = _whole_tiles(
+        tl.load(READERS), tl.load(READERS + 1), tl.load(READERS + 2), tl.load(READERS + 3), M
+    )
+
+    dk, dv = tl.zeros([N, W], tl.float32), tl.zeros([N, W], tl.float32)
+    for head in range(key_head * group, key_head * group + group):
+        matrix = row * heads + head
+        own = matrix.to(tl.int64) * queries
+        QS = _source(Q, q_strides, row, matrix - row * heads, queries, M, D, W, TMA)
+        GRADS = _source(GRAD, grad_strides, row, matrix - row * heads, queries, M, D, W, TMA)
+        for cut in tl.static_range(2):
+            count = high - low - (inner_high - inner_low) if cut else inner_high - inner_low
+            for step in range(0, count, M):
+                first = _nth_tile(step, low, inner_low, inner_high, cut)
+                m = first + tl.arange(0, M)
+                q = _load(QS, q_strides[2], first, queries, M, D, W, cut, TMA)
+                grad = _load(GRADS, grad_strides[2], first, queries, M, D, W, cut, TMA)
+                lse = tl.load(LSE + own + m, m < queries, 0.0)
+                delta = tl.load(DELTA + own + m, m < queries, 0.0)
+                exponents = _dot(k, q.T) * (scale * LOG2_E) - lse[None, :]  # [N, M]
+                if cut:
+                    start, end = _spans(SPANS, row, m, queries)
+                    is_visible = (n >= start[None, :]) & (n < end[None, :])
+                    exponents = tl.where(is_visible, exponents, -float("inf"))
+                weights, d_weights = tl.exp2(exponents), _dot(v, grad.T)
+                kept = weights
+                if DROPOUT:
+                    factor = _dropout(SEED, matrix, m[None, :], n, dropout_p)
+                    kept, d_weights = weights * factor, d_weights * factor
+                dv = _dot(kept.to(v.dtype), grad, dv)
+                dk = _dot((weights * (d_weights - delta[None, :])).to(q.dtype), q, dk)
+    _store(_matrix(DK, dk_strides, row, key_head), dk_strides[2], left, keys, dk * scale, D)
+    _store(_matrix(DV, dk_strides, row, key_head), dk_strides[2], left, keys, dv, D)

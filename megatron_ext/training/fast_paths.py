@@ -1,0 +1,214 @@
+"""The fast paths outside attention: which a run wants, and checking each against plain torch.
+
+A check runs at the sizes of the real layers, so it also compiles them, on all stages at once.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_ext.models.build import activation_fields
+from megatron_ext.models.layer import split_qkv
+from megatron_ext.ops import fusions
+from megatron_ext.ops.cross_entropy import linear_cross_entropy
+from megatron_ext.ops.kernels import compiler_obstacle
+from megatron_ext.ops.linear import Options, linear
+from megatron_ext.ops.selfcheck import fault_of, find_difference
+from megatron_ext.presets import Shape
+from megatron_ext.training.ranks import Ranks
+
+WITHOUT_COMPILER = ("optimizer", "weight-gradients")
+IN_THE_LAYER = ("activation", "norm", "rotary")
+FAST_PATHS = (*WITHOUT_COMPILER, "loss", *IN_THE_LAYER)
+# Megatron's `--no-...-fusion` flags, by the name that it stores them under.
+SWITCHES = {
+    "gradient_accumulation_fusion": "weight-gradients",
+    "bias_gelu_fusion": "activation",
+    "bias_swiglu_fusion": "activation",
+    "bias_dropout_fusion": "norm",
+    "apply_rope_fusion": "rotary",
+}
+Case = Callable[[bool], Sequence[Tensor]]  # its results, with the fast path on or off
+
+
+@dataclass(frozen=True)
+class LayerSizes:
+    """What one rank's layers see of a micro-batch."""
+
+    shape: Shape
+    device: torch.device
+    dtype: torch.dtype
+    gradient_dtype: torch.dtype
+    length: int
+    rows: int
+    tp: int
+    sequence_parallel: bool
+    vocab_rows: int  # with padding, of all tensor-parallel ranks
+    hidden_dropout: float
+    attention_dropout: float
+    runs_without_gradients: bool  # in validation or under recomputation
+
+    @property
+    def groups(self) -> int:
+        return self.shape.num_query_groups // self.tp
+
+    @property
+    def qkv_width(self) -> int:
+        heads = self.shape.num_attention_heads // self.tp + 2 * self.groups
+        return heads * self.shape.kv_channels
+
+    @cached_property
+    def _generator(self) -> torch.Generator:
+        return torch.Generator(self.device).manual_seed(0)
+
+    def random(self, width: int, *leading: int) -> Tensor:
+        """Seeded values that want a gradient, by default `[s, b, width]`."""
+        size = (*(leading or (self.length, self.rows)), width)
+        values = torch.randn(size, generator=self._generator, device=self.device, dtype=self.dtype)
+        return values.requires_grad_()
+
+
+def wanted_paths(asked: Collection[str], device: torch.device) -> list[str]:
+    """`asked` holds `auto`, `all`, `none` or names. `auto` is all that a GPU can run."""
+    if "auto" in asked and device.type == "cuda":
+        return list(WITHOUT_COMPILER if compiler_obstacle(device) else FAST_PATHS)
+    return [name for name in FAST_PATHS if name in asked or "all" in asked]
+
+
+def check_paths(
+    names: Sequence[str], sizes: LayerSizes, ranks: Ranks, beat: Callable[[], None]
+) -> tuple[list[str], list[str]]:
+    """The paths that work on every rank, and a warning for each other one. Collective."""
+    sound, warnings = [], []
+    for name in names:
+        faults = ranks.gather(fault_of(partial(_compare, _CASES[name], sizes, ranks.rank)))
+        beat()
+        if failed := [(rank, fault) for rank, fault in enumerate(faults) if fault]:
+            warnings.append(
+                "the fast path {} failed its check on rank {}: {}; using plain torch instead".format(
+                    name, *failed[0]
+                )
+            )
+        else:
+            sound.append(name)
+    return sound, warnings
+
+
+def fuse_optimizer(optimizer: Any) -> None:
+    """Make torch's Adam update in one pass with no scratch, from its first step on."""
+    if isinstance(optimizer, torch.optim.Adam):
+        for settings in (optimizer.defaults, *optimizer.param_groups):
+            settings.update(fused=True, foreach=False)
+
+
+def _compare(
+    cases: Callable[[LayerSizes, int], Iterator[Case]], sizes: LayerSizes, rank: int
+) -> str | None:
+    for case in cases(sizes, rank % sizes.tp):
+        names = (f"result {number}" for number in itertools.count(1))
+        if fault := find_difference(names, case(True), case(False)):
+            return fault
+    return None
+
+
+def _with_gradients(function: Callable[..., Any], *arguments: Any) -> list[Tensor]:
+    results = function(*arguments)
+    results = [results] if isinstance(results, Tensor) else list(results)
+    inputs = [x for x in arguments if isinstance(x, Tensor) and x.requires_grad]
+    # The same for both paths, and not the result itself, along which a norm has no gradient.
+    upstream = [torch.arange(x.numel(), device=x.device).view(x.shape) % 7 - 3 for x in results]
+    upstream = [grad.to(x.dtype) / 64 for grad, x in zip(upstream, results, strict=True)]
+    return [*results, *torch.autograd.grad(results, inputs, upstream)]
+
+
+def _compiled(sizes: LayerSizes, function: Callable[..., Any], *arguments: Any) -> Iterator[Case]:
+    yield lambda on: _with_gradients(fusions.fused(function, on), *arguments)
+    if sizes.runs_without_gradients:
+        plain = [x.detach() if type(x) is Tensor else x for x in arguments]
+        with torch.no_grad():
+            yield lambda on: torch.utils._pytree.tree_leaves(fusions.fused(function, on)(*plain))
+
+
+def _norm(sizes: LayerSizes, _: int) -> Iterator[Case]:
+    shape = sizes.shape
+    length = sizes.length // (sizes.tp if sizes.sequence_parallel else 1)
+    x, branch = (sizes.random(shape.hidden_size, length, sizes.rows) for _ in range(2))
+    gain, shift, bias = map(torch.nn.Parameter, sizes.random(shape.hidden_size, 3).detach())
+    weights = (gain, shift if shape.normalization == "LayerNorm" else None, shape.layernorm_epsilon)
+    added = (branch, bias if shape.add_bias_linear and not sizes.hidden_dropout else None)
+    yield from _compiled(sizes, fusions.norm, x, *weights)
+    yield from _compiled(sizes, fusions.add_and_norm, x, *added, *weights)
+    yield from _compiled(sizes, fusions.add, x, *added)
+
+
+def _activation(sizes: LayerSizes, _: int) -> Iterator[Case]:
+    activation, gated = activation_fields(sizes.shape).values()
+    x = sizes.random(sizes.shape.ffn_hidden_size // sizes.tp * (1 + gated))
+    yield from _compiled(sizes, fusions.activate, x, activation, gated)
+
+
+def _rotary(sizes: LayerSizes, _: int) -> Iterator[Case]:
+    shape = sizes.shape
+    q, k, _v = split_qkv(sizes.random(sizes.qkv_width), sizes.groups, shape.kv_channels)
+    if shape.qk_layernorm:
+        q, k = q.contiguous(), k.contiguous()
+    width = -(-int(shape.kv_channels * shape.rotary_percent) // 2) * 2
+    angles = sizes.random(width, sizes.length, sizes.rows, 1).detach()
+    table = (angles.cos(), angles.sin(), shape.rotary_interleaved)
+    yield from _compiled(sizes, fusions.rotate, q, k, *table)
+
+
+def _loss(sizes: LayerSizes, tp_rank: int) -> Iterator[Case]:
+    """Each rank checks its own rows of the vocabulary, with its own padding."""
+    shape, rows = sizes.shape, sizes.vocab_rows // sizes.tp
+    entries, positions = shape.vocab_size - tp_rank * rows, max(2, sizes.length * sizes.rows // 2)
+    if entries > 0:
+        hidden, weight = (sizes.random(shape.hidden_size, n) for n in (positions, rows))
+        hidden = (hidden.detach() * shape.hidden_size**-0.5).requires_grad_()
+        labels = torch.arange(positions, device=sizes.device) * 7919 % min(entries, rows)
+        arguments = (hidden, weight, labels, entries, None)
+        yield lambda on: _with_gradients(linear_cross_entropy, *arguments, on)
+
+
+def _weight_gradients(sizes: LayerSizes, _: int) -> Iterator[Case]:
+    x, weight = sizes.random(sizes.shape.hidden_size), sizes.random(sizes.shape.hidden_size, 256)
+
+    def case(on: bool) -> list[Tensor]:
+        total = torch.ones_like(weight, dtype=sizes.gradient_dtype)
+        vars(weight).update(main_grad=total, grad_added_to_main_grad=False)
+        grad = _with_gradients(linear, x, weight, None, Options(in_place=on))[-1]
+        return [(total if on else total + grad).to(sizes.dtype)]
+
+    yield case
+
+
+def _optimizer(sizes: LayerSizes, _: int) -> Iterator[Case]:
+    gradients = sizes.random(1000, 3).detach().float()
+
+    def case(on: bool) -> list[Tensor]:
+        weight = torch.full_like(gradients[0], 0.01, requires_grad=True)
+        optimizer = torch.optim.AdamW([weight], lr=0.1, weight_decay=0.5)
+        if on:
+            fuse_optimizer(optimizer)
+        for weight.grad in gradients:
+            optimizer.step()
+        return [weight]
+
+    yield case
+
+
+_CASES = {
+    "optimizer": _optimizer,
+    "weight-gradients": _weight_gradients,
+    "loss": _loss,
+    "activation": _activation,
+    "norm": _norm,
+    "rotary": _rotary,
+}

@@ -1,0 +1,117 @@
+"""Choosing the attention kernel: the fastest that gives right answers on every rank."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_ext.models.layer import split_qkv
+from megatron_ext.ops import flex, selfcheck
+from megatron_ext.ops.kernels import KERNELS, LONG, Workload, rank_kernels
+from megatron_ext.ops.plan import freeze
+from megatron_ext.training.fast_paths import LayerSizes
+from megatron_ext.training.ranks import Ranks, SharedError
+
+FEWEST_TIMED_SCORES = 2**18  # below this a timing shows only the host's noise
+MARGIN = 1.05  # by which another kernel must beat the rule's, so that a tie falls one way
+CALLS = 3  # for each micro-batch of spans
+
+
+class KernelChoice(NamedTuple):
+    name: str
+    reason: str
+    warnings: list[str]
+
+
+def choose_kernel(
+    asked: str,
+    sizes: LayerSizes,
+    spans: Sequence[Tensor],
+    ranks: Ranks,
+    scores_fit: bool,
+    beat: Callable[[], None],
+) -> KernelChoice:
+    """Check the candidates on `spans`, a few real micro-batches, and on a GPU time them.
+
+    Collective: every rank gets the same answer. `beat` tells the watchdog of progress.
+    """
+    shape, dropout = sizes.shape, sizes.attention_dropout
+    work = Workload(sizes.device, sizes.dtype, shape.kv_channels, dropout > 0, sizes.length)
+    reasons = dict(ranks.gather(ranks.together(lambda: rank_kernels(asked, work)))[0])
+    values = _inputs(sizes) if sizes.device.type == "cuda" else None
+    notes, failures = {}, {}
+
+    def passes(name: str, check: Callable[[], str | None]) -> bool:
+        faults = ranks.gather(check())
+        beat()
+        for rank, fault in enumerate(faults):
+            if fault and name not in failures:
+                where = f"rank {rank} ({ranks.nodes[rank][0]})"
+                failures[name] = f"the {name} kernel failed its check on {where}: {fault}"
+        return not any(faults)
+
+    order, seconds = list(reasons), {}
+    if asked == "auto" and values and not scores_fit:
+        notes = {name: "would not fit" for name in order if KERNELS[name].keeps_scores}
+        order = [name for name in order if name not in notes] or order
+    if (
+        asked == "auto"
+        and values
+        and values[0].numel() // shape.kv_channels * sizes.length >= (FEWEST_TIMED_SCORES)
+    ):
+        order += ["flex"] * _suits_flex(work)
+        for name in order:
+            if passes(name, lambda: selfcheck.find_fault_on(name, values, spans[0])):  # noqa: B023
+                seconds[name] = max(ranks.gather(_seconds(name, values, spans, dropout)))
+        order = sorted(
+            seconds, key=lambda name: seconds[name] / (MARGIN if name == order[0] else 1)
+        )
+
+    for name in order:
+        # At the real shape too, which also compiles the kernel on all stages at once.
+        is_new = values and name not in seconds
+        if is_new and not passes(name, lambda: selfcheck.find_fault_on(name, values, spans[0])):  # noqa: B023
+            continue
+        if passes(name, lambda: selfcheck.find_fault(name, work)):  # noqa: B023
+            timings = {other: f"{1000 * seconds[other]:.2f} ms" for other in order if seconds}
+            listed = ", ".join(f"{other} {text}" for other, text in (timings | notes).items())
+            reason = f"timed for one layer: {listed}" if seconds else reasons[name]
+            warnings = [f"{failure}; using {name} instead" for failure in failures.values()]
+            return KernelChoice(name, f"{reason} (checked against the reference)", warnings)
+    advice = "try another --attention-kernel, and `sagpt doctor`"
+    raise SharedError("; ".join([*failures.values(), advice]))
+
+
+def _suits_flex(work: Workload) -> bool:
+    """It takes half a minute to compile, and loses on short rows and in fp32."""
+    is_promising = work.queries >= LONG["cpu"] and work.dtype.itemsize == 2
+    return is_promising and work.queries % flex.BLOCK == 0 and not KERNELS["flex"].obstacle(work)
+
+
+def _inputs(sizes: LayerSizes) -> list[Tensor]:
+    """q, k, v and the output's gradient, laid out as in a layer."""
+    qkv = split_qkv(sizes.random(sizes.qkv_width).detach(), sizes.groups, sizes.shape.kv_channels)
+    grad = sizes.random(qkv[0][0, 0].numel()).detach().view(qkv[0].shape)
+    return [x.permute(1, 2, 0, 3) for x in (*qkv, grad)]
+
+
+def _seconds(name: str, values: Sequence[Tensor], spans: Sequence[Tensor], dropout: float) -> float:
+    """Of one forward and backward pass. The first pass over each micro-batch plans its spans,
+    which the layers of a model share, and is left out."""
+    total = 0.0
+    try:
+        for frozen in map(freeze, spans):
+            selfcheck.attend(name, values, frozen, True, dropout)
+            torch.cuda.synchronize()
+            began = time.perf_counter()
+            for _ in range(CALLS):
+                selfcheck.attend(name, values, frozen, True, dropout)
+            torch.cuda.synchronize()
+            total += time.perf_counter() - began
+    except torch.OutOfMemoryError:
+        return torch.inf
+    return total / CALLS / len(spans)
