@@ -2,9 +2,12 @@
 #
 #   make TORCH=2.10.0   another torch, remembered from then on (chosen unasked on V100s)
 #   make PYTHON=...     an existing environment instead of .venv, offline
+#   make JOBS=8 test    test files at a time (default: 2)
 
 RUN := $(or $(PYTHON),.venv/bin/python)
 SCRIPTS = $(if $(PYTHON),$(shell "$(PYTHON)" -c "import sysconfig; print(sysconfig.get_path('scripts'))"),.venv/bin)
+JOBS ?= 2
+PYTEST = OMP_NUM_THREADS=1 "$(RUN)" -m pytest --numprocesses $(JOBS) --dist loadfile
 
 .PHONY: install demo test test-slow test-all test-cluster lint gpu-check kernel-report
 
@@ -15,13 +18,13 @@ demo: install
 	"$(SCRIPTS)/sagpt" demo
 
 test: install
-	"$(RUN)" -m pytest -m "not slow and not cluster"
+	$(PYTEST) -m "not slow and not cluster"
 
 test-slow: install
-	"$(RUN)" -m pytest -m "slow and not cluster"
+	$(PYTEST) -m "slow and not cluster"
 
 test-all: install
-	"$(RUN)" -m pytest -m "not cluster"
+	$(PYTEST) -m "not cluster"
 
 test-cluster: install
 	"$(RUN)" -m pytest -m cluster tests/cluster

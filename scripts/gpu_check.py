@@ -18,6 +18,7 @@ from megatron_ext.bench import timing
 from megatron_ext.metrics import FILE, read_metrics
 
 ROOT = Path(__file__).parents[1]
+FLEX_TARGETS = {"32 12 1024 64": 1.4, "16 16 1024 128": 1.4, "2 16 8192 128": 1.0}
 Verdicts = Iterator[tuple[bool, str]]
 
 
@@ -34,10 +35,20 @@ def bench(*arguments: str) -> Any:
     return json.loads(python("megatron_ext.cli", "bench", *arguments, "--json"))
 
 
-def tests(small: bool) -> Verdicts:
-    files = ["tests/ops/test_cuda.py", "tests/ops/test_attention.py", "tests/ops/test_selfcheck.py"]
-    output = python("pytest", "-q", "-m", "not slow", *files[2 * small :])
-    yield True, output.strip().splitlines()[-1]
+def _pytest(*arguments: str) -> Verdicts:
+    yield True, python("pytest", "-q", "-m", "not slow", *arguments).strip().splitlines()[-1]
+
+
+def kernels(small: bool) -> Verdicts:
+    names = ["cuda", "attention", "triton", "tiled", "selfcheck"][4 * small :]
+    return _pytest(*(f"tests/ops/test_{name}.py" for name in names))
+
+
+def layouts(small: bool) -> Verdicts:
+    """Against one process, the fast paths against the plain ones, and an exact resume. Where
+    there is one card, the ranks share it."""
+    files = [f"tests/training/test_{name}.py" for name in ("layouts", "fast_paths")] * (not small)
+    return _pytest(*files, "tests/training/test_resume.py::test_resuming_is_exact")
 
 
 def training(small: bool) -> Verdicts:
@@ -50,12 +61,13 @@ def training(small: bool) -> Verdicts:
         "--seq-length=512",
         "--global-batch-size=2",
         "--eval-iters=0",
+        "--fast-paths=none",
         "--reset-attention-mask",
     ]
     flags.append("--train-iters=2" if small else "--train-iters=10")
-    kernels = [name for name, _ in rank_kernels("auto", Workload(device, dtype, 32, queries=512))]
+    names = [name for name, _ in rank_kernels("auto", Workload(device, dtype, 32, queries=512))]
     expected: list[float] = []
-    for kernel in ["reference", *kernels]:
+    for kernel in ["reference", *names]:
         precision = [] if kernel == "reference" else [f"--{timing.DTYPE_NAMES[dtype]}"]
         with tempfile.TemporaryDirectory() as folder:
             python(
@@ -88,20 +100,22 @@ def softmax(small: bool) -> Verdicts:
 
 
 def attention(small: bool) -> Verdicts:
-    for row in bench("attention", "--shape", *("1 2 64 16" if small else "16 12 1024 64").split())[
-        "rows"
-    ]:
-        ratios = ", ".join(f"{ratio:.2f}x {name}" for name, ratio in row["speedups"].items())
-        met = row["speedups"].get("plain flex", 1) >= 1
-        yield (
-            met,
-            f"{row['mask']}, {row['dtype']}, {row['kernel']}: {ratios} (target 1x flex)",
-        )
+    for shape, target in {"1 2 64 16": 1}.items() if small else FLEX_TARGETS.items():
+        for row in bench("attention", "--shape", *shape.split())["rows"]:
+            times, case = row["milliseconds"], f"{shape}, {row['mask']}, {row['dtype']}"
+            if "flex" in times:
+                ratio = times["flex"] / times["triton"]
+                yield ratio >= target, f"{case}: triton is {ratio:.2f}x flex (target {target}x)"
+            if row["mask"] == "four documents" and " 1024 " in shape:
+                ratio = times["tiled"] / times["softmax"]
+                yield ratio <= 2, f"{case}: tiled takes {ratio:.2f}x softmax's time (at most 2x)"
 
 
 def step(small: bool) -> Verdicts:
-    ratio = bench("step", *["--preset=tiny"] * small)["speedups"]["megatron"]
-    yield ratio >= 1.3, f"{ratio:.2f}x stock Megatron (target 1.3x)"
+    for preset in ["tiny"] if small else ["gpt3-125m", "gpt3-1.3b"]:
+        whole = bench("step", "--preset", preset, "--only=whole-step")["whole_step"]
+        speed, ratio = whole["tokens_per_second"]["ours"], whole["speedup"]
+        yield ratio >= 1, f"{preset}: {speed:,.0f} tokens/s, {ratio:.2f}x compiled (target 1x)"
 
 
 def section(check: Callable[[bool], Verdicts], small: bool) -> tuple[bool, str]:
@@ -126,7 +140,7 @@ def main() -> int:
         return 2
     report = [f"# {timing.hardware_name(timing.default_device())}, torch {torch.__version__}\n"]
     passed = True
-    for check in (tests, training, softmax, attention, step):
+    for check in (kernels, layouts, training, softmax, attention, step):
         met, text = section(check, args.rehearse)
         passed &= met
         print(text, flush=True)

@@ -60,7 +60,7 @@ def _add_step(benchmarks: argparse._SubParsersAction) -> None:
         "--micro-batch-size",
         type=int,
         metavar="N",
-        help="default: 2 on a CPU; on a GPU 8 for the passes, and the trainer's choice for the whole step",
+        help="default: 2 on a CPU; on a GPU 8, and for the whole step the trainer's choice",
     )
     add("--global-batch-size", type=int, metavar="N", help="default: the preset's on a GPU")
     add("--only", choices=("passes", "whole-step"), help="one of the two comparisons")

@@ -153,8 +153,6 @@ def _notes(facts: Facts) -> Iterator[str]:
         yield "CUDA_VISIBLE_DEVICES hides the GPUs, so training runs on the CPU."
     if any(gpu.sm == V100 for gpu in _gpus(facts)):
         yield "A V100 has no bf16: train with --fp16."
-    if facts.stack.gpus and facts.apex == "absent":
-        yield "Apex is optional. Without it, Megatron uses torch's Adam: see docs/install.md."
     ports = [link for link in facts.links if link.rdma]
     rates = {port.gbit_per_second for port in ports if port.state == "active"}
     if ports and not rates:

@@ -1,4 +1,4 @@
-"""Attention in two calls to torch's memory-efficient kernel, which runs on V100s and all later GPUs.
+"""Attention in two calls to torch's memory-efficient kernel, which runs on V100s and newer.
 
 With block size 1, each document is a prefix that sees itself whole, and a rest that sees the
 document causally. So one variable-length call serves all prefixes, and one all rests.

@@ -92,7 +92,7 @@ def check_paths(
         beat()
         if failed := [(rank, fault) for rank, fault in enumerate(faults) if fault]:
             warnings.append(
-                "the fast path {} failed its check on rank {}: {}; using plain torch instead".format(
+                "the fast path {} failed its check on rank {}: {}; using plain torch".format(
                     name, *failed[0]
                 )
             )

@@ -92,4 +92,4 @@ def test_a_rehearsal_of_the_gpu_check(tmp_path):
     subprocess.run([sys.executable, script, "--rehearse", f"--output={tmp_path / 'report.md'}"])
     report = (tmp_path / "report.md").read_text()
     assert report.count("\n## ") == 6 and "failed" not in report, report
-    assert "- ok: tiled: loss and gradient norm" in report
+    assert "x compiled" in report and "- ok: tiled: loss and gradient norm" in report

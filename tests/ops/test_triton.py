@@ -103,7 +103,8 @@ TYPES = dict(LSE="*fp32", DELTA="*fp32", SPANS="*i32", READERS="*i32", SEED="*i6
              dropout_p="fp32")
 for dtype, head_dim, dropout in [("bf16", 64, 0), ("fp16", 80, 1), ("bf16", 128, 0)]:
     tiles = flash.choose_tiles(flash.padded_width(head_dim), 2, sm == 90)
-    for kernel, own in zip((kernels.forward, kernels.backward_queries, kernels.backward_keys), tiles):
+    three = (kernels.forward, kernels.backward_queries, kernels.backward_keys)
+    for kernel, own in zip(three, tiles):
         constants = flash.constants(head_dim, own, bool(dropout))
         options = {name: constants.pop(name) for name in ("num_warps", "num_stages")}
         signature, aligned = {}, []
