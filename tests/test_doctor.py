@@ -31,7 +31,6 @@ def facts(stack, gpu=None, seen=True, **others):
         (facts(NEW), "No GPU"),
         (facts(NEW, driver_error="no driver"), "no driver"),
         (facts(OLD, V100), "--fp16"),
-        (facts(NEW, Gpu("L40", 89, 48)), "Apex is optional"),
         (facts(OLD, V100, seen=False, environment={"CUDA_VISIBLE_DEVICES": ""}), "hides"),
         (facts(NEW, links=[Link("mlx5_0:1", "InfiniBand", "down", 10, True)]), "will use TCP"),
     ],

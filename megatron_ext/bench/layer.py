@@ -30,7 +30,7 @@ def run(rounds: int = 9) -> dict[str, Any]:
         raise UsageError(f"rounds must be at least 1, not {rounds}")
     device = timing.default_device()
     dtype = timing.dtypes(device)[device.type == "cuda"]
-    sizes = {"num_layers": 1, "hidden_size": WIDTH, "num_attention_heads": 1}
+    sizes: dict[str, Any] = {"num_layers": 1, "hidden_size": WIDTH, "num_attention_heads": 1}
     short, fast = (build_model("tiny", **sizes, params_dtype=dtype, seed=0) for _ in range(2))
     spec = get_gpt_layer_local_spec()
     spec.submodules.self_attention.submodules.core_attention = SpanAttention

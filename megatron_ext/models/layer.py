@@ -93,7 +93,7 @@ class _ResidualNorm(HasFastPaths):
     because the call is what makes sharded data parallelism gather its weights."""
 
     def forward(self: Any, x: Tensor, *branch: Tensor | None) -> Any:
-        function = fusions.add_and_norm if branch else fusions.norm
+        function: Any = fusions.add_and_norm if branch else fusions.norm
         weights = (self.weight, self.bias, self.eps)
         return fused(function, "norm" in self.fast_paths)(x, *branch, *weights)
 
@@ -169,7 +169,8 @@ class ShortLayer(HasFastPaths, TransformerLayer):
         rotary_pos_emb: Any = None,
         **options: Any,
     ) -> tuple[Tensor, None]:
-        if others or _any_given(options) or not isinstance(self.pre_mlp_layernorm, _ResidualNorm):
+        is_ours = isinstance(self.pre_mlp_layernorm, _ResidualNorm)
+        if others or _any_given(options) or not is_ours:
             return super().forward(
                 hidden_states, attention_mask, *others, rotary_pos_emb=rotary_pos_emb, **options
             )

@@ -113,7 +113,7 @@ def _differentiate(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]
 _forward.register_autograd(_differentiate, setup_context=_save_for_backward)
 
 
-def split_heads(qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def split_heads(qkv: Tensor) -> tuple[Tensor, ...]:
     """`qkv.unbind(3)` of `[s, b, heads, 3, head_dim]`, whose backward pass copies nothing when the
     three gradients come straight from the operator."""
     return qkv.unbind(3) if torch.compiler.is_compiling() else _SplitHeads.apply(qkv)

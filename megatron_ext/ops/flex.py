@@ -25,7 +25,7 @@ def flex_attention(
 ) -> torch.Tensor:
     mask = plan.derive(block_mask)
     if torch.compiler.is_compiling():
-        return flex.flex_attention(q, k, v, block_mask=mask, scale=scale)  # type: ignore[return-value]
+        return flex.flex_attention(q, k, v, block_mask=mask, scale=scale)
     with torch._dynamo.config.patch(recompile_limit=MOST_SHAPES):
         return _compiled()(q, k, v, block_mask=mask, scale=scale)
 

@@ -42,7 +42,7 @@ def choose_kernel(
     shape, dropout = sizes.shape, sizes.attention_dropout
     work = Workload(sizes.device, sizes.dtype, shape.kv_channels, dropout > 0, sizes.length)
     reasons = dict(ranks.gather(ranks.together(lambda: rank_kernels(asked, work)))[0])
-    values = _inputs(sizes) if sizes.device.type == "cuda" else None
+    values = _inputs(sizes) if sizes.device.type == "cuda" else []
     notes, failures = {}, {}
 
     def passes(name: str, check: Callable[[], str | None]) -> bool:
