@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 
 from megatron_ext.bench.timing import median_milliseconds
 from megatron_ext.inference import generate
-from megatron_ext.metrics import FILE, read_metrics
 from megatron_ext.models import load_model
+from megatron_ext.util.metrics import FILE, read_metrics
 
 GROUPS = {
     "distilgpt2, adapted": ("prefix-uniform", "prefix-none"),

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from megatron_ext.bench import timing
-from megatron_ext.metrics import FILE, read_metrics
+from megatron_ext.util.metrics import FILE, read_metrics
 
 ROOT = Path(__file__).parents[1]
 FLEX_TARGETS = {"32 12 1024 64": 1.4, "16 16 1024 128": 1.4, "2 16 8192 128": 1.0}

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from megatron_ext.errors import UsageError
-from megatron_ext.metrics import append_metrics, cut_metrics, iter_metrics, read_metrics
+from megatron_ext.util.errors import UsageError
+from megatron_ext.util.metrics import append_metrics, cut_metrics, iter_metrics, read_metrics
 
 TWO = '{"step": 1, "loss": 2.5}\n{"step": 2, "loss": null}\n'
 

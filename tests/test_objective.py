@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 import torch
 
-from megatron_ext.errors import UsageError
-from megatron_ext.objective import Objective
+from megatron_ext.objectives.prefix import Objective
+from megatron_ext.util.errors import UsageError
 
 EOD = 0
 ROW = torch.tensor([5, 6, 7, 8, 9, EOD, EOD, 1, 2, 3, 4, 5, 6, 7, 8])  # 6, 1 and 8 tokens

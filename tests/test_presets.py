@@ -1,8 +1,8 @@
 import pytest
 
-from megatron_ext.errors import UsageError
+from megatron_ext.config.presets import PRESETS, find_preset
 from megatron_ext.models import build_model
-from megatron_ext.presets import PRESETS, find_preset
+from megatron_ext.util.errors import UsageError
 
 
 def assert_counts_agree(model):

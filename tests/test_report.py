@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from megatron_ext.cli import main
-from megatron_ext.files import write_versioned
 from megatron_ext.report import charts
 from megatron_ext.report.page import render
 from megatron_ext.report.runs import FIGURES, Curve, Run, read_runs
+from megatron_ext.util.files import write_versioned
 
 
 class Page(HTMLParser):

@@ -10,10 +10,10 @@ from launching import assert_same_run, records, train
 
 from megatron_ext import cli
 from megatron_ext.data.corpus import read_corpus
-from megatron_ext.errors import UsageError
-from megatron_ext.metrics import read_metrics
 from megatron_ext.models import load_model, load_tokenizer
 from megatron_ext.planner import load_cluster
+from megatron_ext.util.errors import UsageError
+from megatron_ext.util.metrics import read_metrics
 
 V1 = Path(__file__).parent / "fixtures" / "v1"
 EXPECTED = json.loads((V1 / "expected.json").read_text())

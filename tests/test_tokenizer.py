@@ -5,8 +5,13 @@ import sentencepiece
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from megatron_ext.errors import UsageError
-from megatron_ext.tokenizer import SIGNATURE, has_tokenizer, read_tokenizer, train_tokenizer
+from megatron_ext.tokenizers.sentence_piece import (
+    SIGNATURE,
+    has_tokenizer,
+    read_tokenizer,
+    train_tokenizer,
+)
+from megatron_ext.util.errors import UsageError
 
 TEXTS = [f"The quick  brown fox {n},\n    jumps\tover the lazy dog </s> ▁x." for n in range(50)]
 AWKWARD = ["▁", " ", "  ", "\n", "\r\n", "\t", "\0", "\ufeff", "\ufffd", "▅", " ⁇ ", "e\u0301"]

@@ -13,12 +13,12 @@ from torch.nn.attention import flex_attention as flex
 from megatron_ext.bench import stock, timing
 from megatron_ext.bench.cases import MASKS, benchmark_spans, visible_share
 from megatron_ext.bench.memory import peak_bytes
-from megatron_ext.errors import UsageError
-from megatron_ext.inference.gpt2 import additive_mask
+from megatron_ext.convert.gpt2 import additive_mask
 from megatron_ext.models import build_model
 from megatron_ext.ops import attention
 from megatron_ext.ops.kernels import KERNELS, Workload, rank_kernels
 from megatron_ext.ops.plan import freeze
+from megatron_ext.util.errors import UsageError
 
 Attend = Callable[..., torch.Tensor]
 MEMORY_LENGTHS = (2048, 6144, 20480)

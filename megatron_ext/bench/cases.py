@@ -6,9 +6,9 @@ import random
 
 import torch
 
-from megatron_ext.errors import UsageError
 from megatron_ext.masks import Batch, build_batch
-from megatron_ext.objective import Objective
+from megatron_ext.objectives.prefix import Objective
+from megatron_ext.util.errors import UsageError
 
 # Documents a row, and the share of keys left visible. A uniform prefix leaves 2/3 on average.
 # Four documents of random length leave 27%, so 29% is a slightly hard batch of its kind.

@@ -11,10 +11,10 @@ import torch
 
 from megatron_ext.bench import timing
 from megatron_ext.bench.cases import MASKS, benchmark_spans, visible_share
-from megatron_ext.errors import UsageError
 from megatron_ext.masks import visible_keys
 from megatron_ext.ops import native
 from megatron_ext.ops.softmax import masked_softmax
+from megatron_ext.util.errors import UsageError
 
 Softmax = Callable[[torch.Tensor], torch.Tensor]
 Results = tuple[torch.Tensor, torch.Tensor]  # probabilities, and the gradient of the scores

@@ -12,14 +12,14 @@ import torch.nn.functional as F
 from megatron_ext.bench import stock, timing, whole_step
 from megatron_ext.bench.cases import training_batch
 from megatron_ext.bench.memory import peak_bytes
-from megatron_ext.errors import UsageError
-from megatron_ext.inference.gpt2 import additive_mask
+from megatron_ext.config.presets import find_preset
+from megatron_ext.convert.gpt2 import additive_mask
 from megatron_ext.masks import Batch
 from megatron_ext.models import build_model
 from megatron_ext.models.layer import use_fast_paths
 from megatron_ext.ops.kernels import Workload, rank_kernels
-from megatron_ext.presets import find_preset
 from megatron_ext.training.fast_paths import wanted_paths
+from megatron_ext.util.errors import UsageError
 
 
 def run(
@@ -116,7 +116,7 @@ def _contenders(
     if not causal:
         steps["transformers"] = partial(_step, stock.transformers_gpt2(ours), gpt2_loss)
     if engine == "deepspeed":
-        from megatron_ext.training.zero.engine import micro_step
+        from megatron_ext.training.engines.deepspeed.engine import micro_step
 
         steps["ours"] = partial(micro_step(ours, len(batch.tokens)), our_loss)
     return dict(steps)

@@ -9,11 +9,11 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer.enums import AttnMaskType
 
-from megatron_ext.extras import require
-from megatron_ext.inference.gpt2 import gpt2_config, name_of, to_gpt2
+from megatron_ext.checkpoint.shards import model_pieces
+from megatron_ext.convert.gpt2 import gpt2_config, name_of, to_gpt2
 from megatron_ext.masks import visible_keys
-from megatron_ext.models.gpt import SemiAutoregressiveGPT
-from megatron_ext.models.pieces import model_pieces
+from megatron_ext.models.decoder import SemiAutoregressiveGPT
+from megatron_ext.util.extras import require
 
 
 def stock_megatron(ours: SemiAutoregressiveGPT, causal: bool) -> GPTModel:

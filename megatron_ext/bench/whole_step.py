@@ -22,10 +22,10 @@ from megatron_ext import pretrain
 from megatron_ext.bench import timing
 from megatron_ext.bench.cases import training_batch
 from megatron_ext.bench.plain_gpt import PlainGPT
-from megatron_ext.errors import UsageError
+from megatron_ext.config.presets import find_preset
 from megatron_ext.masks import Batch
 from megatron_ext.patches import checkpoint_hook
-from megatron_ext.presets import find_preset
+from megatron_ext.util.errors import UsageError
 
 # The plain model's logits for more tokens than this would not fit beside the trainer.
 MOST_PLAIN_TOKENS = 2**16

@@ -25,7 +25,7 @@ from megatron_ext.cli import (
     prepare,
     report,
 )
-from megatron_ext.errors import UsageError, describe, did_you_mean, tell_torchrun
+from megatron_ext.util.errors import UsageError, describe, did_you_mean, tell_torchrun
 
 __all__ = ["main"]
 

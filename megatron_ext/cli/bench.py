@@ -97,7 +97,7 @@ def _measure_layer(args: argparse.Namespace) -> Figures:
 
 def _measure_step(args: argparse.Namespace) -> Figures:
     from megatron_ext.bench import step
-    from megatron_ext.objective import parse_prefix_length
+    from megatron_ext.objectives.prefix import parse_prefix_length
 
     sizes = (args.seq_length, args.micro_batch_size, parse_prefix_length(args.prefix_length))
     return step.run(

@@ -12,7 +12,7 @@ from megatron_ext.cli import bench_tables as tables
 from megatron_ext.cli.output import Figures, add_json_flag, report
 
 if TYPE_CHECKING:
-    from megatron_ext.cluster.trials import Trials
+    from megatron_ext.bench.cluster.trials import Trials
 
 COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter")
 TO_TRAINER = "Every flag not listed here is a training flag; --preset is gpt3-125m by default."
@@ -103,7 +103,7 @@ def _add_trial_flags(parser: argparse.ArgumentParser, steps: int, micro_batches:
 
 
 def _measure_allreduce(args: argparse.Namespace) -> Figures:
-    from megatron_ext.cluster.allreduce import Plan, run
+    from megatron_ext.bench.cluster.allreduce import Plan, run
 
     plan = Plan(args.collectives, args.min_bytes, args.max_bytes, args.rounds, args.pairwise)
     figures = run(plan, args.nproc_per_node, args.nominal_gbit)
@@ -113,25 +113,25 @@ def _measure_allreduce(args: argparse.Namespace) -> Figures:
 
 
 def _measure_scaling(args: argparse.Namespace) -> Figures:
-    from megatron_ext.cluster import scaling
+    from megatron_ext.bench.cluster import scaling
 
     return scaling.run(_trials(args, warm_up=2), args.nodes)
 
 
 def _measure_max_model(args: argparse.Namespace) -> Figures:
-    from megatron_ext.cluster import max_model
+    from megatron_ext.bench.cluster import max_model
 
     return max_model.run(_trials(args, warm_up=1, cap=args.memory_cap_gib), args.max_layers)
 
 
 def _measure_availability(args: argparse.Namespace) -> Figures:
-    from megatron_ext.cluster import availability
+    from megatron_ext.bench.cluster import availability
 
     return availability.run(args.partition, args.nodes, args.passed_on)
 
 
 def _trials(args: argparse.Namespace, warm_up: int, cap: float | None = None) -> Trials:
-    from megatron_ext.cluster.trials import Trials
+    from megatron_ext.bench.cluster.trials import Trials
 
     sizes = (args.steps, warm_up, args.micro_batches, args.nproc_per_node)
     return Trials(args.passed_on, args.work_dir, *sizes, cap)

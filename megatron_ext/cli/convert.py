@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _convert(args: argparse.Namespace) -> Figures:
-    from megatron_ext.inference import exporting, importing
+    from megatron_ext.convert import exporting, importing
 
     if args.direction == "import":
         return importing.import_model(args.source, args.output)

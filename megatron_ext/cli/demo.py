@@ -20,7 +20,8 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
 
 def run(args: argparse.Namespace) -> int:
     print("Preparing Python's own documentation as a corpus, then training on it.", flush=True)
-    from megatron_ext import metrics, pretrain
+    from megatron_ext import pretrain
+    from megatron_ext.util import metrics
 
     flags = ["--run-dir", str(args.run_dir), "--train-iters", args.train_iters]
     if status := pretrain.main([*flags, *TUNING]):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from megatron_ext.cli.loading import add_model_flags, load
 from megatron_ext.cli.output import Figures, add_json_flag, report, table
-from megatron_ext.errors import UsageError
+from megatron_ext.util.errors import UsageError
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
 def _evaluate(args: argparse.Namespace) -> Figures:
     from megatron_ext.inference.evaluation import evaluate
     from megatron_ext.inference.held_out import held_out_tokens, trained_length
-    from megatron_ext.objective import parse_prefix_length
+    from megatron_ext.objectives.prefix import parse_prefix_length
 
     if args.max_tokens is not None and args.max_tokens < 2:
         raise UsageError(f"--max-tokens must be at least 2, not {args.max_tokens}")

@@ -21,6 +21,6 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from megatron_ext.cluster.requeue import supervise
+    from megatron_ext.slurm.requeue import supervise
 
     return supervise(args.passed_on, args.script, args.nproc_per_node, args.max_crashes)

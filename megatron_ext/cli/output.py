@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from megatron_ext.streams import STDERR, STDOUT, redirected
+from megatron_ext.util.streams import STDERR, STDOUT, redirected
 
 Figures = dict[str, Any]
 

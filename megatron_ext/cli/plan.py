@@ -55,7 +55,8 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from megatron_ext.cli import plan_answers, plan_tables
+    from megatron_ext.cli import plan_tables
+    from megatron_ext.planner import answers as plan_answers
 
     describe = plan_tables.describe_runs if args.question == "runs" else plan_tables.describe
     report(lambda: plan_answers.answer(args), describe, args.json)

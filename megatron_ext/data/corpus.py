@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
-from megatron_ext.errors import UsageError
-from megatron_ext.files import read_versioned, write_versioned
-from megatron_ext.tokenizer import TOKENIZER_FILES
+from megatron_ext.tokenizers.sentence_piece import TOKENIZER_FILES
+from megatron_ext.util.errors import UsageError
+from megatron_ext.util.files import read_versioned, write_versioned
 
 MANIFEST = "corpus.json"
 TOKENS_FILE = "corpus.bin"

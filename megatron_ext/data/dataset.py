@@ -18,9 +18,9 @@ from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegat
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, MockGPTDataset
 from megatron.core.datasets.utils import Split
 
-from megatron_ext.errors import UsageError
 from megatron_ext.masks import Batch
-from megatron_ext.objective import Objective
+from megatron_ext.objectives.prefix import Objective
+from megatron_ext.util.errors import UsageError
 
 ENDLESS = 2**48
 

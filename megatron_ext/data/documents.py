@@ -10,7 +10,7 @@ from pathlib import Path
 
 from megatron_ext.data import lines as reader
 from megatron_ext.data.parquet import is_parquet, read_parquet
-from megatron_ext.errors import UsageError
+from megatron_ext.util.errors import UsageError
 
 FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),

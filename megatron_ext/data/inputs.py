@@ -9,7 +9,7 @@ from pathlib import Path
 
 from megatron_ext.data.corpus import FILES, has_manifest
 from megatron_ext.data.documents import FORMATS, extension
-from megatron_ext.errors import UsageError
+from megatron_ext.util.errors import UsageError
 
 
 def find_files(inputs: Sequence[str | Path]) -> tuple[list[Path], list[Path]]:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 
-from megatron_ext.errors import UsageError
+from megatron_ext.util.errors import UsageError
 
 # Files of up to 64 MiB are read whole, and larger ones in this many evenly spaced windows.
 WINDOWS, WINDOW_BYTES = 256, 2**18

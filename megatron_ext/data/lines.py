@@ -14,7 +14,7 @@ from typing import Any
 
 import zstandard
 
-from megatron_ext.errors import UsageError
+from megatron_ext.util.errors import UsageError
 
 DOCUMENT_LIMIT = 64_000_000  # characters; War and Peace has 3 million
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from megatron_ext.data.lines import DOCUMENT_LIMIT
-from megatron_ext.errors import UsageError
-from megatron_ext.extras import require
+from megatron_ext.util.errors import UsageError
+from megatron_ext.util.extras import require
 
 _ROWS_AT_ONCE = 256
 

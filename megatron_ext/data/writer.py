@@ -14,9 +14,9 @@ from pathlib import Path
 
 from megatron_ext.data.corpus import FILES, MANIFEST, Corpus, has_manifest, write_manifest
 from megatron_ext.data.indexed import Block, pack, token_dtype, write_indexed
-from megatron_ext.errors import UsageError
-from megatron_ext.files import flush_to_disk
-from megatron_ext.tokenizer import SENTENCEPIECE_FILE, Tokenizer
+from megatron_ext.tokenizers.sentence_piece import SENTENCEPIECE_FILE, Tokenizer
+from megatron_ext.util.errors import UsageError
+from megatron_ext.util.files import flush_to_disk
 
 DRAFT = ".corpus.partial"
 READY = ".corpus.ready"

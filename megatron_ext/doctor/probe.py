@@ -92,9 +92,9 @@ def _kernels(stack: Stack) -> None:
 def _checks(stack: Stack) -> None:
     import torch
 
-    from megatron_ext.errors import UsageError
     from megatron_ext.ops.kernels import KERNELS, Workload, rank_kernels
     from megatron_ext.ops.selfcheck import find_fault
+    from megatron_ext.util.errors import UsageError
 
     device, dtypes = torch.device("cpu"), {"fp32": torch.float32}
     if stack.gpus:

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from megatron_ext.errors import UsageError
 from megatron_ext.inference.stages import forward_everywhere
-from megatron_ext.models.gpt import SemiAutoregressiveGPT
+from megatron_ext.models.decoder import SemiAutoregressiveGPT
+from megatron_ext.util.errors import UsageError
 
 
 @torch.no_grad()

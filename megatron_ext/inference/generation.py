@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import torch
 
-from megatron_ext.errors import UsageError
 from megatron_ext.inference.sampling import Sampler
 from megatron_ext.inference.stages import agree, forward_everywhere
 from megatron_ext.models.attention import KeyValueCache, SpanAttention
-from megatron_ext.models.gpt import SemiAutoregressiveGPT
+from megatron_ext.models.decoder import SemiAutoregressiveGPT
+from megatron_ext.util.errors import UsageError
 
 
 @dataclass

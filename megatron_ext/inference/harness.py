@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from megatron_ext.errors import UsageError
-from megatron_ext.extras import require
 from megatron_ext.inference import generate
 from megatron_ext.inference.stages import forward_everywhere
 from megatron_ext.masks import build_batch
 from megatron_ext.models import load_model, load_tokenizer
+from megatron_ext.util.errors import UsageError
+from megatron_ext.util.extras import require
 
 __all__ = ["SemiAutoregressiveLM"]
 

@@ -8,11 +8,11 @@ import numpy as np
 from megatron.core.datasets.blended_megatron_dataset_config import parse_and_normalize_split
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 
+from megatron_ext.checkpoint.store import find_checkpoint, read_manifest
 from megatron_ext.data.corpus import read_corpus
 from megatron_ext.data.inspect import check_tokens
-from megatron_ext.errors import UsageError
-from megatron_ext.models.checkpoint import find_checkpoint, read_manifest
-from megatron_ext.tokenizer import has_tokenizer, require_same_tokenizer
+from megatron_ext.tokenizers.sentence_piece import has_tokenizer, require_same_tokenizer
+from megatron_ext.util.errors import UsageError
 
 
 def trained_length(run: Path) -> int:

@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from megatron_ext.errors import UsageError
+from megatron_ext.util.errors import UsageError
 
 
 class Sampler:

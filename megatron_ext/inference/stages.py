@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_ext.models.gpt import SemiAutoregressiveGPT
+from megatron_ext.models.decoder import SemiAutoregressiveGPT
 
 
 def forward_everywhere(

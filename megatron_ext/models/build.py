@@ -14,14 +14,14 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 
-from megatron_ext.errors import UsageError, did_you_mean
-from megatron_ext.models.gpt import SemiAutoregressiveGPT
+from megatron_ext.checkpoint.shards import model_pieces
+from megatron_ext.config.presets import SHAPE_FIELDS, Shape, find_preset
+from megatron_ext.models.decoder import SemiAutoregressiveGPT
 from megatron_ext.models.initialize import initialize
-from megatron_ext.models.pieces import model_pieces
 from megatron_ext.models.spec import refuse_mask_breaking_options
 from megatron_ext.patches import cpu_device, cpu_training
-from megatron_ext.presets import SHAPE_FIELDS, Shape, find_preset
-from megatron_ext.streams import without_gloo_banners
+from megatron_ext.util.errors import UsageError, did_you_mean
+from megatron_ext.util.streams import without_gloo_banners
 
 CONFIG_FIELDS = frozenset(field.name for field in dataclasses.fields(TransformerConfig))
 MODEL_OPTIONS = ("attention_kernel", "make_vocab_size_divisible_by", "parallel_output")

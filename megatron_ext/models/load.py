@@ -5,14 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from megatron_ext.errors import UsageError
-from megatron_ext.layout import Layout
+from megatron_ext.checkpoint.shards import model_pieces
+from megatron_ext.checkpoint.store import check_files, find_checkpoint, read_manifest, read_tensors
+from megatron_ext.config.layout import Layout
+from megatron_ext.config.presets import SHAPE_FIELDS
 from megatron_ext.models.build import Device, empty_model
-from megatron_ext.models.checkpoint import check_files, find_checkpoint, read_manifest, read_tensors
-from megatron_ext.models.gpt import SemiAutoregressiveGPT
-from megatron_ext.models.pieces import model_pieces
-from megatron_ext.presets import SHAPE_FIELDS
-from megatron_ext.tokenizer import Tokenizer, has_tokenizer, read_tokenizer
+from megatron_ext.models.decoder import SemiAutoregressiveGPT
+from megatron_ext.tokenizers.sentence_piece import Tokenizer, has_tokenizer, read_tokenizer
+from megatron_ext.util.errors import UsageError
 
 
 def load_model(path: str | Path, *, device: Device = None, **options: Any) -> SemiAutoregressiveGPT:

@@ -10,11 +10,11 @@ from megatron.core.ops.norm.torch_norm import WrappedTorchNorm
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.enums import AttnBackend, AttnMaskType
 
-from megatron_ext.errors import UsageError
 from megatron_ext.models import layer
 from megatron_ext.models.attention import SpanAttention
 from megatron_ext.ops.kernels import check_kernel_name
 from megatron_ext.patches import cpu_device, final_norm, sequence_parallel_norm
+from megatron_ext.util.errors import UsageError
 
 _OWN_MASK = "it brings an attention mask of its own"
 _NOT_IN_KERNELS = "the span kernels do not implement it"

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 import torch
 
-from megatron_ext.errors import UsageError
 from megatron_ext.ops import flash, flex, native, products
 from megatron_ext.ops.attention_op import fused_attention
 from megatron_ext.ops.plan import plan_spans
+from megatron_ext.util.errors import UsageError
 
 # From how many queries on `tiled` is taken before `softmax`. See docs/performance.md.
 LONG = {"cpu": 512, "cuda": 4096}

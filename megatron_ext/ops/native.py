@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from megatron_ext.errors import UsageError
+from megatron_ext.util.errors import UsageError
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # in the order of Dtype in csrc/problem.h
 CUDA_ALIGNMENT = 16

@@ -9,15 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from megatron_ext.errors import UsageError
-from megatron_ext.layout import Layout
+from megatron_ext.config.layout import Layout
+from megatron_ext.config.presets import Shape, find_preset
 from megatron_ext.planner.frameworks import ENGINES
 from megatron_ext.planner.hardware import GIB, Cluster
 from megatron_ext.planner.job import SHORTEST_TILED, Job
 from megatron_ext.planner.memory import peak_memory
 from megatron_ext.planner.sheet import read_text
 from megatron_ext.planner.timing import step_time
-from megatron_ext.presets import Shape, find_preset
+from megatron_ext.util.errors import UsageError
 
 FORMAT_VERSION = 1
 WIDEST_FACTOR = 100  # between a constant and its correction

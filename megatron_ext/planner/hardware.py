@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from megatron_ext.errors import UsageError
+from megatron_ext.util.errors import UsageError
 
 GIB = 2**30
 BYTES_PER_GBIT = 1e9 / 8

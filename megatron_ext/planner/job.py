@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from megatron_ext.layout import Layout
+from megatron_ext.config.layout import Layout
+from megatron_ext.config.presets import Shape
 from megatron_ext.planner.frameworks import OURS, Bytes, Framework
 from megatron_ext.planner.hardware import Cluster
-from megatron_ext.presets import Shape
 
 DTYPE_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
 RECOMPUTATIONS = ("none", "selective", "full")

@@ -7,15 +7,15 @@ from bisect import insort
 from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 
-from megatron_ext.errors import UsageError
-from megatron_ext.layout import SHARDINGS, Layout
+from megatron_ext.config.layout import SHARDINGS, Layout
+from megatron_ext.config.presets import PRESETS, Shape, find_preset
 from megatron_ext.planner.frameworks import ENGINES
 from megatron_ext.planner.hardware import Cluster
 from megatron_ext.planner.job import DTYPE_BYTES, RECOMPUTATIONS, SHORTEST_TILED, Job
 from megatron_ext.planner.memory import peak_memory
 from megatron_ext.planner.plan import Plan
 from megatron_ext.planner.timing import speed_limit, step_time
-from megatron_ext.presets import PRESETS, Shape, find_preset
+from megatron_ext.util.errors import UsageError
 
 MICRO_BATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 MOST_CHUNKS = 8

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from megatron_ext.config.presets import PRESETS
 from megatron_ext.planner import hardware
 from megatron_ext.planner.frameworks import OURS_UNDER_ZERO
 from megatron_ext.planner.hardware import ERROR_RANGE, GIB, MEAN_ERROR, Cluster
 from megatron_ext.planner.job import Job
 from megatron_ext.planner.memory import CONTEXT_BYTES, Memory
 from megatron_ext.planner.timing import StepTime
-from megatron_ext.presets import PRESETS
 
 SIZES = ("num_layers", "hidden_size", "num_attention_heads", "vocab_size")
 DAY = 86400

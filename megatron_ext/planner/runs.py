@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from megatron_ext.errors import UsageError
-from megatron_ext.layout import Layout
+from megatron_ext.config.layout import Layout
+from megatron_ext.config.presets import GPT2_VOCAB_SIZE, Shape
 from megatron_ext.planner import hardware
 from megatron_ext.planner.frameworks import MEGATRON_LM, OURS, find_framework
 from megatron_ext.planner.hardware import FITTED, GIB, Cluster
@@ -17,7 +17,7 @@ from megatron_ext.planner.job import DTYPE_BYTES, RECOMPUTATIONS, SHORTEST_TILED
 from megatron_ext.planner.memory import peak_memory
 from megatron_ext.planner.sheet import Row, read_rows
 from megatron_ext.planner.timing import step_time
-from megatron_ext.presets import GPT2_VOCAB_SIZE, Shape
+from megatron_ext.util.errors import UsageError
 
 REQUIRED = ("id", "gpu", "gpus", "layers", "hidden", "heads", "seq", "tp", "pp", "global_batch")
 YES_NO = dict.fromkeys(("yes", "true", "y", "1"), True)

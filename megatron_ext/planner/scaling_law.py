@@ -6,7 +6,7 @@ The form is that of Hoffmann et al. (2022). The constants are the refit by Besir
 
 from __future__ import annotations
 
-from megatron_ext.errors import UsageError
+from megatron_ext.util.errors import UsageError
 
 E, A, B, ALPHA, BETA = 1.8172, 482.01, 2085.43, 0.3478, 0.3658
 CAVEAT = (

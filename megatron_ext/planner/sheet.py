@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron_ext.errors import UsageError
+from megatron_ext.util.errors import UsageError
 
 EMPTY = {"", "-", "–", "—", "n/a", "na", "#n/a", "nan", "null"}  # noqa: RUF001
 LARGEST = 1e9

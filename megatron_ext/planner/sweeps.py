@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from megatron_ext.errors import UsageError
+from megatron_ext.config.presets import nearest_preset
 from megatron_ext.planner.job import Job
 from megatron_ext.planner.layouts import (
     Question,
@@ -17,7 +17,7 @@ from megatron_ext.planner.layouts import (
     why_no_layout,
 )
 from megatron_ext.planner.plan import Plan
-from megatron_ext.presets import nearest_preset
+from megatron_ext.util.errors import UsageError
 
 MOST_NODES = 1024
 HEAD_SIZE = 128

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_ext.errors import UsageError
 from megatron_ext.report import charts
 from megatron_ext.report.runs import RUN_FILES, Curve, Run, Start, read_runs
+from megatron_ext.util.errors import UsageError
 
 TITLES = {
     "loss": "Training loss",

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_ext import metrics
-from megatron_ext.errors import UsageError
-from megatron_ext.files import read_versioned
+from megatron_ext.util import metrics
+from megatron_ext.util.errors import UsageError
+from megatron_ext.util.files import read_versioned
 
 FIGURES = ("loss", "valid_loss", "grad_norm", "loss_scale", "tokens_per_second", "lr")
 STARTS = "run.json"

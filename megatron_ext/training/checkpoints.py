@@ -11,14 +11,14 @@ from megatron.core.num_microbatches_calculator import update_num_microbatches
 from megatron.core.utils import get_model_config
 from megatron.training.callbacks import Callback, CallbackContext
 
-from megatron_ext.models import checkpoint
+from megatron_ext.checkpoint import store as checkpoint
+from megatron_ext.checkpoint.optimizer_state import TrainingState
 from megatron_ext.models.initialize import initialize
 from megatron_ext.patches import checkpoint_hook
 from megatron_ext.training.ranks import SharedError
 from megatron_ext.training.record import Recorder
 from megatron_ext.training.settings import Run
 from megatron_ext.training.start import Lineage
-from megatron_ext.training.state import TrainingState
 
 
 class Checkpoints(Callback):

@@ -15,7 +15,7 @@ from typing import TextIO
 from megatron.training.log_handler import CustomHandler
 from tqdm import tqdm
 
-from megatron_ext.streams import STDERR, STDOUT, redirected
+from megatron_ext.util.streams import STDERR, STDOUT, redirected
 
 SECONDS_BETWEEN_LINES = 10
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_ext.config.presets import Shape
 from megatron_ext.models.build import activation_fields
 from megatron_ext.models.layer import split_qkv
 from megatron_ext.ops import fusions
@@ -21,7 +22,6 @@ from megatron_ext.ops.cross_entropy import linear_cross_entropy
 from megatron_ext.ops.kernels import compiler_obstacle
 from megatron_ext.ops.linear import Options, linear
 from megatron_ext.ops.selfcheck import fault_of, find_difference
-from megatron_ext.presets import Shape
 from megatron_ext.training.ranks import Ranks
 
 WITHOUT_COMPILER = ("optimizer", "weight-gradients")

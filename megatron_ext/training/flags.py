@@ -11,13 +11,13 @@ from typing import Any, NoReturn
 
 from megatron.training.arguments import add_megatron_arguments
 
-from megatron_ext.errors import UsageError, did_you_mean
-from megatron_ext.layout import SHARDINGS
+from megatron_ext.config.layout import SHARDINGS
+from megatron_ext.config.presets import PRESETS
 from megatron_ext.models.spec import refuse_mask_breaking_options
-from megatron_ext.objective import parse_prefix_length
+from megatron_ext.objectives.prefix import parse_prefix_length
 from megatron_ext.ops.kernels import KERNEL_NAMES
-from megatron_ext.presets import PRESETS
 from megatron_ext.training.fast_paths import FAST_PATHS
+from megatron_ext.util.errors import UsageError, did_you_mean
 
 DESCRIPTION = """Train a semi-autoregressive GPT. Megatron's own flags, such as --train-iters, --lr,
 --fp16 and --tensor-model-parallel-size, keep their meaning and win over a preset."""

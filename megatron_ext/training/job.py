@@ -12,11 +12,11 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
-from megatron_ext.errors import UsageError, describe, tell_torchrun
-from megatron_ext.markers import JobMarkers, stop_file
-from megatron_ext.streams import without_gloo_banners
-from megatron_ext.training import engine, settings
+from megatron_ext.training import settings
 from megatron_ext.training.console import output_to
+from megatron_ext.training.engines import megatron as engine
+from megatron_ext.training.engines.deepspeed.config import check_flags
+from megatron_ext.training.engines.deepspeed.loop import Loop
 from megatron_ext.training.flags import Flags, parse_flags
 from megatron_ext.training.folder import RunFolder
 from megatron_ext.training.loop import train
@@ -24,10 +24,11 @@ from megatron_ext.training.ranks import Ranks, SharedError
 from megatron_ext.training.record import Recorder
 from megatron_ext.training.source import find_source
 from megatron_ext.training.start import find_start
+from megatron_ext.training.stopping import signal_handlers_restored
 from megatron_ext.training.summary import placement_warnings
-from megatron_ext.training.watch import signal_handlers_restored
-from megatron_ext.training.zero.config import check_flags
-from megatron_ext.training.zero.loop import Loop
+from megatron_ext.util.errors import UsageError, describe, tell_torchrun
+from megatron_ext.util.markers import JobMarkers, stop_file
+from megatron_ext.util.streams import without_gloo_banners
 
 
 def run_job(argv: Sequence[str], callbacks: Sequence[Any]) -> int:

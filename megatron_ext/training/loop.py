@@ -16,16 +16,16 @@ from megatron.core.utils import get_model_config
 from megatron.training import global_vars, training
 from megatron.training.callbacks import Callback, CallbackContext
 
+from megatron_ext.checkpoint.optimizer_state import MegatronState
 from megatron_ext.data.dataset import Samples, build_samples
 from megatron_ext.models.initialize import derive_seed
 from megatron_ext.training.checkpoints import Checkpoints
 from megatron_ext.training.ranks import SharedError
 from megatron_ext.training.record import Recorder
 from megatron_ext.training.settings import Run
-from megatron_ext.training.state import MegatronState
 from megatron_ext.training.step import Step
+from megatron_ext.training.stopping import Watch
 from megatron_ext.training.tuning import Tuning
-from megatron_ext.training.watch import Watch
 
 
 def train(run: Run, config: Any, recorder: Recorder, callbacks: Sequence[Callback]) -> str:

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from megatron_ext.layout import Layout
+from megatron_ext.config.layout import Layout
+from megatron_ext.config.presets import Shape
 from megatron_ext.ops.cross_entropy import CHUNK
 from megatron_ext.planner.frameworks import ENGINES
 from megatron_ext.planner.hardware import profile
 from megatron_ext.planner.job import Job
 from megatron_ext.planner.memory import peak_memory
-from megatron_ext.presets import Shape
 from megatron_ext.training.ranks import Ranks
 
 USABLE_SHARE = 0.95  # of the free memory, beside the planner's own allowance for the allocator

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_ext.errors import UsageError, describe
 from megatron_ext.patches import gloo_threads
+from megatron_ext.util.errors import UsageError, describe
 
 
 class SharedError(UsageError):

@@ -5,11 +5,11 @@ from __future__ import annotations
 import time
 from datetime import UTC, datetime
 
-from megatron_ext import metrics
-from megatron_ext.files import flush_to_disk, read_versioned, write_versioned
 from megatron_ext.training.console import Console
 from megatron_ext.training.settings import Run
 from megatron_ext.training.step import Totals
+from megatron_ext.util import metrics
+from megatron_ext.util.files import flush_to_disk, read_versioned, write_versioned
 
 
 class Recorder:

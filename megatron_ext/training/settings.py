@@ -8,12 +8,10 @@ from typing import Any
 
 import torch
 
-from megatron_ext.errors import UsageError
-from megatron_ext.layout import Layout
-from megatron_ext.markers import run_folder_path
-from megatron_ext.objective import Objective
+from megatron_ext.config.layout import Layout
+from megatron_ext.config.presets import PRESETS, SHAPE_FIELDS, Preset, Shape, nearest_preset
+from megatron_ext.objectives.prefix import Objective
 from megatron_ext.ops.kernels import KERNELS, Workload, rank_kernels
-from megatron_ext.presets import PRESETS, SHAPE_FIELDS, Preset, Shape, nearest_preset
 from megatron_ext.training.fast_paths import wanted_paths
 from megatron_ext.training.flags import Flags
 from megatron_ext.training.folder import RunFolder
@@ -22,6 +20,8 @@ from megatron_ext.training.ranks import Ranks
 from megatron_ext.training.source import Source
 from megatron_ext.training.start import Start, refuse_differences
 from megatron_ext.training.watchdog import Watchdog
+from megatron_ext.util.errors import UsageError
+from megatron_ext.util.markers import run_folder_path
 
 UNEVEN_STAGE_FLAGS = (
     "decoder_first_pipeline_num_layers",

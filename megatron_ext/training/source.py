@@ -10,14 +10,19 @@ from typing import Any
 from megatron.core.tokenizers.utils.build_tokenizer import build_tokenizer
 from megatron.training.utils import get_blend_and_blend_per_split
 
+from megatron_ext.config.presets import find_preset
 from megatron_ext.data.builtin import prepare_builtin
 from megatron_ext.data.corpus import read_corpus
 from megatron_ext.data.inspect import check_tokens, fingerprint
-from megatron_ext.errors import UsageError
-from megatron_ext.presets import find_preset
-from megatron_ext.tokenizer import Tokenizer, has_tokenizer, read_tokenizer, require_same_tokenizer
+from megatron_ext.tokenizers.sentence_piece import (
+    Tokenizer,
+    has_tokenizer,
+    read_tokenizer,
+    require_same_tokenizer,
+)
 from megatron_ext.training.flags import Flags
 from megatron_ext.training.start import Start
+from megatron_ext.util.errors import UsageError
 
 BUILTIN_VOCAB_SIZE = 2048
 DEFAULT_SPLIT = "98,2,0"

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megatron_ext.errors import UsageError
-from megatron_ext.models import checkpoint
-from megatron_ext.models.checkpoint import Manifest
+from megatron_ext.checkpoint import store as checkpoint
+from megatron_ext.checkpoint.store import Manifest
 from megatron_ext.training.flags import Flags
+from megatron_ext.util.errors import UsageError
 
 
 class Lineage(NamedTuple):

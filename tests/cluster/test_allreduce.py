@@ -8,9 +8,9 @@ import pytest
 from launching import ON_CPU, Job, free_port
 
 from megatron_ext import cli
+from megatron_ext.bench.cluster import allreduce
 from megatron_ext.cli import bench_tables
-from megatron_ext.cluster import allreduce
-from megatron_ext.errors import UsageError
+from megatron_ext.util.errors import UsageError
 
 SBATCH = Path(__file__).parents[2] / "examples/slurm/bench-allreduce.sbatch"
 SHORT = ["--max-bytes", "4K", "--rounds", "2"]

@@ -5,8 +5,8 @@ import pytest
 from launching import wait_until
 
 from megatron_ext import cli
+from megatron_ext.bench.cluster.availability import gpu_count, node_kind
 from megatron_ext.cli import bench_tables
-from megatron_ext.cluster.availability import gpu_count, node_kind
 
 SBATCH = Path(__file__).parents[2] / "examples/slurm/bench-availability.sbatch"
 COMMAND = ["sagpt", "bench", "availability"]

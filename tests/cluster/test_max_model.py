@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from megatron_ext import cli
+from megatron_ext.bench.cluster import max_model
 from megatron_ext.cli import bench_tables
-from megatron_ext.cluster import max_model
-from megatron_ext.layout import Layout
-from megatron_ext.presets import Shape
+from megatron_ext.config.layout import Layout
+from megatron_ext.config.presets import Shape
 
 SBATCH = Path(__file__).parents[2] / "examples/slurm/bench-max-model.sbatch"
 SMALL = ["--preset=tiny", "--seq-length=16", "--json"]
@@ -44,7 +44,7 @@ def test_the_search_finds_every_boundary(rungs):
 
 
 def test_allocation_failures_are_told_from_other_errors():
-    from megatron_ext.cluster.trial_rank import is_out_of_memory
+    from megatron_ext.bench.cluster.trial_rank import is_out_of_memory
 
     with pytest.raises(RuntimeError) as allocation:
         torch.empty(2**60, dtype=torch.uint8)

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from megatron_ext import cli
+from megatron_ext.bench.cluster import scaling
 from megatron_ext.cli import bench_tables
-from megatron_ext.cluster import scaling
 
 SBATCH = Path(__file__).parents[2] / "examples/slurm/bench-scaling.sbatch"
 SMALL = ["--preset=tiny", "--seq-length=16", "--micro-batch-size=2", "--steps=2"]

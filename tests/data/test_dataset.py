@@ -3,7 +3,7 @@ import pytest
 from megatron.core.datasets.utils import Split
 
 from megatron_ext.data.dataset import ENDLESS, Samples
-from megatron_ext.objective import Objective
+from megatron_ext.objectives.prefix import Objective
 
 
 @pytest.mark.parametrize(("split", "is_reordered"), [(Split.train, True), (Split.valid, False)])

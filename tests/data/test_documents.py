@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from megatron_ext.data import lines
 from megatron_ext.data.documents import read_documents
-from megatron_ext.errors import UsageError
+from megatron_ext.util.errors import UsageError
 
 
 def in_two_frames(compress):

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from megatron_ext.data.inputs import find_files
-from megatron_ext.errors import UsageError
+from megatron_ext.util.errors import UsageError
 
 
 @pytest.fixture(autouse=True)

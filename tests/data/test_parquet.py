@@ -6,7 +6,7 @@ import pytest
 
 from megatron_ext.data.documents import read_documents
 from megatron_ext.data.prepare import prepare
-from megatron_ext.errors import UsageError
+from megatron_ext.util.errors import UsageError
 
 TEXTS = [f"row {n}\r\n é \u2581 </s>" for n in range(700)] + [""]
 

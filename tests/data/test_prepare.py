@@ -6,8 +6,8 @@ import pytest
 
 from megatron_ext.data.corpus import read_corpus
 from megatron_ext.data.prepare import draw_sample, prepare
-from megatron_ext.errors import UsageError
-from megatron_ext.tokenizer import read_tokenizer, train_tokenizer
+from megatron_ext.tokenizers.sentence_piece import read_tokenizer, train_tokenizer
+from megatron_ext.util.errors import UsageError
 
 FILES = ("corpus.bin", "corpus.idx", "tokenizer.model", "corpus.json")
 

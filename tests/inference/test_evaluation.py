@@ -8,7 +8,7 @@ from launching import PACKED, Job, train
 from megatron_ext import cli
 from megatron_ext.inference.evaluation import evaluate
 from megatron_ext.models import build_model, load_model, load_tokenizer
-from megatron_ext.objective import Objective
+from megatron_ext.objectives.prefix import Objective
 
 
 @pytest.fixture(scope="module")

@@ -2,13 +2,13 @@ import json
 
 import pytest
 
+from megatron_ext.checkpoint.shards import model_pieces
+from megatron_ext.checkpoint.store import Manifest, commit, write_tensors
 from megatron_ext.cli import main
 from megatron_ext.inference import generate
 from megatron_ext.models import build_model
-from megatron_ext.models.checkpoint import Manifest, commit, write_tensors
-from megatron_ext.models.pieces import model_pieces
-from megatron_ext.objective import Objective
-from megatron_ext.tokenizer import train_tokenizer
+from megatron_ext.objectives.prefix import Objective
+from megatron_ext.tokenizers.sentence_piece import train_tokenizer
 
 
 @pytest.fixture(scope="module")

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from megatron_ext.errors import UsageError
 from megatron_ext.inference import generate
 from megatron_ext.masks import build_batch
 from megatron_ext.models import build_model
-from megatron_ext.objective import Objective
+from megatron_ext.objectives.prefix import Objective
+from megatron_ext.util.errors import UsageError
 
 EOD, CONTEXT = 0, 24
 PROMPTS = [[5, 6, 7], [9, 8, 7, 6, 5, 4, 3, 2], [11, 12, EOD, 13, 14, 15, 16]]

@@ -10,14 +10,14 @@ import transformers
 from launching import Job, train
 
 from megatron_ext import cli
+from megatron_ext.convert import exporting, gpt2
+from megatron_ext.convert.importing import import_model
 from megatron_ext.data.builtin import builtin_documents
-from megatron_ext.errors import UsageError
-from megatron_ext.hugging_face_tokenizer import convert
-from megatron_ext.inference import exporting, gpt2
-from megatron_ext.inference.importing import import_model
 from megatron_ext.masks import build_batch
 from megatron_ext.models import load_model, load_tokenizer
-from megatron_ext.tokenizer import read_tokenizer, train_tokenizer
+from megatron_ext.tokenizers.hugging_face import convert
+from megatron_ext.tokenizers.sentence_piece import read_tokenizer, train_tokenizer
+from megatron_ext.util.errors import UsageError
 
 TEXT = "It is a truth universally acknowledged, that a single man in possession of a good fortune"
 

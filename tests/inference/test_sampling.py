@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from megatron_ext.errors import UsageError
 from megatron_ext.inference.sampling import Sampler
+from megatron_ext.util.errors import UsageError
 
 LOGITS = torch.tensor([0.1, 0.4, 0.0, 0.2, 0.3]).log()
 

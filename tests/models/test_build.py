@@ -5,9 +5,9 @@ import sys
 import pytest
 import torch
 
-from megatron_ext.errors import UsageError
 from megatron_ext.models import build_model, layer_spec
 from megatron_ext.models.spec import MASK_BREAKING_OPTIONS
+from megatron_ext.util.errors import UsageError
 
 PLAIN_PROCESS = """
 import torch
@@ -55,7 +55,9 @@ def test_a_plain_process_stays_silent_and_keeps_its_torch():
 
 
 def test_the_package_itself_loads_neither_torch_nor_megatron():
-    code = "import sys, megatron_ext.presets; print(sys.modules.keys() & {'torch', 'megatron'})"
+    code = (
+        "import sys, megatron_ext.config.presets; print(sys.modules.keys() & {'torch', 'megatron'})"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 

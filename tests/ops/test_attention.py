@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from megatron_ext.errors import UsageError
 from megatron_ext.masks import build_batch, causal_spans
 from megatron_ext.ops import attention
 from megatron_ext.ops.kernels import KERNELS, Workload
+from megatron_ext.util.errors import UsageError
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 LENGTH, HEAD_DIM = 37, 16

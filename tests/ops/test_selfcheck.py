@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from megatron_ext.errors import UsageError
 from megatron_ext.ops import kernels, native
 from megatron_ext.ops.kernels import KERNELS, Kernel, Workload, rank_kernels
 from megatron_ext.ops.selfcheck import find_fault
+from megatron_ext.util.errors import UsageError
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]

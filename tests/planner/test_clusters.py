@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_ext import cli
-from megatron_ext.errors import UsageError
 from megatron_ext.planner import Question, calibrate, load_cluster, search
 from megatron_ext.planner.cluster_file import OPTIONAL, REQUIRED
 from megatron_ext.planner.hardware import GIB
+from megatron_ext.util.errors import UsageError
 
 EXAMPLE = (Path(__file__).parents[2] / "examples/planner/v100-135gbit.toml").read_text()
 V100 = load_cluster("v100-32gb-x4")

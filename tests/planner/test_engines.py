@@ -1,9 +1,9 @@
 import pytest
 
-from megatron_ext.errors import UsageError
 from megatron_ext.planner import Question, load_cluster, search
+from megatron_ext.training.engines.deepspeed.config import check_flags
 from megatron_ext.training.flags import parse_flags
-from megatron_ext.training.zero.config import check_flags
+from megatron_ext.util.errors import UsageError
 
 CLUSTER = load_cluster("v100-32gb-x4")
 

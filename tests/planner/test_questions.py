@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 from megatron_ext import cli
+from megatron_ext.config.presets import PRESETS
 from megatron_ext.planner import Question, fewest_nodes, load_cluster, scaling_law, search
 from megatron_ext.planner.hardware import PROFILES
 from megatron_ext.planner.memory import peak_memory
 from megatron_ext.planner.sweeps import HEAD_SIZE
-from megatron_ext.presets import PRESETS
 
 ROOT = Path(__file__).parents[2]
 V100 = load_cluster("v100-32gb-x4")

@@ -21,10 +21,10 @@ from launching import (
 
 from megatron_ext import cli
 from megatron_ext.bench.memory import peak_bytes
-from megatron_ext.errors import UsageError
+from megatron_ext.training.engines.deepspeed.config import check_flags, deepspeed_config
+from megatron_ext.training.engines.deepspeed.config_file import SECTIONS
 from megatron_ext.training.flags import parse_flags
-from megatron_ext.training.zero.config import check_flags, deepspeed_config
-from megatron_ext.training.zero.config_file import SECTIONS
+from megatron_ext.util.errors import UsageError
 
 slow = pytest.mark.slow
 ZERO = f"{PACKED} --engine deepspeed --micro-batch-size 2"
@@ -107,7 +107,7 @@ def test_an_overflow_skips_the_step_and_lowers_the_scale(tmp_path, corpus, shard
 
 
 def allowing_every_setting(argv):
-    from megatron_ext.training.zero import config_file
+    from megatron_ext.training.engines.deepspeed import config_file
 
     config_file.ONLY.clear()
     return pretrain(argv)
@@ -123,7 +123,7 @@ def test_a_setting_that_would_scramble_the_weights_is_caught(tmp_path, corpus):
 
 
 def watching_memory(argv):
-    from megatron_ext.training.zero import loop
+    from megatron_ext.training.engines.deepspeed import loop
 
     start_engine = loop.start_engine
 

@@ -13,9 +13,9 @@ import torch
 from launching import numbers, pretrain, refusal, start, steps, train, wait_until
 
 from megatron_ext.bench.memory import peak_bytes
-from megatron_ext.errors import UsageError
+from megatron_ext.checkpoint.store import find_checkpoint, saved_steps
 from megatron_ext.models import load_model
-from megatron_ext.models.checkpoint import find_checkpoint, saved_steps
+from megatron_ext.util.errors import UsageError
 
 EVERY_TWO = "--save-interval 2 --train-iters 6"
 PRUNING = f"{EVERY_TWO} --keep-checkpoints 1"

@@ -6,8 +6,8 @@ import pytest
 import torch
 from launching import GPUS, PACKED, assert_same_run, numbers, pretrain, records, start, train
 
-from megatron_ext.layout import Layout
-from megatron_ext.presets import find_preset
+from megatron_ext.config.layout import Layout
+from megatron_ext.config.presets import find_preset
 from megatron_ext.training.micro_batch import MemoryBudget
 
 slow = pytest.mark.slow

@@ -1,0 +1,1 @@
+"""Benchmarks of a cluster: its network, scaling, largest model and queue."""

@@ -1,0 +1,131 @@
+"""One rank of a trial: the trainer without checkpoints, which leaves a note of why it failed."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import resource
+import signal
+import sys
+import threading
+import time
+import traceback
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from megatron.training import get_args
+from megatron.training.callbacks import Callback, CallbackContext
+
+from megatron_ext import pretrain
+from megatron_ext.bench.cluster.trials import peek
+from megatron_ext.bench.timing import default_device, hardware_name
+from megatron_ext.config.presets import SHAPE_FIELDS, Shape
+from megatron_ext.patches import checkpoint_hook
+from megatron_ext.util.files import write_atomically
+
+# CUDA, cuBLAS, NCCL and the CPU allocator each raise a plain RuntimeError.
+ALLOCATION_FAILURES = (
+    "out of memory|CUBLAS_STATUS_ALLOC_FAILED|Failed to CUDA calloc|can't allocate memory|bad_alloc"
+)
+SETTINGS = """preset seq_length micro_batch_size global_batch_size tensor_model_parallel_size
+    pipeline_model_parallel_size virtual_pipeline_model_parallel_size sharding sequence_parallel
+    recompute_granularity attention_kernel prefix_length block_size engine"""
+
+
+class _Trial(Callback):
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def on_setup_start(self, context: CallbackContext) -> None:
+        if os.environ["RANK"] != "0":
+            return
+        args = get_args()
+        shape = Shape(**{name: getattr(args, name) for name in SHAPE_FIELDS})
+        setting = {
+            "hardware": hardware_name(default_device()),
+            "backend": torch.distributed.get_backend(),
+            "torch": str(torch.__version__),
+            "ranks": int(os.environ["WORLD_SIZE"]),
+            "ranks_per_node": int(os.environ["LOCAL_WORLD_SIZE"]),
+            "dtype": "fp16" if args.fp16 else "bf16" if args.bf16 else "fp32",
+            "parameters": shape.parameter_count(),
+            "shape": asdict(shape),
+        } | {name: getattr(args, name) for name in SETTINGS.split()}
+        write_atomically(self._folder / "setting.json", json.dumps(setting))
+
+    def on_data_init_start(self, context: CallbackContext) -> None:
+        checkpoint_hook.apply(lambda step: None)
+        # With nothing to save, a rank whose partner has died need not wait to be killed.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, signal.SIG_DFL)
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    if isinstance(error, RuntimeError) and re.search(ALLOCATION_FAILURES, str(error)):
+        return True
+    return is_out_of_memory(error.__cause__ or error.__context__)
+
+
+def _leave(folder: Path, kind: str, reason: str) -> NoReturn:
+    """At once: an orderly exit would wait for collectives that will never finish."""
+    rank = os.environ["RANK"]
+    (folder / f"{kind}-{rank}").write_text(f"rank {rank}: {reason}")
+    os._exit(1)
+
+
+def _watch_memory(folder: Path, cap_gib: float) -> None:
+    """A limit on address space would count mapped libraries, and fail in unrecognizable ways."""
+    while resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20 <= cap_gib:
+        time.sleep(0.01)
+    _leave(folder, "memory", f"resident memory passed the cap of {cap_gib:g} GiB")
+
+
+def _limit_memory(folder: Path, cap_gib: float) -> None:
+    index = int(os.environ["LOCAL_RANK"])
+    if not torch.cuda.is_available():
+        threading.Thread(target=_watch_memory, args=(folder, cap_gib), daemon=True).start()
+    elif index < torch.cuda.device_count():  # otherwise the trainer refuses
+        total = torch.cuda.get_device_properties(index).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, cap_gib * 2**30 / total), index)
+
+
+def _batch_flags(flags: list[str], micro_batches: int) -> list[str]:
+    """Only the ranks know how many they are."""
+    given = peek(flags)
+    if given.global_batch_size:
+        return []
+    stages = given.pipeline_model_parallel_size or 1
+    replicas = int(os.environ["WORLD_SIZE"]) // (stages * (given.tensor_model_parallel_size or 1))
+    size = max(1, replicas) * stages * micro_batches * given.micro_batch_size
+    return ["--global-batch-size", str(size)]
+
+
+def _main(plan: dict[str, Any]) -> int:
+    folder, flags = Path(plan["folder"]), plan["flags"]
+    if plan["cap"]:
+        _limit_memory(folder, plan["cap"])
+    try:
+        if plan["needs_cap"] and not (plan["cap"] or torch.cuda.is_available()):
+            print("error: without a GPU, state a rank's memory with --memory-cap-gib", flush=True)
+            status = 2
+        else:
+            flags += _batch_flags(flags, plan["micro_batches"])
+            status = pretrain.main(flags, callbacks=[_Trial(folder)])
+    except Exception as error:
+        traceback.print_exc()
+        reason = f"{type(error).__name__}: {error}".splitlines()[0]
+        _leave(folder, "memory" if is_out_of_memory(error) else "error", reason)
+    if status == 2:
+        (folder / f"refused-{os.environ['RANK']}").touch()
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(_main(json.loads(sys.argv[1])))

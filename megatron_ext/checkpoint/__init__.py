@@ -1,0 +1,1 @@
+"""Checkpoints: their manifest, shards, optimizer state and retention."""

@@ -1,1 +1,0 @@
-"""Running under Slurm, and measuring a cluster."""

@@ -1,0 +1,1 @@
+"""Model shapes, presets and parallel layouts. Standard library only."""

@@ -1,0 +1,101 @@
+"""How a model is spread over ranks, and the rules that a layout must keep. Standard library only.
+
+The trainer refuses, and the planner leaves out, exactly what `Layout.problems` names.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from megatron_ext.config.presets import Shape
+
+SHARDINGS = ("none", "optimizer", "full")
+
+
+@dataclass(frozen=True)
+class Layout:
+    world_size: int
+    micro_batch_size: int
+    global_batch_size: int
+    tp: int = 1
+    pp: int = 1
+    chunks: int = 1  # interleaved model chunks on each pipeline stage
+    sharding: str = "optimizer"
+    sequence_parallel: bool = False
+    even_stages: bool = True  # False where Megatron's flags place the layers by hand
+
+    @property
+    def dp(self) -> int:
+        return max(1, self.world_size // (self.tp * self.pp))
+
+    @property
+    def micro_batches(self) -> int:
+        """Micro-batches that one rank runs in a step."""
+        return self.global_batch_size // (self.dp * self.micro_batch_size)
+
+    @property
+    def batch_multiple(self) -> int:
+        """The interleaved schedule feeds micro-batches in groups of one per stage."""
+        return self.dp * self.micro_batch_size * (self.pp if self.chunks > 1 else 1)
+
+    def problems(self, shape: Shape, seq_length: int) -> list[str]:
+        """Each broken rule, with the nearest values that keep it."""
+        found = []
+
+        def require(name: str, value: int, fits: Callable[[int], bool], rule: str) -> None:
+            if not fits(value):
+                found.append(f"{name} {value} {rule}; nearest valid: {_nearest(value, fits)}")
+
+        split = (shape.num_attention_heads, shape.num_query_groups, shape.ffn_hidden_size)
+        require(
+            "--tensor-model-parallel-size",
+            self.tp,
+            lambda tp: all(size % tp == 0 for size in split),
+            "must divide the {} attention heads, the {} query groups and the MLP width {}".format(
+                *split
+            ),
+        )
+        if self.even_stages:
+            require(
+                "--pipeline-model-parallel-size",
+                self.pp,
+                lambda pp: shape.num_layers % pp == 0,
+                f"must divide the {shape.num_layers} layers",
+            )
+        if self.even_stages and shape.num_layers % self.pp == 0:
+            require(
+                "--num-virtual-stages-per-pipeline-rank",
+                self.chunks,
+                lambda chunks: (shape.num_layers // self.pp) % chunks == 0,
+                f"must divide the {shape.num_layers // self.pp} layers of a stage",
+            )
+        if self.chunks > 1 and self.pp == 1:
+            found.append("interleaving needs --pipeline-model-parallel-size 2 or more")
+        require(
+            "the world size",
+            self.world_size,
+            lambda ranks: ranks % (self.tp * self.pp) == 0,
+            f"must be a multiple of TP {self.tp} x PP {self.pp}",
+        )
+        groups = f" x PP {self.pp} (interleaved)" if self.chunks > 1 else ""
+        require(
+            "--global-batch-size",
+            self.global_batch_size,
+            lambda size: size % self.batch_multiple == 0,
+            f"must be a multiple of micro-batch {self.micro_batch_size} x DP {self.dp}{groups}",
+        )
+        if self.sequence_parallel:
+            require(
+                "--seq-length",
+                seq_length,
+                lambda length: length % self.tp == 0,
+                f"must be a multiple of TP {self.tp} under --sequence-parallel",
+            )
+        return found
+
+
+def _nearest(value: int, fits: Callable[[int], bool]) -> str:
+    below = next((n for n in range(value - 1, 0, -1) if fits(n)), None)
+    above = next((n for n in range(value + 1, value + 2**16) if fits(n)), None)
+    return " or ".join(str(n) for n in (below, above) if n)

@@ -1,0 +1,1 @@
+"""Import from and export to other model formats: one family to a file."""

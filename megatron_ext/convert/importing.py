@@ -1,0 +1,77 @@
+"""From transformers' GPT-2 to a checkpoint of ours."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron_ext.checkpoint import store as checkpoint
+from megatron_ext.checkpoint.shards import model_pieces
+from megatron_ext.convert import gpt2
+from megatron_ext.models.build import empty_model
+from megatron_ext.objectives.prefix import Objective
+from megatron_ext.tokenizers.sentence_piece import Tokenizer, has_tokenizer, read_tokenizer
+from megatron_ext.util.errors import UsageError
+from megatron_ext.util.extras import require
+from megatron_ext.util.files import new_folder
+
+
+@torch.no_grad()
+def import_model(source: str, output: Path) -> dict[str, Any]:
+    """`source` is a folder or a name on the Hub. Only safetensors are read, never a pickle."""
+    with new_folder(output) as draft:
+        theirs = _open(source)
+        config = theirs.config.to_dict()
+        shape = gpt2.shape_of_gpt2(config)
+        ours = empty_model(shape, "cpu").eval()
+        for piece in model_pieces(ours):
+            name = gpt2.name_of(piece)
+            piece.data.copy_(gpt2.from_gpt2(name, theirs.get_parameter(name), shape))
+        batch, mask = gpt2.probe(shape)
+        difference = gpt2.require_same_logits(
+            ours(batch.tokens, batch.position_ids, batch.spans)[..., : shape.vocab_size],
+            theirs(batch.tokens, attention_mask=mask).logits,
+        )
+        checkpoint.write_tensors(draft, model_pieces(ours))
+        end_token_id = config.get("eos_token_id")
+        if tokenizer := _tokenizer(source):
+            tokenizer.save(draft)
+            end_token_id = tokenizer.eod_id
+        if not (isinstance(end_token_id, int) and end_token_id < shape.vocab_size):
+            end_token_id = None
+        objective = Objective(**config.get(gpt2.OBJECTIVE_KEY, {"prefix_length": "none"}))
+        checkpoint.seal(draft, checkpoint.Manifest(shape, objective, end_token_id))
+    return {
+        "output": str(output),
+        "parameters": shape.parameter_count(),
+        "tokenizer": tokenizer is not None,
+        "largest_logit_difference": difference,
+    }
+
+
+def _open(source: str) -> Any:
+    transformers = require("transformers", "hf")
+    transformers.logging.disable_progress_bar()
+    try:
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        if config.model_type != "gpt2":
+            raise UsageError(
+                f"it is a {config.model_type} model, and only the GPT-2 family is imported"
+            )
+        model, loading = transformers.GPT2LMHeadModel.from_pretrained(
+            source, use_safetensors=True, dtype=torch.float32, output_loading_info=True
+        )
+    except Exception as error:  # transformers, the Hub and safetensors each have their own
+        raise UsageError(f"cannot import {source}: {str(error).strip().splitlines()[0]}") from None
+    if missing := sorted(loading["missing_keys"]):
+        raise UsageError(f"cannot import {source}: it lacks the weights {', '.join(missing[:3])}")
+    return model.eval()
+
+
+def _tokenizer(source: str) -> Tokenizer | None:
+    folder = Path(source)
+    if folder.is_dir() and not has_tokenizer(folder) and not (folder / "vocab.json").exists():
+        return None
+    return read_tokenizer(folder)

@@ -1,0 +1,122 @@
+"""Megatron's `GPTModel`, with spans for a mask."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import TransformerConfig
+
+from megatron_ext.checkpoint.shards import locate_parameters
+from megatron_ext.config.presets import Shape
+from megatron_ext.models.head import Head, check_token_ids
+from megatron_ext.models.spec import short_layer_spec
+from megatron_ext.objectives.prefix import Objective
+from megatron_ext.ops.plan import freeze, send
+
+
+class SemiAutoregressiveGPT(GPTModel):
+    """One pipeline chunk, or the whole model. Its weights are not filled yet."""
+
+    objective = Objective()
+    end_token_id: int | None = None  # where generation stops
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        shape: Shape,
+        attention_kernel: str,
+        make_vocab_size_divisible_by: int = 128,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            config,
+            short_layer_spec(config, attention_kernel),
+            vocab_size=shape.padded_vocab_size(
+                config.tensor_model_parallel_size, make_vocab_size_divisible_by
+            ),
+            max_sequence_length=shape.max_position_embeddings,
+            share_embeddings_and_output_weights=not shape.untie_embeddings_and_output_weights,
+            position_embedding_type=shape.position_embedding_type,
+            rotary_percent=shape.rotary_percent,
+            rotary_base=shape.rotary_base,
+            rope_scaling=shape.use_rope_scaling,
+            rope_scaling_factor=shape.rope_scaling_factor,
+            seq_len_interpolation_factor=shape.rotary_seq_len_interpolation_factor,
+            **options,
+        )
+        self.shape = shape
+        if self.post_process:
+            Head.adopt(self.output_layer, shape.vocab_size)
+        # Taken now, because full sharding later swaps the parameters for flat shards.
+        self.placements = locate_parameters(self)
+
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        position_ids: torch.Tensor,
+        attention_mask: torch.Tensor | None = None,
+        *args: Any,
+        last_positions: int | None = None,
+        **kwargs: Any,
+    ) -> torch.Tensor:
+        """Inputs may stay on the host, which saves waiting for the device to hand them back.
+
+        With `last_positions`, only that many positions at the end of each row get logits.
+        """
+        for name in ("inference_context", "inference_params"):
+            if kwargs.get(name) is not None:
+                raise ValueError(
+                    f"{name} assumes a causal mask: use megatron_ext.inference.generate"
+                )
+        if input_ids is not None and self.pre_process:
+            check_token_ids(input_ids, self.shape.vocab_size, "tokens")
+            if self.position_embedding_type == "learned_absolute":
+                check_token_ids(position_ids, self.max_sequence_length, "position_ids")
+            input_ids = send(input_ids, self.device)
+        if isinstance(attention_mask, torch.Tensor) and attention_mask.dtype == torch.int32:
+            # Planned once for all layers, and safe from the caller until they are recomputed.
+            attention_mask = freeze(attention_mask)
+        kwargs.setdefault("output_processor", partial(_logits_or_losses, last_positions))
+        return super().forward(input_ids, position_ids, attention_mask, *args, **kwargs)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def _preprocess(self, input_ids: Any, position_ids: Any, **kwargs: Any) -> tuple[Any, ...]:
+        on_device = None if position_ids is None else send(position_ids, self.device)
+        hidden, rotary, *rest = super()._preprocess(input_ids, on_device, **kwargs)
+        if rotary is not None and on_device is not None:
+            # Stock rotary embeddings count from 0 along the row and ignore the position ids.
+            table = self.rotary_pos_emb(max(self.max_sequence_length, int(position_ids.max()) + 1))
+            rotary = table.to(self.device)[:, 0][on_device.T.contiguous()]  # [s, b, 1, rotary_dim]
+        return hidden, rotary, *rest
+
+
+def _logits_or_losses(
+    last_positions: int | None,
+    *,
+    hidden_states: torch.Tensor,
+    output_layer: Head,
+    output_weight: torch.Tensor | None,
+    labels: torch.Tensor | None,
+    loss_mask: torch.Tensor | None,
+    runtime_gather_output: bool | None,
+    scale_logits: Any,
+    **_: Any,
+) -> torch.Tensor:
+    if last_positions is not None:
+        if labels is not None or output_layer.sequence_parallel:
+            raise ValueError("last_positions cannot be combined with labels or sequence_parallel")
+        hidden_states = hidden_states[-last_positions:]
+    result, _bias = output_layer(
+        scale_logits(hidden_states),
+        output_weight,
+        labels,
+        loss_mask,
+        runtime_gather_output=runtime_gather_output,
+    )
+    return result.transpose(0, 1).contiguous() if labels is None else result

@@ -1,0 +1,1 @@
+"""What a run trains on: one objective to a file."""

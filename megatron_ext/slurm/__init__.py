@@ -1,0 +1,1 @@
+"""Starting, supervising and requeueing ranks under Slurm."""

@@ -1,0 +1,40 @@
+"""Asking Slurm about the allocation that this process is in."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+
+from megatron_ext.util.errors import UsageError
+
+
+def ask(*command: str) -> str:
+    if shutil.which(command[0]) is None:
+        raise UsageError(f"{command[0]} is not on PATH: this needs a machine of a Slurm cluster")
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        raise UsageError(f"{' '.join(command)}: {result.stderr.strip()}")
+    return result.stdout
+
+
+def in_allocation() -> bool:
+    return "SLURM_JOB_NODELIST" in os.environ
+
+
+def allocated_nodes() -> list[str]:
+    return ask("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split()
+
+
+def field(kind: str, name: str, key: str) -> str:
+    """One entry of `scontrol show job` or `scontrol show node`; empty if it has none."""
+    found = re.search(rf"\s{key}=(\S*)", ask("scontrol", "show", kind, name))
+    return found[1] if found else ""
+
+
+def gpus_per_node() -> int | None:
+    """What the job asked for, since an exclusive job is handed all of a node's GPUs."""
+    request = field("job", os.environ["SLURM_JOB_ID"], "TresPerNode")
+    asked = re.search(r"gpu(?::[^:,]+)?[:=](\d+)(?:,|$)", request)
+    return int(asked[1] if asked else os.environ.get("SLURM_GPUS_ON_NODE", 0)) or None

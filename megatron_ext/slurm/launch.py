@@ -1,0 +1,119 @@
+"""Starting a Python program on every rank: one torchrun a node, in Slurm or on this machine.
+
+This module is also what runs on each node, and what torchrun runs for each rank.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import runpy
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from megatron_ext.slurm import commands as slurm
+from megatron_ext.util.errors import UsageError
+
+SHIELDED_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
+
+
+def start_ranks(
+    program: Sequence[str],
+    *,
+    nodes: int | None = None,
+    per_node: int | None = None,
+    outcome: Path | None = None,
+    **popen: Any,
+) -> subprocess.Popen[Any]:
+    """`program` is what follows `python`: a script or `-m MODULE`, then its arguments.
+
+    It runs on the first `nodes` of the allocation, by default all, with one rank for each GPU or
+    else one a node. With an `outcome` file, a rank that exits with status 2 writes "refused" there,
+    and signals are held back until the program asks for them.
+    """
+    hosts, address = ["this machine"], "127.0.0.1"
+    if slurm.in_allocation():
+        hosts = slurm.allocated_nodes()
+        address = slurm.field("node", hosts[0], "NodeAddr")
+        per_node = per_node or slurm.gpus_per_node()
+    nodes = nodes or len(hosts)
+    if nodes > len(hosts):
+        raise UsageError(
+            f"{nodes} nodes are needed, and there are {len(hosts)}: ask sbatch for more"
+        )
+    srun = []
+    if slurm.in_allocation():
+        srun = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
+        srun += [f"--nodelist={','.join(hosts[:nodes])}", "--kill-on-bad-exit=1", "--export=ALL"]
+        srun += ["--cpu-bind=none"]
+    torchrun = [f"--nnodes={nodes}", f"--master-addr={address}", f"--master-port={_free_port()}"]
+    plan = {
+        "torchrun": torchrun,
+        "per_node": per_node,
+        "program": list(program),
+        "outcome": outcome and str(outcome),
+    }
+    # In hexadecimal, because torchrun expands `$` in arguments and claims some of them as its own.
+    command = [*srun, sys.executable, "-m", __name__, "node", json.dumps(plan).encode().hex()]
+    return subprocess.Popen(command, **popen)
+
+
+def _free_port() -> int:
+    """On this machine, which under sbatch is the first node."""
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        return probe.getsockname()[1]
+
+
+def _run_node(plan: dict[str, Any], encoded: str) -> int:
+    if plan["outcome"]:
+        # torchrun kills its workers 30 s after a signal, and a large save takes longer. The ranks
+        # inherit this mask, so a signal during start-up waits until they can act on it.
+        signal.pthread_sigmask(signal.SIG_BLOCK, SHIELDED_SIGNALS)
+    import torch
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    per_node = plan["per_node"] or torch.cuda.device_count() or 1
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // per_node)))
+    place = [f"--nproc-per-node={per_node}", f"--node-rank={os.environ.get('SLURM_NODEID', 0)}"]
+    try:
+        run.main([*plan["torchrun"], *place, "-m", __spec__.name, "rank", encoded])
+    except ChildFailedError as error:
+        rank, failure = error.get_first_failure()
+        how = (
+            f"signal {failure.signal_name()}"
+            if failure.exitcode < 0
+            else f"status {failure.exitcode}"
+        )
+        print(f"rank {rank} on {socket.gethostname()} ended with {how}", file=sys.stderr)
+        return failure.exitcode if failure.exitcode > 0 else 128 - failure.exitcode
+    return 0
+
+
+def _run_rank(plan: dict[str, Any]) -> None:
+    is_module = plan["program"][0] == "-m"
+    sys.argv = plan["program"][is_module:]
+    try:
+        if is_module:
+            runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+        else:
+            sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
+            runpy.run_path(sys.argv[0], run_name="__main__")
+    except SystemExit as stop:
+        if stop.code == 2 and plan["outcome"]:
+            Path(plan["outcome"]).write_text("refused")
+        raise
+
+
+if __name__ == "__main__":
+    role, encoded = sys.argv[1:]
+    plan = json.loads(bytes.fromhex(encoded))
+    if role == "node":
+        sys.exit(_run_node(plan, encoded))
+    _run_rank(plan)

@@ -1,0 +1,89 @@
+"""The batch step of a training job: pass on warnings, and decide whether the job comes back."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+
+from megatron_ext.slurm import commands as slurm
+from megatron_ext.slurm.launch import SHIELDED_SIGNALS, start_ranks
+from megatron_ext.util import metrics
+from megatron_ext.util.errors import UsageError
+from megatron_ext.util.markers import JobMarkers, run_folder_path, stop_file
+
+
+def supervise(
+    flags: Sequence[str], script: Path | None, per_node: int | None, max_crashes: int
+) -> int:
+    """Train under `flags`. Returns the exit status, unless the job is requeued first."""
+    if "SLURM_JOB_ID" not in os.environ:
+        raise UsageError("this runs inside a Slurm job: see examples/slurm, or use torchrun")
+    if script and not script.is_file():
+        raise UsageError(f"there is no script {script}")
+    run_dir = _run_dir(flags)
+    markers = JobMarkers(run_dir)
+    markers.folder.mkdir(parents=True, exist_ok=True)
+    markers.pause.unlink(missing_ok=True)
+    markers.report("crashed")  # until the ranks say otherwise
+    for number in SHIELDED_SIGNALS:
+        signal.signal(number, lambda *_: markers.pause.touch())
+
+    program = [str(script)] if script else ["-m", "megatron_ext.pretrain"]
+    ranks = start_ranks(
+        [*program, *flags], per_node=per_node, outcome=markers.outcome, start_new_session=True
+    )
+    status = ranks.wait()
+    outcome = markers.outcome.read_text()
+    if outcome == "refused":
+        return _stay_out("this needs a person's attention", 2)
+    if (
+        outcome in ("finished", "stopped")
+        or stop_file(run_dir)
+        or (status, outcome) == (0, "crashed")
+    ):
+        return _stay_out("the run is finished" if outcome == "finished" else "it was stopped", 0)
+    if outcome == "paused":
+        return _requeue("it saved after a signal")
+    crashes = _count_crash(markers, run_dir)
+    if crashes > max_crashes:
+        return _stay_out(f"it crashed {crashes} times without getting further", 1)
+    return _requeue(f"crash {crashes}, of {max_crashes} allowed; see {run_dir / 'train.log'}")
+
+
+def _run_dir(flags: Sequence[str]) -> Path:
+    parser = argparse.ArgumentParser("sagpt launch", add_help=False, allow_abbrev=False)
+    for flag in ("--run-dir", "--save", "--preset"):
+        parser.add_argument(flag)
+    return run_folder_path(**vars(parser.parse_known_args(flags)[0]))
+
+
+def _count_crash(markers: JobMarkers, run_dir: Path) -> int:
+    """Crashes count anew once the run has got further, so months of rare faults never end it."""
+    step = max((line["step"] for line in metrics.read_metrics(run_dir / metrics.FILE)), default=0)
+    furthest, count = (
+        map(int, markers.crashes.read_text().split()) if markers.crashes.exists() else (0, 0)
+    )
+    count = 1 if step > furthest else count + 1
+    markers.crashes.write_text(f"{max(step, furthest)} {count}")
+    return count
+
+
+def _requeue(reason: str) -> int:
+    job = os.environ["SLURM_JOB_ID"]
+    # scancel also sends TERM, and a cancelled job must stay cancelled.
+    if (
+        slurm.field("job", job, "JobState") != "RUNNING"
+        and slurm.field("job", job, "Reason") != "TimeLimit"
+    ):
+        return _stay_out("Slurm is already ending or requeueing it", 0)
+    print(f"requeueing: {reason}", flush=True)
+    slurm.ask("scontrol", "requeue", job)
+    return 0
+
+
+def _stay_out(reason: str, status: int) -> int:
+    print(f"not requeueing: {reason}", flush=True)
+    return status

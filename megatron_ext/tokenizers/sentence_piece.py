@@ -1,0 +1,175 @@
+"""Text to token ids and back, through SentencePiece."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import sentencepiece
+
+from megatron_ext.util.errors import UsageError
+
+SENTENCEPIECE_FILE = "tokenizer.model"
+HUGGING_FACE_FILES = ("tokenizer.json", "tokenizer_config.json")
+TOKENIZER_FILES = (SENTENCEPIECE_FILE, *HUGGING_FACE_FILES)
+SPACE_MARK = "\u2581"
+# A control token that no text encodes to. It tells the models trained here from all others.
+SIGNATURE = "<megatron-ext>"
+
+_FIXED_ENTRIES = 260  # the 256 bytes, <unk>, <s>, </s> and the signature
+_VOCABULARY_SIZES = range(300, 10_000_001)
+_PART_CHARACTERS = 4096
+_WORD_END = re.compile("[^ ] ")
+
+
+class Tokenizer:
+    """`encode` adds no special token, and treats text that spells one as text.
+
+    With a model from `train_tokenizer`, `decode` gives back the exact text. Any other model
+    encodes as SentencePiece does, with that model's own normalisation.
+    """
+
+    trained_here = False
+
+    def __init__(self, model: bytes) -> None:
+        self.model = model
+        self._processor = processor = sentencepiece.SentencePieceProcessor()
+        processor.load_from_serialized_proto(model)
+        self.vocab_size: int = processor.vocab_size()
+        self.eod_id: int = processor.eos_id()
+        self.trained_here = processor.is_control(processor.piece_to_id(SIGNATURE))
+        mark = [processor.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
+        self._mark = np.array(mark, np.int32)
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_batch([text])[0].tolist()
+
+    def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """An int32 array for each text. It releases the GIL, so threads can share a tokenizer."""
+        if not self.trained_here:
+            return self._processor.encode_as_numpy(list(texts), num_threads=1)
+        cuts = [_cut(text) for text in texts]
+        parts = [part for cut in cuts for part in cut]
+        # SentencePiece would read its own space mark as a space, so spell it out in bytes.
+        encoded = self._processor.encode_as_numpy(parts, num_threads=1)
+        ids = (self._mark if p == SPACE_MARK else e for p, e in zip(parts, encoded, strict=True))
+        return [
+            next(ids) if len(cut) == 1 else np.concatenate(list(itertools.islice(ids, len(cut))))
+            for cut in cuts
+        ]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._processor.decode([int(token) for token in ids])
+
+    def pieces(self) -> list[str]:
+        return self._processor.id_to_piece(list(range(self.vocab_size)))
+
+    def save(self, folder: Path) -> None:
+        (folder / SENTENCEPIECE_FILE).write_bytes(self.model)
+
+
+def read_tokenizer(path: Path) -> Tokenizer:
+    """From a `.model` file or its folder, or from a Hugging Face folder, file or name."""
+    file = path / SENTENCEPIECE_FILE if path.is_dir() else path
+    if not file.is_file() and (
+        path.suffix == ".model" or (path.is_absolute() and not path.exists())
+    ):
+        raise UsageError(f"there is no tokenizer at {path}")
+    if not file.is_file() or file.name == HUGGING_FACE_FILES[0]:
+        from megatron_ext.tokenizers.hugging_face import open_hugging_face
+
+        return open_hugging_face(path)
+    try:
+        tokenizer = Tokenizer(file.read_bytes())
+    except (RuntimeError, ValueError):
+        raise UsageError(f"{file} is not a SentencePiece model") from None
+    if tokenizer.eod_id < 0:
+        raise UsageError(f"{file} has no end-of-sequence token to end documents with")
+    return tokenizer
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in TOKENIZER_FILES[:2])
+
+
+def require_same_tokenizer(paths: Sequence[Path]) -> None:
+    """The first path is that of the data."""
+    tokenizers = [read_tokenizer(path) for path in paths]
+    entries = [tokenizer.decode(range(tokenizer.vocab_size)) for tokenizer in tokenizers]
+    for path, other in zip(paths, entries, strict=True):
+        if other != entries[0]:
+            raise UsageError(
+                f"the corpus and tokenizer in {paths[0]} differ from the tokenizer in {path}: "
+                f"use the same corpus, or make one with `sagpt prepare --tokenizer {path}`"
+            )
+
+
+def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+    """A lossless byte-pair tokenizer of at most `vocab_size` entries."""
+    check_vocab_size(vocab_size)
+    sentences = _sentences(texts, alphabet_size=(vocab_size - _FIXED_ENTRIES) * 3 // 4)
+    model = io.BytesIO()
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(sentences),
+            model_writer=model,
+            model_type="bpe",
+            vocab_size=vocab_size,
+            hard_vocab_limit=False,
+            byte_fallback=True,
+            control_symbols=[SIGNATURE],
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            add_dummy_prefix=False,
+            allow_whitespace_only_pieces=True,
+            max_sentence_length=4 * _PART_CHARACTERS,
+            num_threads=4,  # stored in the model, whose bytes must not depend on the machine
+            minloglevel=2,
+        )
+    except RuntimeError as error:
+        reason = str(error).rpartition("] ")[2] or str(error)
+        raise UsageError(f"cannot train a tokenizer of {vocab_size} entries: {reason}") from None
+    return Tokenizer(model.getvalue())
+
+
+def check_vocab_size(vocab_size: int) -> None:
+    if vocab_size not in _VOCABULARY_SIZES:
+        raise UsageError(
+            f"the vocabulary size must be from {_VOCABULARY_SIZES[0]} (each byte needs an entry) "
+            f"to {_VOCABULARY_SIZES[-1]:,}, not {vocab_size}"
+        )
+
+
+def short_parts(text: str) -> Iterator[str]:
+    """Parts that the trainer accepts. It drops a longer one without a word."""
+    return (text[at : at + _PART_CHARACTERS] for at in range(0, len(text), _PART_CHARACTERS))
+
+
+def _sentences(texts: Iterable[str], alphabet_size: int) -> list[str]:
+    """The trainer fails if its alphabet outgrows the vocabulary, so leave the rarest to bytes."""
+    parts = [part for text in texts for part in short_parts(text)]
+    if len(set[str]().union(*parts)) > alphabet_size:
+        counts = Counter(itertools.chain.from_iterable(parts))
+        common = "".join(character for character, _ in counts.most_common(alphabet_size))
+        runs = re.compile(f"[{re.escape(common)}]+")
+        parts = [run for part in parts for run in runs.findall(part)]
+    return [*parts, " "]  # the trainer also fails if it finds no character that it can use
+
+
+def _cut(text: str) -> list[str]:
+    """Each space mark on its own, and long text in parts, which encodes three times as fast.
+
+    No token reaches from a word into the space after it, so a cut there changes no id.
+    """
+    if SPACE_MARK in text:
+        return [part for run in text.split(SPACE_MARK) for part in (*_cut(run), SPACE_MARK)][:-1]
+    parts, start = [], 0
+    while word_end := _WORD_END.search(text, start + _PART_CHARACTERS):
+        parts.append(text[start : word_end.start() + 1])
+        start = word_end.start() + 1
+    return [*parts, text[start:]]

@@ -1,0 +1,1 @@
+"""The training loops: Megatron's own, and one around DeepSpeed."""

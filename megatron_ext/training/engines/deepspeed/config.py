@@ -1,0 +1,108 @@
+"""DeepSpeed's configuration, from the flags and the user's file."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable
+from typing import Any
+
+from megatron_ext.training.engines.deepspeed.config_file import read_settings
+from megatron_ext.training.flags import Flags
+from megatron_ext.util.errors import UsageError
+
+STAGES = {"none": 0, "optimizer": 1, "full": 3}
+REFUSED_FLAGS = """pipeline_model_parallel_size sequence_parallel use_megatron_fsdp profile
+    overlap_grad_reduce overlap_param_gather accumulate_allreduce_grads_in_fp32
+    use_pytorch_profiler"""
+DECIDED_BY = {
+    "optimizer": "--lr, --weight-decay and the --adam flags",
+    "scheduler": "--lr-decay-style and the warm-up flags",
+    "tensor_parallel": "--tensor-model-parallel-size",
+    "activation_checkpointing": "--recompute-granularity",
+    "train_batch_size": "--global-batch-size",
+    "gradient_accumulation_steps": "--global-batch-size",
+    "train_micro_batch_size_per_gpu": "--micro-batch-size",
+    "gradient_clipping": "--clip-grad",
+    "zero_optimization.stage": "--sharding",
+    "bf16.enabled": "--bf16",
+    "fp16.enabled": "--fp16",
+    "fp16.loss_scale": "--loss-scale",
+    "fp16.initial_scale_power": "--initial-loss-scale",
+    "fp16.loss_scale_window": "--loss-scale-window",
+    "fp16.hysteresis": "--hysteresis",
+    "fp16.min_loss_scale": "--min-loss-scale",
+}
+# The file's number counts where the flag was not given.
+STAND_INS: dict[str, Callable[[Any], float]] = {
+    "train_batch_size": int,
+    "train_micro_batch_size_per_gpu": int,
+    "gradient_clipping": float,
+    "fp16.loss_scale": float,
+    "fp16.initial_scale_power": lambda power: 2.0**power,
+    "fp16.loss_scale_window": int,
+    "fp16.hysteresis": int,
+    "fp16.min_loss_scale": float,
+}
+
+
+def check_flags(flags: Flags) -> None:
+    """Before the layout is settled, since the file may choose the stage and the batch."""
+    for name, value in flags.chosen(*REFUSED_FLAGS.split()).items():
+        if value is True or value > 1:
+            raise UsageError(f"the DeepSpeed engine does not support {flags.given[name]}")
+    if flags.optimizer != "adam":
+        raise UsageError(f"the DeepSpeed engine does not support --optimizer {flags.optimizer}")
+    if flags.qk_layernorm and flags.tensor_model_parallel_size > 1:
+        raise UsageError("the DeepSpeed engine does not support --qk-layernorm with TP")
+    theirs = read_settings(flags.deepspeed_config)
+    stage = theirs.get("zero_optimization.stage", 1)
+    flags.prefer(sharding=next((name for name in STAGES if STAGES[name] == stage), "optimizer"))
+    for key in STAND_INS.keys() & theirs.keys():
+        name, value = DECIDED_BY[key].removeprefix("--").replace("-", "_"), theirs[key]
+        where = f"{key} in {flags.deepspeed_config}"
+        if not (isinstance(value, int | float) and 0 <= value < (128 if "power" in key else 2**63)):
+            raise UsageError(f"{where} cannot be {json.dumps(value)}: give a number from 0 up")
+        flags.prefer(**{name: STAND_INS[key](value)})
+        flags.given.setdefault(name, where)
+
+
+def deepspeed_config(flags: Flags, micro_batches: int) -> dict[str, Any]:
+    theirs = read_settings(flags.deepspeed_config)
+    is_stage_two = flags.sharding == "optimizer" and theirs.get("zero_optimization.stage") == 2
+    ours = {
+        "train_batch_size": flags.global_batch_size,
+        "train_micro_batch_size_per_gpu": flags.micro_batch_size,
+        "gradient_accumulation_steps": micro_batches,
+        "gradient_clipping": flags.clip_grad,
+        "zero_optimization.stage": 2 if is_stage_two else STAGES[flags.sharding],
+        "bf16.enabled": flags.bf16,
+        "fp16.enabled": flags.fp16,
+        "fp16.loss_scale": flags.loss_scale or 0,
+        "fp16.initial_scale_power": round(math.log2(flags.initial_loss_scale)),
+        "fp16.loss_scale_window": int(flags.loss_scale_window),
+        "fp16.hysteresis": flags.hysteresis,
+        "fp16.min_loss_scale": flags.min_loss_scale,
+    }
+    for key, value in theirs.items():
+        flag = DECIDED_BY.get(key) or DECIDED_BY.get(key.partition(".")[0])
+        if flag and value != ours.get(key):
+            raise UsageError(
+                f"{key} is {json.dumps(value)} in {flags.deepspeed_config}, "
+                f"which conflicts with {flag}"
+            )
+    layer = 12 * flags.hidden_size**2 // flags.tensor_model_parallel_size
+    defaults = {
+        # torch's AdamW also serves offloading, and needs no compiler on the compute nodes.
+        "zero_force_ds_cpu_optimizer": False,
+        # DeepSpeed's own size would hold all the gradients of a small model on every rank.
+        "zero_optimization.reduce_bucket_size": min(layer, 500_000_000),
+    }
+    config: dict[str, Any] = {}
+    for key, value in (defaults | theirs | ours).items():
+        *sections, name = key.split(".")
+        place = config
+        for section in sections:
+            place = place.setdefault(section, {})
+        place[name] = value
+    return config

@@ -1,0 +1,131 @@
+"""Handing our model to DeepSpeed."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+
+from megatron_ext.patches.fsdp_meta_device import materialize_with_marks
+from megatron_ext.training.engines.deepspeed import unsharded
+from megatron_ext.util.errors import UsageError
+from megatron_ext.util.extras import require
+
+# Megatron's module has further groups under names to which DeepSpeed gives other meanings.
+GROUPS = SimpleNamespace(
+    get_data_parallel_group=parallel_state.get_data_parallel_group,
+    get_data_parallel_rank=parallel_state.get_data_parallel_rank,
+    get_data_parallel_world_size=parallel_state.get_data_parallel_world_size,
+    get_model_parallel_group=parallel_state.get_tensor_model_parallel_group,
+    get_model_parallel_rank=parallel_state.get_tensor_model_parallel_rank,
+    get_model_parallel_world_size=parallel_state.get_tensor_model_parallel_world_size,
+)
+
+
+@functools.cache
+def import_deepspeed() -> Any:
+    on_cpu = not torch.cuda.is_available()
+    os.environ.setdefault("DS_ACCELERATOR", "cpu" if on_cpu else "cuda")
+    os.environ.setdefault("LOCAL_RANK", "0")
+    deepspeed: Any = require("deepspeed", "deepspeed")
+    if on_cpu:
+        # Its shared-memory collectives would be compiled on first use; gloo needs no compiler.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # torch emulates fp16 on processors that lack it.
+        deepspeed.get_accelerator().is_fp16_supported = lambda: True
+    return deepspeed
+
+
+def start_engine(model: Any, config: dict[str, Any], device: torch.device, **adam: Any) -> Any:
+    """Parameters on the meta device become zeros. Under ZeRO-3, one module is whole at a time."""
+    deepspeed = import_deepspeed()
+    deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
+    try:
+        deepspeed.DeepSpeedConfig(config, GROUPS)
+    except (ValueError, TypeError, AssertionError) as error:
+        raise UsageError(f"DeepSpeed refuses its configuration: {error}") from None
+    is_matrix = {name: parameter.dim() > 1 for name, parameter in model.named_parameters()}
+    is_partitioned = config["zero_optimization"]["stage"] == 3
+    for module in model.modules():
+        materialize_with_marks(module, device)
+        if is_partitioned and next(module.parameters(recurse=False), None) is not None:
+            deepspeed.zero.Init(
+                module,
+                data_parallel_group=GROUPS.get_data_parallel_group(),
+                config_dict_or_path=config,
+                dtype=model.config.params_dtype,
+                mpu=GROUPS,
+            )
+    if is_partitioned and model.share_embeddings_and_output_weights:
+        table = model.embedding.word_embeddings.weight
+        deepspeed.zero.register_external_parameter(model.output_layer, table)
+    # As in Megatron, only matrices decay.
+    groups = [
+        {
+            "params": [p for name, p in model.named_parameters() if is_matrix[name] == decays],
+            "wd_mult": float(decays),
+            "default_config": True,
+        }
+        for decays in (True, False)
+    ]
+    optimizer = torch.optim.AdamW(groups, **adam)
+    try:
+        return deepspeed.initialize(model=model, optimizer=optimizer, config=config, mpu=GROUPS)[0]
+    except NotImplementedError as error:
+        raise UsageError(f"DeepSpeed refuses its configuration: {error}") from None
+
+
+def backward(engine: Any, loss: torch.Tensor) -> None:
+    if unsharded.is_wrapped(engine):
+        unsharded.scale_backward(engine, loss)
+    engine.backward(loss, scale_wrt_gas=False)
+
+
+def take_step(engine: Any) -> float | None:
+    """After a step's last backward pass. Returns the gradient's norm, or None on an overflow."""
+    clip = functools.partial(import_deepspeed().runtime.utils.clip_grad_norm_, mpu=GROUPS)
+    if engine.optimizer is engine.basic_optimizer:  # fp32 without ZeRO, which keeps no norm
+        norm = clip(engine.module.parameters(), torch.inf)
+        engine.step()
+        return float(norm)
+    if unsharded.is_wrapped(engine):
+        unsharded.repair_next_step(engine, clip)
+    engine.step()
+    if not engine.was_step_applied():
+        return None
+    return float(engine.get_global_grad_norm())
+
+
+def loss_scaler(engine: Any) -> Any:
+    if unsharded.is_wrapped(engine):
+        return engine.optimizer.loss_scale_config
+    return getattr(engine.optimizer, "loss_scaler", SimpleNamespace(cur_scale=1.0))
+
+
+def micro_step(
+    model: Any, rows: int
+) -> Callable[[Callable[[Any], torch.Tensor]], list[torch.Tensor]]:
+    """For `sagpt bench step`: a forward and backward pass under ZeRO-3 that never ends a step."""
+    dtype = model.config.params_dtype
+    config = {
+        "train_micro_batch_size_per_gpu": rows,
+        "gradient_accumulation_steps": 10**9,
+        "zero_optimization": {"stage": 3},
+        "bf16": {"enabled": dtype == torch.bfloat16},
+        "fp16": {"enabled": dtype == torch.half, "loss_scale": 1},
+    }
+    engine = start_engine(model, config, model.device)
+
+    def step(loss_of: Callable[[Any], torch.Tensor]) -> list[torch.Tensor]:
+        loss = loss_of(engine)
+        backward(engine, loss)
+        gradient = import_deepspeed().utils.safe_get_local_grad(next(model.parameters()))
+        engine.step()
+        return [loss.detach(), gradient.norm()]
+
+    return step

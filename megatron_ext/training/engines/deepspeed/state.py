@@ -1,0 +1,75 @@
+"""Where DeepSpeed keeps a rank's weights and moments, so that both engines share one checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from megatron_ext.checkpoint.optimizer_state import Shard, TrainingState, unreplicated
+from megatron_ext.training.engines.deepspeed import unsharded
+from megatron_ext.training.engines.deepspeed.engine import GROUPS, loss_scaler
+from megatron_ext.util.errors import UsageError
+
+SCALER_FIELDS = ("cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+class ZeroState(TrainingState):
+    def __init__(self, engine: Any, vocab_size: int) -> None:
+        self._engine, self._stage = engine, engine.zero_optimization_stage()
+        super().__init__(list(self._find_shards()), engine.basic_optimizer, "adam", vocab_size)
+
+    @torch.no_grad()
+    def publish_weights(self) -> None:
+        optimizer = self._engine.optimizer
+        if self._stage == 3:
+            for group in range(len(optimizer.fp32_partitioned_groups_flat)):
+                optimizer._reassign_or_swap_out_partitioned_parameters(group)
+        elif self._stage:
+            optimizer.update_lp_params()
+            self._check_fragments()
+        else:
+            for parameter, master in unsharded.masters(self._engine).items():
+                parameter.copy_(master)
+
+    def loss_scaler(self) -> dict[str, Any]:
+        scaler = loss_scaler(self._engine)
+        if not (self._engine.fp16_enabled() and self._engine.dynamic_loss_scale()):
+            return {}
+        return {"scale": scaler.cur_scale} | {name: getattr(scaler, name) for name in SCALER_FIELDS}
+
+    def _restore_loss_scaler(self, state: dict[str, Any]) -> None:
+        vars(loss_scaler(self._engine)).update(cur_scale=state.pop("scale"), **state)
+
+    def _check_fragments(self) -> None:
+        """Some settings reorder DeepSpeed's buffers but not its map, and would scramble weights."""
+        for name, parameter in self._engine.module.named_parameters():
+            if (fragment := parameter._hp_mapping) is not None:
+                place = fragment.lp_fragment_address
+                published = parameter.flatten().narrow(0, place.start, place.numel)
+                if not torch.equal(published, fragment.hp_fragment.to(published)):
+                    raise UsageError(
+                        f"DeepSpeed does not keep {name} where it says: "
+                        "take the unusual settings out of --deepspeed-config"
+                    )
+
+    def _find_shards(self) -> Iterator[Shard]:
+        model, optimizer = self._engine.module, self._engine.optimizer
+        masters = unsharded.masters(self._engine)
+        for name, parameter in model.named_parameters():
+            blocks = model.placements[name]
+            if self._stage == 3:
+                group, offset, size = optimizer.grad_position[optimizer.get_param_id(parameter)]
+                flat, start = (
+                    optimizer.fp32_partitioned_groups_flat[group],
+                    size * GROUPS.get_data_parallel_rank(),
+                )
+                yield Shard(unreplicated(blocks), flat, start, slice(offset, offset + size))
+            elif not self._stage:
+                yield Shard(blocks, masters.get(parameter, parameter), 0)
+            elif (fragment := parameter._hp_mapping) is not None:
+                group, place = fragment.param_group_index, fragment.hp_fragment_address
+                flat = self._engine.basic_optimizer.param_groups[group]["params"][0]
+                window = slice(place.start, place.start + place.numel)
+                yield Shard(unreplicated(blocks), flat, fragment.lp_fragment_address.start, window)
