@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import torch
 
-from megatron_ext.objectives.prefix import Objective
+from megatron_ext.objectives.prefix import PrefixLM
 from megatron_ext.util.errors import UsageError
 
 EOD = 0
@@ -22,7 +22,7 @@ def draws(objective, count=400, seed=1):
     [(1, [(1, 5), (1, 1), (1, 7)]), (2, [(2, 4), (2, 2), (2, 6)]), (4, [(4, 4)] * 3)],
 )
 def test_uniform_prefixes_cover_exactly_their_range(block_size, ranges):
-    per_document = zip(*draws(Objective(block_size=block_size, **PACKED)), strict=True)
+    per_document = zip(*draws(PrefixLM(block_size=block_size, **PACKED)), strict=True)
     for lengths, (low, high) in zip(per_document, ranges, strict=True):
         counts = Counter(lengths)
         assert sorted(counts) == list(range(low, high + 1))
@@ -30,27 +30,27 @@ def test_uniform_prefixes_cover_exactly_their_range(block_size, ranges):
 
 
 def test_a_row_is_one_document_by_default():
-    assert {tuple(p) for p in draws(Objective(eod_id=EOD))} == {(n,) for n in range(1, len(ROW))}
+    assert {tuple(p) for p in draws(PrefixLM(eod_id=EOD))} == {(n,) for n in range(1, len(ROW))}
 
 
 def test_a_fixed_length_is_capped_so_that_short_documents_keep_a_target():
-    assert draws(Objective(6, **PACKED), 2) == [[5, 1, 6]] * 2
-    assert draws(Objective(1, block_size=2, **PACKED), 1) == [[2, 2, 2]]
-    assert Objective(99).batch(ROW[None], draws(Objective(99), 1)).loss_mask.sum() == 1
+    assert draws(PrefixLM(6, **PACKED), 2) == [[5, 1, 6]] * 2
+    assert draws(PrefixLM(1, block_size=2, **PACKED), 1) == [[2, 2, 2]]
+    assert PrefixLM(99).batch(ROW[None], draws(PrefixLM(99), 1)).loss_mask.sum() == 1
 
 
 def test_a_last_document_without_an_input_gets_no_prefix():
-    assert Objective(2, **PACKED).draw_prefixes(torch.tensor([1, 2, EOD, 3]), 0, 0) == [2]
+    assert PrefixLM(2, **PACKED).draw_prefixes(torch.tensor([1, 2, EOD, 3]), 0, 0) == [2]
 
 
 def test_the_causal_fraction_is_the_share_without_a_prefix():
-    assert draws(Objective("none", block_size=2), 2) == [[2], [2]]
-    assert draws(Objective(5, causal_fraction=0.25)).count([1]) == pytest.approx(100, abs=25)
-    assert draws(Objective(5, causal_fraction=1)) == [[1]] * 400
+    assert draws(PrefixLM("none", block_size=2), 2) == [[2], [2]]
+    assert draws(PrefixLM(5, causal_fraction=0.25)).count([1]) == pytest.approx(100, abs=25)
+    assert draws(PrefixLM(5, causal_fraction=1)) == [[1]] * 400
 
 
 def test_prefixes_depend_on_the_seed_and_the_index_alone():
-    objective = Objective(**PACKED)
+    objective = PrefixLM(**PACKED)
     expected = draws(objective, 20)
     random.seed(7)
     torch.manual_seed(7)
@@ -65,7 +65,7 @@ def test_prefixes_depend_on_the_seed_and_the_index_alone():
     ("attention", "positions", "loss"), list(itertools.product([False, True], repeat=3))
 )
 def test_each_end_of_document_switch_has_its_own_effect(attention, positions, loss):
-    objective = Objective(
+    objective = PrefixLM(
         eod_id=EOD, reset_attention_mask=attention, reset_position_ids=positions, eod_mask_loss=loss
     )
     batch = objective.batch(torch.tensor([[1, 2, EOD, 3, 4, 5, 6]]), [2])
@@ -77,7 +77,7 @@ def test_each_end_of_document_switch_has_its_own_effect(attention, positions, lo
 
 
 def test_eod_mask_loss_drops_every_label_of_a_block_that_lies_in_a_later_document():
-    objective = Objective(block_size=2, eod_id=EOD, eod_mask_loss=True)
+    objective = PrefixLM(block_size=2, eod_id=EOD, eod_mask_loss=True)
     batch = objective.batch(torch.tensor([[1, 2, 3, EOD, 4, 5, 6, 7]]), None)
     assert batch.loss_mask[0].tolist() == [1, 1, 0, 0, 1, 1, 0]
 
@@ -94,4 +94,4 @@ def test_eod_mask_loss_drops_every_label_of_a_block_that_lies_in_a_later_documen
 )
 def test_a_bad_value_names_its_flag(fields, flag):
     with pytest.raises(UsageError, match=flag):
-        Objective(**fields)
+        PrefixLM(**fields)

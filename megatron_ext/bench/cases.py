@@ -7,7 +7,7 @@ import random
 import torch
 
 from megatron_ext.masks import Batch, build_batch
-from megatron_ext.objectives.prefix import Objective
+from megatron_ext.objectives.prefix import PrefixLM
 from megatron_ext.util.errors import UsageError
 
 # Documents a row, and the share of keys left visible. A uniform prefix leaves 2/3 on average.
@@ -36,7 +36,7 @@ def benchmark_spans(mask: str, batch: int, length: int) -> torch.Tensor:
 
 def training_batch(prefix_length: int | str, rows: int, length: int, vocab_size: int) -> Batch:
     """Seeded random tokens, one document a row."""
-    generator, objective = torch.Generator().manual_seed(0), Objective(prefix_length)
+    generator, objective = torch.Generator().manual_seed(0), PrefixLM(prefix_length)
     tokens = torch.randint(vocab_size, (rows, length + 1), generator=generator)
     if prefix_length == "uniform":
         # Evenly spaced, so that a few rows hold the work of an average draw.

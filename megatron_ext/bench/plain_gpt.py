@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import flex_attention as flex
 
-from megatron_ext.config.presets import Shape
+from megatron_ext.config.shape import Shape
 from megatron_ext.masks import Batch, visible_keys
 
 UNSCORED = -100

@@ -9,7 +9,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer.enums import AttnMaskType
 
-from megatron_ext.checkpoint.shards import model_pieces
+from megatron_ext.checkpoint.shards import model_shards
 from megatron_ext.convert.gpt2 import gpt2_config, name_of, to_gpt2
 from megatron_ext.masks import visible_keys
 from megatron_ext.models.decoder import SemiAutoregressiveGPT
@@ -33,7 +33,7 @@ def transformers_gpt2(ours: SemiAutoregressiveGPT) -> Any:
     transformers = require("transformers", "hf")
     settings = gpt2_config(ours.shape) | {"bos_token_id": 0, "eos_token_id": 0, "use_cache": False}
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**settings))
-    for piece in model_pieces(ours):
+    for piece in model_shards(ours):
         name = name_of(piece)
         model.get_parameter(name).data.copy_(to_gpt2(name, piece.data, ours.shape))
     return model.to(ours.device, ours.config.params_dtype)

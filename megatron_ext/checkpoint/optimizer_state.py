@@ -12,7 +12,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.utils import get_attr_wrapped_model
 
-from megatron_ext.checkpoint.shards import cut_pieces
+from megatron_ext.checkpoint.shards import cut_shards
 
 MOMENTS = {"adam": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum_buffer",)}
 
@@ -82,7 +82,7 @@ class TrainingState(ABC):
 
     def _cut(self, shard: Shard, values: torch.Tensor) -> Iterator[ShardedTensor]:
         own = _local(values).detach().view(-1)[shard.window]
-        return cut_pieces(shard.blocks, own, shard.start, self._vocab_size)
+        return cut_shards(shard.blocks, own, shard.start, self._vocab_size)
 
 
 class MegatronState(TrainingState):

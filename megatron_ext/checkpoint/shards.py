@@ -28,12 +28,12 @@ def locate_parameters(model: Any) -> dict[str, list[ShardedTensor]]:
     return placements
 
 
-def cut_pieces(
+def cut_shards(
     blocks: list[ShardedTensor], values: torch.Tensor, start: int, vocab_size: int
 ) -> Iterator[ShardedTensor]:
     """Views of `values`, a run of a flattened parameter that begins at its element `start`.
 
-    The vocabulary's padding belongs to no piece, since its size depends on the layout.
+    The vocabulary's padding belongs to no shard, since its size depends on the layout.
     """
     values = values.detach().view(-1)
     for block in blocks:
@@ -71,10 +71,10 @@ def _rectangles(start: int, stop: int, width: int) -> Iterator[tuple[int, int, i
         start += rows * columns
 
 
-def model_pieces(model: Any) -> list[ShardedTensor]:
-    """The pieces of a model that no optimizer shards."""
+def model_shards(model: Any) -> list[ShardedTensor]:
+    """The shards of a model that no optimizer shards."""
     return [
-        piece
+        shard
         for name, parameter in model.named_parameters()
-        for piece in cut_pieces(model.placements[name], parameter, 0, model.shape.vocab_size)
+        for shard in cut_shards(model.placements[name], parameter, 0, model.shape.vocab_size)
     ]

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from megatron_ext.config.presets import Shape
+from megatron_ext.config.shape import Shape
 
 SHARDINGS = ("none", "optimizer", "full")
 

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 
-from megatron_ext.checkpoint import store as checkpoint
-from megatron_ext.checkpoint.shards import model_pieces
-from megatron_ext.config.presets import Shape
+from megatron_ext.checkpoint.manifest import open_checkpoint
+from megatron_ext.checkpoint.shards import model_shards
+from megatron_ext.checkpoint.tensors import read_tensors
+from megatron_ext.config.shape import Shape
 from megatron_ext.convert import gpt2
 from megatron_ext.convert.model_card import model_card
 from megatron_ext.models.build import empty_model
@@ -27,9 +28,7 @@ FILE_BYTES = 2 * 10**9  # a file is closed once it has this much
 
 @torch.no_grad()
 def export_model(run: Path, output: Path) -> dict[str, Any]:
-    folder = checkpoint.find_checkpoint(run)
-    manifest = checkpoint.read_manifest(folder)
-    checkpoint.check_files(folder, manifest)
+    folder, manifest = open_checkpoint(run)
     ends = dict.fromkeys(("bos_token_id", "eos_token_id"), manifest.end_token_id)
     config = require("transformers", "hf").GPT2Config(
         **gpt2.gpt2_config(manifest.shape),
@@ -62,8 +61,8 @@ class Window:
     def __init__(self, folder: Path, shape: Shape) -> None:
         self.folder, self.shape = folder, shape
         self.model = empty_model(replace(shape, num_layers=1), "cpu").eval()
-        self.outer = [piece for piece in model_pieces(self.model) if not piece.prepend_axis_num]
-        checkpoint.read_tensors(folder, self.outer)
+        self.outer = [piece for piece in model_shards(self.model) if not piece.prepend_axis_num]
+        read_tensors(folder, self.outer)
 
     def layers(self) -> Iterator[list[ShardedTensor]]:
         for layer in range(self.shape.num_layers):
@@ -73,10 +72,10 @@ class Window:
                     global_shape=(self.shape.num_layers, *piece.global_shape[1:]),
                     global_offset=(layer, *piece.global_offset[1:]),
                 )
-                for piece in model_pieces(self.model)
+                for piece in model_shards(self.model)
                 if piece.prepend_axis_num
             ]
-            checkpoint.read_tensors(self.folder, pieces)
+            read_tensors(self.folder, pieces)
             yield pieces
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 
-from megatron_ext.config.presets import Shape
+from megatron_ext.config.shape import Shape
 from megatron_ext.masks import Batch, build_batch, visible_keys
 from megatron_ext.util.errors import UsageError
 

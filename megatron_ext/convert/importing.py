@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from megatron_ext.checkpoint import store as checkpoint
-from megatron_ext.checkpoint.shards import model_pieces
+from megatron_ext.checkpoint.manifest import Manifest, write_manifest
+from megatron_ext.checkpoint.shards import model_shards
+from megatron_ext.checkpoint.tensors import write_tensors
 from megatron_ext.convert import gpt2
 from megatron_ext.models.build import empty_model
-from megatron_ext.objectives.prefix import Objective
+from megatron_ext.objectives.prefix import PrefixLM
 from megatron_ext.tokenizers.sentence_piece import Tokenizer, has_tokenizer, read_tokenizer
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.extras import require
@@ -26,7 +27,7 @@ def import_model(source: str, output: Path) -> dict[str, Any]:
         config = theirs.config.to_dict()
         shape = gpt2.shape_of_gpt2(config)
         ours = empty_model(shape, "cpu").eval()
-        for piece in model_pieces(ours):
+        for piece in model_shards(ours):
             name = gpt2.name_of(piece)
             piece.data.copy_(gpt2.from_gpt2(name, theirs.get_parameter(name), shape))
         batch, mask = gpt2.probe(shape)
@@ -34,15 +35,15 @@ def import_model(source: str, output: Path) -> dict[str, Any]:
             ours(batch.tokens, batch.position_ids, batch.spans)[..., : shape.vocab_size],
             theirs(batch.tokens, attention_mask=mask).logits,
         )
-        checkpoint.write_tensors(draft, model_pieces(ours))
+        write_tensors(draft, model_shards(ours))
         end_token_id = config.get("eos_token_id")
         if tokenizer := _tokenizer(source):
             tokenizer.save(draft)
             end_token_id = tokenizer.eod_id
         if not (isinstance(end_token_id, int) and end_token_id < shape.vocab_size):
             end_token_id = None
-        objective = Objective(**config.get(gpt2.OBJECTIVE_KEY, {"prefix_length": "none"}))
-        checkpoint.seal(draft, checkpoint.Manifest(shape, objective, end_token_id))
+        objective = PrefixLM.from_record(config.get(gpt2.OBJECTIVE_KEY, {"prefix_length": "none"}))
+        write_manifest(draft, Manifest(shape, objective, end_token_id))
     return {
         "output": str(output),
         "parameters": shape.parameter_count(),

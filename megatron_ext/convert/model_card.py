@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from megatron_ext.checkpoint.store import Manifest
+from megatron_ext.checkpoint.manifest import Manifest
 
 CARD = """---
 library_name: transformers

@@ -19,7 +19,7 @@ from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, Moc
 from megatron.core.datasets.utils import Split
 
 from megatron_ext.masks import Batch
-from megatron_ext.objectives.prefix import Objective
+from megatron_ext.objectives.prefix import PrefixLM
 from megatron_ext.util.errors import UsageError
 
 ENDLESS = 2**48
@@ -69,7 +69,7 @@ class Samples(torch.utils.data.Dataset):
     """Sample `i` is row `i` under the prefixes drawn for `i`. It repeats after `period` samples."""
 
     def __init__(
-        self, rows: Any, split: Split, objective: Objective, seed: int, period: int
+        self, rows: Any, split: Split, objective: PrefixLM, seed: int, period: int
     ) -> None:
         self.rows, self.split, self.objective = rows, split, objective
         self.seed, self.period = seed, period
@@ -113,7 +113,7 @@ def _obey_only_the_parent() -> None:
 
 
 def build_samples(
-    config: GPTDatasetConfig, objective: Objective, train_size: int, eval_size: int
+    config: GPTDatasetConfig, objective: PrefixLM, train_size: int, eval_size: int
 ) -> list[Samples | None]:
     """Training, validation and test samples, on every rank. Each evaluation sees the same ones."""
     sizes = [train_size, max(1, eval_size), max(1, eval_size)]

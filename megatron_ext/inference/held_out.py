@@ -8,7 +8,8 @@ import numpy as np
 from megatron.core.datasets.blended_megatron_dataset_config import parse_and_normalize_split
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 
-from megatron_ext.checkpoint.store import find_checkpoint, read_manifest
+from megatron_ext.checkpoint.folders import find_checkpoint
+from megatron_ext.checkpoint.manifest import read_manifest
 from megatron_ext.data.corpus import read_corpus
 from megatron_ext.data.inspect import check_tokens
 from megatron_ext.tokenizers.sentence_piece import has_tokenizer, require_same_tokenizer
@@ -17,7 +18,7 @@ from megatron_ext.util.errors import UsageError
 
 def trained_length(run: Path) -> int:
     manifest = read_manifest(find_checkpoint(run))
-    order = (manifest.training or {}).get("data_order", {})
+    order = manifest.training.data_order if manifest.training else {}
     return order.get("seq_length", manifest.shape.max_position_embeddings)
 
 
@@ -27,11 +28,11 @@ def held_out_tokens(run: Path, corpus: Path | None) -> np.ndarray:
     manifest = read_manifest(folder)
     low, high = 0.0, 1.0
     if corpus is None:
-        training = manifest.training or {}
-        corpus = training.get("corpus") and folder.parent / training["corpus"]
-        if not corpus:
+        training = manifest.training
+        if not (training and training.corpus):
             raise UsageError(f"{run} was not trained on one prepared corpus: give --corpus")
-        low, share, _ = parse_and_normalize_split(training["data_order"]["split"])
+        corpus = folder.parent / training.corpus
+        low, share, _ = parse_and_normalize_split(training.data_order["split"])
         high = low + share
     prefix = read_corpus(corpus).prefix
     require_same_tokenizer([path for path in (corpus, folder) if has_tokenizer(path)])

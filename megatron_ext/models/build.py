@@ -14,8 +14,9 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 
-from megatron_ext.checkpoint.shards import model_pieces
-from megatron_ext.config.presets import SHAPE_FIELDS, Shape, find_preset
+from megatron_ext.checkpoint.shards import model_shards
+from megatron_ext.config.presets import find_preset
+from megatron_ext.config.shape import SHAPE_FIELDS, Shape
 from megatron_ext.models.decoder import SemiAutoregressiveGPT
 from megatron_ext.models.initialize import initialize
 from megatron_ext.models.spec import refuse_mask_breaking_options
@@ -54,7 +55,7 @@ def build_model(preset: str, *, device: Device = None, **overrides: Any) -> Semi
     model = empty_model(shape, device, **overrides)
     if model.device.type != "meta":
         seed = _common_seed(model) if seed is None else seed
-        initialize(model_pieces(model), model.config, seed)
+        initialize(model_shards(model), model.config, seed)
     return model
 
 

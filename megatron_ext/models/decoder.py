@@ -10,17 +10,17 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 
 from megatron_ext.checkpoint.shards import locate_parameters
-from megatron_ext.config.presets import Shape
+from megatron_ext.config.shape import Shape
 from megatron_ext.models.head import Head, check_token_ids
 from megatron_ext.models.spec import short_layer_spec
-from megatron_ext.objectives.prefix import Objective
+from megatron_ext.objectives.prefix import PrefixLM
 from megatron_ext.ops.plan import freeze, send
 
 
 class SemiAutoregressiveGPT(GPTModel):
     """One pipeline chunk, or the whole model. Its weights are not filled yet."""
 
-    objective = Objective()
+    objective = PrefixLM()
     end_token_id: int | None = None  # where generation stops
 
     def __init__(

@@ -18,15 +18,15 @@ def derive_seed(*parts: object) -> int:
 
 
 @torch.no_grad()
-def initialize(pieces: Iterable[ShardedTensor], config: TransformerConfig, seed: int) -> None:
-    """Fill the pieces from the distributions that Megatron's configuration names."""
+def initialize(shards: Iterable[ShardedTensor], config: TransformerConfig, seed: int) -> None:
+    """Fill the shards from the distributions that Megatron's configuration names."""
     with torch.random.fork_rng(devices=[]):
-        for piece in pieces:
-            if piece.data.dim() == 2:
-                _draw(piece, _distribution(piece.key, config), seed)
+        for shard in shards:
+            if shard.data.dim() == 2:
+                _draw(shard, _distribution(shard.key, config), seed)
             else:
-                is_gain = piece.key.endswith("weight") and not config.layernorm_zero_centered_gamma
-                piece.data.fill_(is_gain)
+                is_gain = shard.key.endswith("weight") and not config.layernorm_zero_centered_gamma
+                shard.data.fill_(is_gain)
 
 
 def _distribution(key: str, config: TransformerConfig) -> Callable[[torch.Tensor], object]:
@@ -37,17 +37,17 @@ def _distribution(key: str, config: TransformerConfig) -> Callable[[torch.Tensor
     return config.init_method
 
 
-def _draw(piece: ShardedTensor, fill: Callable[[torch.Tensor], object], seed: int) -> None:
-    *layer, top, left = piece.global_offset
-    rows, columns = piece.local_shape
-    band = torch.empty(BAND_ROWS, piece.global_shape[-1], dtype=torch.float32, device="cpu")
+def _draw(shard: ShardedTensor, fill: Callable[[torch.Tensor], object], seed: int) -> None:
+    *layer, top, left = shard.global_offset
+    rows, columns = shard.local_shape
+    band = torch.empty(BAND_ROWS, shard.global_shape[-1], dtype=torch.float32, device="cpu")
     for band_top in range(top - top % BAND_ROWS, top + rows, BAND_ROWS):
         # torch's CPU generator keeps 32 bits of a seed. Counting up from one seed a tensor makes
         # sure that no two bands of it are equal.
-        first_seed = derive_seed(seed, piece.key, *layer)
+        first_seed = derive_seed(seed, shard.key, *layer)
         torch.default_generator.manual_seed(first_seed + band_top // BAND_ROWS)
         fill(band)
         low, high = max(top, band_top), min(top + rows, band_top + BAND_ROWS)
-        piece.data[low - top : high - top] = band[
+        shard.data[low - top : high - top] = band[
             low - band_top : high - band_top, left : left + columns
         ]

@@ -5,10 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from megatron_ext.checkpoint.shards import model_pieces
-from megatron_ext.checkpoint.store import check_files, find_checkpoint, read_manifest, read_tensors
+from megatron_ext.checkpoint.folders import find_checkpoint
+from megatron_ext.checkpoint.manifest import open_checkpoint
+from megatron_ext.checkpoint.shards import model_shards
+from megatron_ext.checkpoint.tensors import read_tensors
 from megatron_ext.config.layout import Layout
-from megatron_ext.config.presets import SHAPE_FIELDS
+from megatron_ext.config.shape import SHAPE_FIELDS
 from megatron_ext.models.build import Device, empty_model
 from megatron_ext.models.decoder import SemiAutoregressiveGPT
 from megatron_ext.tokenizers.sentence_piece import Tokenizer, has_tokenizer, read_tokenizer
@@ -23,16 +25,14 @@ def load_model(path: str | Path, *, device: Device = None, **options: Any) -> Se
     """
     if fixed := sorted(options.keys() & {*SHAPE_FIELDS, "seq_length", "seed"}):
         raise UsageError(f"the checkpoint decides {', '.join(fixed)}")
-    folder = find_checkpoint(path)
-    manifest = read_manifest(folder)
-    check_files(folder, manifest)
+    folder, manifest = open_checkpoint(path)
     tp, pp = (options.get(f"{kind}_model_parallel_size", 1) for kind in ("tensor", "pipeline"))
     if min(tp, pp) < 1:
         raise UsageError(f"TP and PP must be at least 1, not {tp} and {pp}")
     if problems := Layout(tp * pp, 1, 1, tp, pp).problems(manifest.shape, seq_length=1):
         raise UsageError("\n".join(problems))
     model = empty_model(manifest.shape, device, **options)
-    read_tensors(folder, model_pieces(model))
+    read_tensors(folder, model_shards(model))
     model.objective, model.end_token_id = manifest.objective, manifest.end_token_id
     return model.eval()
 

@@ -1,13 +1,15 @@
-"""What a run trains on: how each sample's prefixes are drawn and its documents are kept apart."""
+"""The prefix LM: running text, with a prefix drawn for each document."""
 
 from __future__ import annotations
 
-import random
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 
 from megatron_ext.masks import Batch, PrefixLengths, build_batch, document_ids
+from megatron_ext.objectives.base import Objective, option, sample_random
 from megatron_ext.util.errors import UsageError
 
 
@@ -16,16 +18,23 @@ def parse_prefix_length(text: str) -> int | str:
 
 
 @dataclass(frozen=True)
-class Objective:
-    """The fields carry the names of the training flags."""
+class PrefixLM(Objective):
+    name = "prefix"
 
-    prefix_length: int | str = "uniform"  # "uniform", "none" or a fixed length
-    block_size: int = 1
-    causal_fraction: float = 0.0
-    eod_id: int | None = None  # None where the end-of-document token is like any other
-    reset_attention_mask: bool = False
-    reset_position_ids: bool = False
-    eod_mask_loss: bool = False
+    prefix_length: int | str = option(
+        "--prefix-length",
+        "uniform",
+        type=parse_prefix_length,
+        metavar="uniform|none|N",
+        help="tokens read in both directions (default: uniform over the document)",
+    )
+    block_size: int = option("--block-size", 1, type=int, help="tokens predicted in one step")
+    causal_fraction: float = option(
+        "--causal-fraction", 0.0, type=float, help="samples with no prefix"
+    )
+    reset_attention_mask: bool = option("--reset-attention-mask", False)
+    reset_position_ids: bool = option("--reset-position-ids", False)
+    eod_mask_loss: bool = option("--eod-mask-loss", False)
 
     def __post_init__(self) -> None:
         length = self.prefix_length
@@ -37,6 +46,26 @@ class Objective:
             raise UsageError(f"--block-size must be at least 1, not {self.block_size}")
         if not 0 <= self.causal_fraction <= 1:
             raise UsageError(f"--causal-fraction must lie in [0, 1], not {self.causal_fraction}")
+
+    @classmethod
+    def from_flags(cls, values: Mapping[str, Any], eod_id: int, length: int) -> Self:
+        built = super().from_flags(values, eod_id, length)
+        if length + 1 < 2 * built.block_size:
+            raise UsageError(
+                f"--block-size {built.block_size} is too large at --seq-length {length}: "
+                f"use at most {(length + 1) // 2}"
+            )
+        splits = built.reset_attention_mask or built.reset_position_ids or built.eod_mask_loss
+        return built if splits else replace(built, eod_id=None)
+
+    def samples(self, rows: torch.Tensor, length: int, seed: int, indices: Sequence[int]) -> Batch:
+        numbered = zip(rows, indices, strict=True)
+        return self.batch(rows, [self.draw_prefixes(row, seed, index) for row, index in numbered])
+
+    def for_evaluation(self, prefix_length: int | str | None) -> Objective:
+        """Prefixes are drawn as in training, and uniformly for a model trained without any."""
+        trained = "uniform" if self.prefix_length == "none" else self.prefix_length
+        return replace(self, prefix_length=prefix_length or trained, causal_fraction=0.0)
 
     def __str__(self) -> str:
         parts = ["no prefix" if self.prefix_length == "none" else f"prefix {self.prefix_length}"]
@@ -52,9 +81,8 @@ class Objective:
         return self.eod_id if self.reset_attention_mask else None
 
     def draw_prefixes(self, row: torch.Tensor, seed: int, index: int) -> list[int]:
-        """One length for each document of `row` that has an input position."""
-        # Python promises the same stream from `random()` in every version; NumPy does not.
-        draw = random.Random(f"{seed}/{index}").random
+        """Draw a length for each document of `row` that has an input position."""
+        draw = sample_random(seed, index)
         document = document_ids(row, self.splitting_id)
         sizes = torch.bincount(document)[: int(document[-2]) + 1].tolist()
         shortest = self.block_size
@@ -66,7 +94,6 @@ class Objective:
         return [shortest + int(draw() * (most - shortest + 1)) for most in longest]
 
     def prompt_prefix(self, prompt_length: int) -> int:
-        """How much of a prompt a model trained this way reads in both directions."""
         if self.prefix_length == "none" or self.causal_fraction == 1:
             return self.block_size
         if isinstance(self.prefix_length, int):

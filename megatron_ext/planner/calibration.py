@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ext.config.layout import Layout
-from megatron_ext.config.presets import Shape, find_preset
+from megatron_ext.config.presets import find_preset
+from megatron_ext.config.shape import Shape
 from megatron_ext.planner.frameworks import ENGINES
 from megatron_ext.planner.hardware import GIB, Cluster
 from megatron_ext.planner.job import SHORTEST_TILED, Job

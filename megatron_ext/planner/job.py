@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from megatron_ext.config.layout import Layout
-from megatron_ext.config.presets import Shape
+from megatron_ext.config.shape import Shape
 from megatron_ext.planner.frameworks import OURS, Bytes, Framework
 from megatron_ext.planner.hardware import Cluster
 

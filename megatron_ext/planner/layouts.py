@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 
 from megatron_ext.config.layout import SHARDINGS, Layout
-from megatron_ext.config.presets import PRESETS, Shape, find_preset
+from megatron_ext.config.presets import PRESETS, find_preset
+from megatron_ext.config.shape import Shape
 from megatron_ext.planner.frameworks import ENGINES
 from megatron_ext.planner.hardware import Cluster
 from megatron_ext.planner.job import DTYPE_BYTES, RECOMPUTATIONS, SHORTEST_TILED, Job

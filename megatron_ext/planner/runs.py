@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ext.config.layout import Layout
-from megatron_ext.config.presets import GPT2_VOCAB_SIZE, Shape
+from megatron_ext.config.shape import GPT2_VOCAB_SIZE, Shape
 from megatron_ext.planner import hardware
 from megatron_ext.planner.frameworks import MEGATRON_LM, OURS, find_framework
 from megatron_ext.planner.hardware import FITTED, GIB, Cluster

@@ -11,14 +11,16 @@ from megatron.core.num_microbatches_calculator import update_num_microbatches
 from megatron.core.utils import get_model_config
 from megatron.training.callbacks import Callback, CallbackContext
 
-from megatron_ext.checkpoint import store as checkpoint
+from megatron_ext.checkpoint.folders import mark_latest, step_folder
+from megatron_ext.checkpoint.manifest import Lineage, Manifest, write_manifest
 from megatron_ext.checkpoint.optimizer_state import TrainingState
+from megatron_ext.checkpoint.tensors import read_tensors, write_tensors
 from megatron_ext.models.initialize import initialize
 from megatron_ext.patches import checkpoint_hook
 from megatron_ext.training.ranks import SharedError
 from megatron_ext.training.record import Recorder
 from megatron_ext.training.settings import Run
-from megatron_ext.training.start import Lineage
+from megatron_ext.util.files import drafted
 
 
 class Checkpoints(Callback):
@@ -39,8 +41,8 @@ class Checkpoints(Callback):
         if start is None:
             initialize(state.weights(), get_model_config(context.model[0]), run.flags.seed)
         else:
-            pieces = state.weights() + (state.moments() if takes_optimizer else [])
-            run.ranks.together(lambda: checkpoint.read_tensors(start.folder, pieces))
+            shards = state.weights() + (state.moments() if takes_optimizer else [])
+            run.ranks.together(lambda: read_tensors(start.folder, shards))
         state.publish_weights()
         if takes_optimizer:
             self._updates = stored["updates"]
@@ -60,10 +62,10 @@ class Checkpoints(Callback):
 
     def save(self, step: int) -> None:
         run, draft = self._run, self._run.folder.draft(step)
-        pieces = self._state.weights() + ([] if run.flags.no_save_optim else self._state.moments())
+        shards = self._state.weights() + ([] if run.flags.no_save_optim else self._state.moments())
         try:
             run.ranks.first(draft.mkdir)
-            run.ranks.together(lambda: checkpoint.write_tensors(draft, pieces))
+            run.ranks.together(lambda: write_tensors(draft, shards))
             run.ranks.first(lambda: self._commit(step))
         except SharedError as error:
             run.ranks.first(run.folder.remove_drafts)
@@ -80,11 +82,12 @@ class Checkpoints(Callback):
         self._recorder.flush()
         if self._tokenizer:
             self._tokenizer.save(draft)
-        manifest = checkpoint.Manifest(
-            run.shape, run.objective, run.source.eod_id, step, self._training()
+        manifest = Manifest(
+            run.shape, run.objective, run.source.eod_id, step, TrainingRecord(**self._training())
         )
-        checkpoint.commit(draft, checkpoint.step_folder(run.folder.checkpoints, step), manifest)
-        checkpoint.mark_latest(run.folder.checkpoints, step)
+        with drafted(step_folder(run.folder.checkpoints, step)):
+            write_manifest(draft, manifest)
+        mark_latest(run.folder.checkpoints, step)
 
     def _corpus_path(self) -> str | None:
         """For `sagpt eval`. One inside the run folder is relative, and so moves with it."""
@@ -113,5 +116,5 @@ class Checkpoints(Callback):
             },
             "updates": self._updates,
             "loss_scaler": self._state.loss_scaler(),
-            **(run.start.lineage if run.start else Lineage())._asdict(),
+            "lineage": run.start.lineage if run.start else Lineage(),
         }

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_ext.config.presets import Shape
+from megatron_ext.config.shape import Shape
 from megatron_ext.models.build import activation_fields
 from megatron_ext.models.layer import split_qkv
 from megatron_ext.ops import fusions

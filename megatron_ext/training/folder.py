@@ -10,7 +10,7 @@ import socket
 import time
 from pathlib import Path
 
-from megatron_ext.checkpoint.store import mark_latest, saved_steps, step_folder
+from megatron_ext.checkpoint.folders import mark_latest, saved_steps, step_folder
 from megatron_ext.util.errors import UsageError
 
 DRAFT_SUFFIX = ".partial"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from megatron_ext.config.layout import Layout
-from megatron_ext.config.presets import Shape
+from megatron_ext.config.shape import Shape
 from megatron_ext.ops.cross_entropy import CHUNK
 from megatron_ext.planner.frameworks import ENGINES
 from megatron_ext.planner.hardware import profile

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from megatron_ext.config.layout import Layout
-from megatron_ext.config.presets import PRESETS, SHAPE_FIELDS, Preset, Shape, nearest_preset
-from megatron_ext.objectives.prefix import Objective
+from megatron_ext.config.presets import PRESETS, Preset, nearest_preset
+from megatron_ext.config.shape import SHAPE_FIELDS, Shape
+from megatron_ext.objectives.prefix import PrefixLM
 from megatron_ext.ops.kernels import KERNELS, Workload, rank_kernels
 from megatron_ext.training.fast_paths import wanted_paths
 from megatron_ext.training.flags import Flags
@@ -48,7 +49,7 @@ class Run:
     start: Start | None
     source: Source
     shape: Shape
-    objective: Objective
+    objective: PrefixLM
     layout: Layout
     watchdog: Watchdog
     budget: MemoryBudget | None  # on a GPU
@@ -196,10 +197,10 @@ def _shape(flags: Flags, preset: Preset, start: Start | None, source: Source) ->
     return shape
 
 
-def _objective(flags: Flags, source: Source) -> Objective:
-    values = {f.name: getattr(flags, f.name) for f in fields(Objective) if f.name != "eod_id"}
+def _objective(flags: Flags, source: Source) -> PrefixLM:
+    values = {f.name: getattr(flags, f.name) for f in fields(PrefixLM) if f.name != "eod_id"}
     splits = flags.reset_attention_mask or flags.reset_position_ids or flags.eod_mask_loss
-    objective = Objective(**values, eod_id=source.eod_id if splits else None)
+    objective = PrefixLM(**values, eod_id=source.eod_id if splits else None)
     if flags.seq_length + 1 < 2 * objective.block_size:
         raise UsageError(
             f"--block-size {objective.block_size} is too large at --seq-length {flags.seq_length}: "

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from megatron_ext.checkpoint import store as checkpoint
-from megatron_ext.checkpoint.store import Manifest
+from megatron_ext.checkpoint.folders import (
+    MANIFEST,
+    find_checkpoint,
+    latest_checkpoint,
+    saved_steps,
+    step_folder,
+)
+from megatron_ext.checkpoint.manifest import Lineage, Manifest, open_checkpoint, read_manifest
 from megatron_ext.training.flags import Flags
 from megatron_ext.util.errors import UsageError
-
-
-class Lineage(NamedTuple):
-    """Every checkpoint passes it on, so that a requeued job does not obey the same flags twice."""
-
-    origin: str | None = None  # the run or model that this run began from
-    origin_step: int | None = None
-    back_to: list[Any] | None = None  # the latest --ckpt-step in this run, and the steps it skipped
 
 
 @dataclass(frozen=True)
@@ -33,18 +31,18 @@ class Start:
 
     @property
     def training(self) -> dict[str, Any]:
-        return (self.manifest.training or {}) if self.resumes else {}
+        return vars(self.manifest.training) if self.resumes else {}
 
 
 def find_start(flags: Flags, own: Path) -> Start | None:
     """The run's own checkpoints win, so that a requeued job goes on where it stopped."""
-    latest = checkpoint.latest_checkpoint(own)
+    latest = latest_checkpoint(own)
     source = flags.load or flags.pretrained_checkpoint
     origin, step = _asked(flags, own)
     if latest is None:
         if source is None and flags.ckpt_step is None:
             return None
-        folder = _at_step(checkpoint.find_checkpoint(source or own), flags.ckpt_step)
+        folder = _at_step(find_checkpoint(source or own), flags.ckpt_step)
         resumes = bool(flags.load) and not flags.finetune
         return _open(folder, resumes, Lineage(origin, step))
 
@@ -68,8 +66,8 @@ def _asked(flags: Flags, own: Path) -> tuple[str | None, int | None]:
     if source is None:
         return None, flags.ckpt_step
     path, own = Path(source).resolve(), own.resolve()
-    if path.parent == own and (path / checkpoint.MANIFEST).exists():
-        return None, checkpoint.read_manifest(path).step
+    if path.parent == own and (path / MANIFEST).exists():
+        return None, read_manifest(path).step
     return None if own in (path, path / "checkpoints") else str(path), flags.ckpt_step
 
 
@@ -89,24 +87,23 @@ def refuse_differences(start: Start, stored: dict[str, Any], asked: dict[str, An
 
 
 def _lineage(folder: Path) -> Lineage:
-    if not (folder / checkpoint.MANIFEST).exists():
+    if not (folder / MANIFEST).exists():
         return Lineage()  # going back past a damaged checkpoint must remain possible
-    stored = checkpoint.read_manifest(folder).training or {}
-    return Lineage(*map(stored.get, Lineage._fields))
+    training = read_manifest(folder).training
+    return training.lineage if training else Lineage()
 
 
 def _at_step(folder: Path, step: int | None) -> Path:
     if step is None:
         return folder
-    steps = checkpoint.saved_steps(folder.parent)
+    steps = saved_steps(folder.parent)
     if step not in steps:
         raise UsageError(f"--ckpt-step {step}: {folder.parent} has the steps {steps}")
-    return checkpoint.step_folder(folder.parent, step)
+    return step_folder(folder.parent, step)
 
 
 def _open(folder: Path, resumes: bool, lineage: Lineage) -> Start:
-    manifest = checkpoint.read_manifest(folder)
-    checkpoint.check_files(folder, manifest)
+    _, manifest = open_checkpoint(folder)
     if resumes and manifest.training is None:
         raise UsageError(f"{folder} holds weights alone: pass it as --pretrained-checkpoint")
     return Start(folder, manifest, resumes, lineage)

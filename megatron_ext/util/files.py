@@ -1,7 +1,8 @@
-"""Writing files so that a crash leaves the old or the new, and reading our versioned JSON."""
+"""Locking folders, writing so that a crash leaves the old or the new, and our versioned JSON."""
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import shutil
@@ -10,7 +11,33 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from megatron_ext.util.errors import UsageError
+
+DRAFT_SUFFIX = ".partial"
+
+
+@contextmanager
+def locked(folder: Path, *, wait: bool = False, advice: str = "") -> Iterator[list[str]]:
+    """Create `folder`, and be its only writer. Gives a warning if its file system has no locks.
+
+    The system frees the lock of a killed process. A marker file would stay, and block a requeue.
+    """
+    lock, warnings = filelock.FileLock(folder / ".lock", blocking=wait, fallback_to_soft=False), []
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise UsageError(f"{folder} is in use by another job: wait for it{advice}") from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise UsageError(f"cannot write to {folder}: {error.strerror}{advice}") from None
+        warnings.append(f"{folder} cannot be locked, so a second job would not be refused")
+    try:
+        yield warnings
+    finally:
+        lock.release()
 
 
 def flush_to_disk(path: Path) -> None:
@@ -21,31 +48,45 @@ def flush_to_disk(path: Path) -> None:
         os.close(descriptor)
 
 
+def draft_name(path: Path) -> Path:
+    return path.with_name(path.name + DRAFT_SUFFIX)
+
+
+@contextmanager
+def drafted(path: Path, draft: Path | None = None) -> Iterator[Path]:
+    """Give a path to write a file or folder at, which becomes `path` only if all goes well."""
+    draft = draft or draft_name(path)
+    try:
+        yield draft
+        for written in [*draft.rglob("*"), draft]:
+            if written.suffix != ".distcp":  # each rank has flushed its own tensors
+                flush_to_disk(written)
+        draft.replace(path)
+        flush_to_disk(path.parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True) if draft.is_dir() else draft.unlink(
+            missing_ok=True
+        )
+
+
 def write_atomically(path: Path, text: str) -> None:
-    draft = path.with_name(path.name + ".partial")
-    draft.write_text(text, encoding="utf-8")
-    flush_to_disk(draft)
-    draft.replace(path)
+    with drafted(path) as draft:
+        draft.write_text(text, encoding="utf-8")
 
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """A draft to fill, which becomes `path` only if all goes well."""
+    """`drafted`, for an output folder that must not hold anything yet."""
     path = path.resolve()
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise UsageError(f"{path} exists and is not empty: choose another --output")
-    draft = path.with_name(f".{path.name}.partial-{os.getpid()}")
+    draft = path.with_name(f".{path.name}{DRAFT_SUFFIX}-{os.getpid()}")
     try:
         draft.mkdir(parents=True)
     except OSError as error:
         raise UsageError(f"cannot create {path}: {error.strerror}") from None
-    try:
+    with drafted(path, draft):
         yield draft
-        for file in draft.iterdir():
-            flush_to_disk(file)
-        draft.rename(path)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def write_versioned(path: Path, version: int, content: dict[str, Any]) -> None:
@@ -53,10 +94,10 @@ def write_versioned(path: Path, version: int, content: dict[str, Any]) -> None:
 
 
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:
-    """The file's content, less its version."""
+    """Read one of our JSON files, of a `format_version` up to `newest`."""
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
-        version = int(content.pop("format_version"))
+        version = int(content["format_version"])
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, KeyError, TypeError, AttributeError) as error:

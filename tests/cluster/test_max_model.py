@@ -8,7 +8,7 @@ from megatron_ext import cli
 from megatron_ext.bench.cluster import max_model
 from megatron_ext.cli import bench_tables
 from megatron_ext.config.layout import Layout
-from megatron_ext.config.presets import Shape
+from megatron_ext.config.shape import Shape
 
 SBATCH = Path(__file__).parents[2] / "examples/slurm/bench-max-model.sbatch"
 SMALL = ["--preset=tiny", "--seq-length=16", "--json"]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from launching import SMALL, assert_same_run, numbers, records, steps, train, wait_until
 
-from megatron_ext.checkpoint.store import saved_steps
+from megatron_ext.checkpoint.folders import saved_steps
 
 pytestmark = pytest.mark.cluster
 EXAMPLES = Path(__file__).parents[2] / "examples" / "slurm"

@@ -8,7 +8,7 @@ from launching import PACKED, Job, train
 from megatron_ext import cli
 from megatron_ext.inference.evaluation import evaluate
 from megatron_ext.models import build_model, load_model, load_tokenizer
-from megatron_ext.objectives.prefix import Objective
+from megatron_ext.objectives.prefix import PrefixLM
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +34,7 @@ def test_both_losses_are_means_over_the_same_targets():
     tokens = np.random.default_rng(0).integers(50, size=40)
     losses = {"prefix": [], "causal": []}
     for row in (tokens[:17], tokens[16:33], tokens[32:]):
-        batch = Objective().batch(torch.tensor(row)[None], [[5]])
+        batch = PrefixLM().batch(torch.tensor(row)[None], [[5]])
         for name, spans in (("prefix", batch.spans), ("causal", None)):
             logits = model(batch.tokens, batch.position_ids, spans)[0, 4:].cpu()
             losses[name] += torch.nn.functional.cross_entropy(

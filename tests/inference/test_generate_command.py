@@ -2,12 +2,13 @@ import json
 
 import pytest
 
-from megatron_ext.checkpoint.shards import model_pieces
-from megatron_ext.checkpoint.store import Manifest, commit, write_tensors
+from megatron_ext.checkpoint.manifest import Manifest, write_manifest
+from megatron_ext.checkpoint.shards import model_shards
+from megatron_ext.checkpoint.tensors import write_tensors
 from megatron_ext.cli import main
 from megatron_ext.inference import generate
 from megatron_ext.models import build_model
-from megatron_ext.objectives.prefix import Objective
+from megatron_ext.objectives.prefix import PrefixLM
 from megatron_ext.tokenizers.sentence_piece import train_tokenizer
 
 
@@ -18,11 +19,11 @@ def saved(tmp_path_factory):
     model = build_model(
         "tiny", vocab_size=tokenizer.vocab_size, init_method_std=0.3, seed=0, **sizes
     )
-    model.objective = Objective(block_size=2)
+    model.objective = PrefixLM(block_size=2)
     draft, folder = tmp_path_factory.mktemp("draft"), tmp_path_factory.mktemp("run") / "model"
-    write_tensors(draft, model_pieces(model))
+    write_tensors(draft, model_shards(model))
     tokenizer.save(draft)
-    commit(draft, folder, Manifest(model.shape, model.objective, end_token_id=None))
+    write_manifest(draft, Manifest(model.shape, model.objective, end_token_id=None))
     return str(folder), model, tokenizer
 
 

@@ -4,7 +4,7 @@ import torch
 from megatron_ext.inference import generate
 from megatron_ext.masks import build_batch
 from megatron_ext.models import build_model
-from megatron_ext.objectives.prefix import Objective
+from megatron_ext.objectives.prefix import PrefixLM
 from megatron_ext.util.errors import UsageError
 
 EOD, CONTEXT = 0, 24
@@ -12,20 +12,20 @@ PROMPTS = [[5, 6, 7], [9, 8, 7, 6, 5, 4, 3, 2], [11, 12, EOD, 13, 14, 15, 16]]
 PACKED = {"eod_id": EOD, "reset_attention_mask": True, "reset_position_ids": True}
 # name: (objective, the prefix that each prompt must get)
 OBJECTIVES = {
-    "prefix": (Objective(), [3, 8, 7]),
-    "causal": (Objective("none"), [1, 1, 1]),
-    "always-causal": (Objective(causal_fraction=1), [1, 1, 1]),
-    "fixed": (Objective(4), [3, 4, 4]),
-    "blocks": (Objective(block_size=3), [3, 8, 7]),
-    "causal-blocks": (Objective("none", 3), [3, 3, 3]),
-    "packed-blocks": (Objective(block_size=2, **PACKED), [3, 8, 4]),
+    "prefix": (PrefixLM(), [3, 8, 7]),
+    "causal": (PrefixLM("none"), [1, 1, 1]),
+    "always-causal": (PrefixLM(causal_fraction=1), [1, 1, 1]),
+    "fixed": (PrefixLM(4), [3, 4, 4]),
+    "blocks": (PrefixLM(block_size=3), [3, 8, 7]),
+    "causal-blocks": (PrefixLM("none", 3), [3, 3, 3]),
+    "packed-blocks": (PrefixLM(block_size=2, **PACKED), [3, 8, 4]),
 }
 
 
 def small_model(objective=None, end_token_id=None, **overrides):
     sizes = {"num_layers": 2, "hidden_size": 32, "vocab_size": 100, "seq_length": CONTEXT}
     model = build_model("tiny", init_method_std=0.3, seed=0, **sizes | overrides)
-    model.objective, model.end_token_id = objective or Objective(), end_token_id
+    model.objective, model.end_token_id = objective or PrefixLM(), end_token_id
     return model
 
 
@@ -62,7 +62,7 @@ def test_cached_logits_equal_a_full_pass_under_the_training_mask(name, positions
 
 
 def test_a_step_gives_a_whole_block():
-    model, steps = small_model(Objective(block_size=4)), []
+    model, steps = small_model(PrefixLM(block_size=4)), []
     model.register_forward_pre_hook(lambda _model, inputs: steps.append(inputs[0].shape[1]))
     assert len(generate(model, [PROMPTS[1]], max_new_tokens=12)[0]) == 12
     assert steps == [8, 4, 4]
@@ -70,7 +70,7 @@ def test_a_step_gives_a_whole_block():
 
 @pytest.mark.parametrize("block_size", [1, 3])
 def test_each_row_stops_before_its_own_end_token(block_size):
-    model = small_model(Objective(block_size=block_size))
+    model = small_model(PrefixLM(block_size=block_size))
     free = generate(model, PROMPTS, max_new_tokens=10)
     model.end_token_id = end = free[0][4]
     expected = [row[: row.index(end)] if end in row else row for row in free]
@@ -79,14 +79,14 @@ def test_each_row_stops_before_its_own_end_token(block_size):
 
 
 def test_a_short_prompt_is_read_after_end_tokens():
-    model = small_model(Objective(block_size=3), EOD)
+    model = small_model(PrefixLM(block_size=3), EOD)
     expected = generate(model, [[EOD] * 3, [EOD, EOD, 7]], max_new_tokens=5)
     assert all(expected) and generate(model, [[], [7]], max_new_tokens=5) == expected
 
 
 @pytest.mark.parametrize(
     ("objective", "end_token_id", "prompt"),
-    [(Objective(), None, []), (Objective(**PACKED), EOD, []), (Objective(**PACKED), EOD, [4, EOD])],
+    [(PrefixLM(), None, []), (PrefixLM(**PACKED), EOD, []), (PrefixLM(**PACKED), EOD, [4, EOD])],
 )
 def test_a_short_prompt_is_refused_where_nothing_can_precede_it(objective, end_token_id, prompt):
     with pytest.raises(UsageError, match="at least 1 token"):

@@ -13,7 +13,7 @@ import torch
 from launching import numbers, pretrain, refusal, start, steps, train, wait_until
 
 from megatron_ext.bench.memory import peak_bytes
-from megatron_ext.checkpoint.store import find_checkpoint, saved_steps
+from megatron_ext.checkpoint.folders import find_checkpoint, saved_steps
 from megatron_ext.models import load_model
 from megatron_ext.util.errors import UsageError
 

@@ -22,7 +22,7 @@ from megatron.training.callbacks import Callback, CallbackContext
 from megatron_ext import pretrain
 from megatron_ext.bench.cluster.trials import peek
 from megatron_ext.bench.timing import default_device, hardware_name
-from megatron_ext.config.presets import SHAPE_FIELDS, Shape
+from megatron_ext.config.shape import SHAPE_FIELDS, Shape
 from megatron_ext.patches import checkpoint_hook
 from megatron_ext.util.files import write_atomically
 

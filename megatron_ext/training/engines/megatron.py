@@ -11,7 +11,7 @@ from megatron.training import argument_utils, arguments, global_vars
 from megatron.training.config.instantiate_utils import target_allowlist
 from megatron.training.models.gpt import GPTModelBuilder, GPTModelConfig
 
-from megatron_ext.config.presets import Shape
+from megatron_ext.config.shape import Shape
 from megatron_ext.models.build import activation_fields
 from megatron_ext.models.decoder import SemiAutoregressiveGPT
 from megatron_ext.patches import (

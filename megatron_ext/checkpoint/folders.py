@@ -1,0 +1,81 @@
+"""A run's checkpoints as folders: finding one, checking it, going back and pruning. No torch."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import time
+from pathlib import Path
+
+from megatron_ext.util.errors import UsageError
+from megatron_ext.util.files import DRAFT_SUFFIX, draft_name, write_atomically
+
+MANIFEST = "sagpt.json"
+TRACKER = "latest_checkpointed_iteration.txt"
+
+
+def step_folder(root: Path, step: int) -> Path:
+    return root / f"iter_{step:07d}"
+
+
+def saved_steps(root: Path) -> list[int]:
+    """The steps of the complete checkpoints: a folder gets its name only once it is."""
+    names = (re.fullmatch(r"iter_(\d{7,})", path.name) for path in root.glob("iter_*"))
+    return sorted(int(name[1]) for name in names if name)
+
+
+def latest_checkpoint(root: Path) -> Path | None:
+    tracker = root / TRACKER
+    if not tracker.exists():
+        steps = saved_steps(root)
+        return step_folder(root, steps[-1]) if steps else None
+    text = tracker.read_text(errors="replace").strip()
+    if not text.isdecimal() or not step_folder(root, int(text)).is_dir():
+        raise UsageError(
+            f"{tracker} holds {text[:20]!r}, but the saved steps are {saved_steps(root)}: "
+            "write one of them into it"
+        )
+    return step_folder(root, int(text))
+
+
+def find_checkpoint(path: str | Path) -> Path:
+    """Find the checkpoint in a run folder, its `checkpoints`, a step's folder or a model's."""
+    path = Path(path)
+    if (path / MANIFEST).exists() or (path / ".metadata").exists():
+        return path
+    if found := latest_checkpoint(path / "checkpoints") or latest_checkpoint(path):
+        return found
+    raise UsageError(
+        f"there is no checkpoint in {path}" + ("" if path.exists() else ": it does not exist")
+    )
+
+
+def mark_latest(root: Path, step: int) -> None:
+    write_atomically(root / TRACKER, str(step))
+
+
+def remove_drafts(root: Path) -> None:
+    for draft in root.glob(f"iter_*{DRAFT_SUFFIX}"):
+        shutil.rmtree(draft)
+
+
+def set_aside_after(root: Path, step: int) -> Path | None:
+    """Move the checkpoints after `step`, if there are any, into a new folder, and return it."""
+    later = [saved for saved in saved_steps(root) if saved > step]
+    if not later:
+        return None
+    mark_latest(root, step)
+    aside = root / time.strftime(f"after_{step}_set_aside_%Y%m%d_%H%M%S")
+    aside.mkdir(exist_ok=True)
+    for saved in later:
+        step_folder(root, saved).rename(step_folder(aside, saved))
+    return aside
+
+
+def prune(root: Path, keep: int, milestone_interval: int | None) -> None:
+    """Delete all but the last `keep` checkpoints and the milestones."""
+    for step in saved_steps(root)[:-keep]:
+        if not milestone_interval or step % milestone_interval:
+            # Renamed first, so that a half-deleted checkpoint never looks complete.
+            step_folder(root, step).rename(draft_name(step_folder(root, step)))
+    remove_drafts(root)

@@ -1,0 +1,23 @@
+"""Finding the members of a seam, so that adding one takes a new file and no edit."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+from typing import Any
+
+
+def members[T](base: type[T]) -> dict[str, type[T]]:
+    """The subclasses of `base` in the modules of its package, by the `name` that each declares."""
+    return _members(base, base.__module__.rpartition(".")[0])
+
+
+@functools.cache
+def _members(base: Any, package: str) -> dict[str, Any]:
+    found = {}
+    for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
+        for value in vars(importlib.import_module(f"{package}.{module.name}")).values():
+            if isinstance(value, type) and issubclass(value, base) and "name" in vars(value):
+                found[vars(value)["name"]] = value
+    return found
