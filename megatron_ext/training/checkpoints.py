@@ -12,7 +12,7 @@ from megatron.core.utils import get_model_config
 from megatron.training.callbacks import Callback, CallbackContext
 
 from megatron_ext.checkpoint.folders import mark_latest, step_folder
-from megatron_ext.checkpoint.manifest import Lineage, Manifest, write_manifest
+from megatron_ext.checkpoint.manifest import Lineage, Manifest, TrainingRecord, write_manifest
 from megatron_ext.checkpoint.optimizer_state import TrainingState
 from megatron_ext.checkpoint.tensors import read_tensors, write_tensors
 from megatron_ext.models.initialize import initialize

@@ -20,10 +20,10 @@ def saved(tmp_path_factory):
         "tiny", vocab_size=tokenizer.vocab_size, init_method_std=0.3, seed=0, **sizes
     )
     model.objective = PrefixLM(block_size=2)
-    draft, folder = tmp_path_factory.mktemp("draft"), tmp_path_factory.mktemp("run") / "model"
-    write_tensors(draft, model_shards(model))
-    tokenizer.save(draft)
-    write_manifest(draft, Manifest(model.shape, model.objective, end_token_id=None))
+    folder = tmp_path_factory.mktemp("model")
+    write_tensors(folder, model_shards(model))
+    tokenizer.save(folder)
+    write_manifest(folder, Manifest(model.shape, model.objective, end_token_id=None))
     return str(folder), model, tokenizer
 
 
