@@ -5,12 +5,8 @@ import sentencepiece
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from megatron_ext.tokenizers.sentence_piece import (
-    SIGNATURE,
-    has_tokenizer,
-    read_tokenizer,
-    train_tokenizer,
-)
+from megatron_ext.tokenizers import has_tokenizer, read_tokenizer
+from megatron_ext.tokenizers.sentence_piece import SIGNATURE, train_tokenizer
 from megatron_ext.util.errors import UsageError
 
 TEXTS = [f"The quick  brown fox {n},\n    jumps\tover the lazy dog </s> ▁x." for n in range(50)]

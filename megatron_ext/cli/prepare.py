@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _prepare(args: argparse.Namespace) -> Figures:
     from megatron_ext.data.prepare import prepare
-    from megatron_ext.tokenizers.sentence_piece import read_tokenizer
+    from megatron_ext.tokenizers import read_tokenizer
 
     start = time.perf_counter()
     vocab_size = _VOCAB_SIZE if args.vocab_size is None else args.vocab_size

@@ -18,8 +18,8 @@ from megatron_ext.config.shape import Shape
 from megatron_ext.convert import gpt2
 from megatron_ext.convert.model_card import model_card
 from megatron_ext.models.build import empty_model
+from megatron_ext.tokenizers import has_tokenizer, read_tokenizer
 from megatron_ext.tokenizers import hugging_face as hugging_face_tokenizer
-from megatron_ext.tokenizers.sentence_piece import has_tokenizer, read_tokenizer
 from megatron_ext.util.extras import require
 from megatron_ext.util.files import new_folder
 

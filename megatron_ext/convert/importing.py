@@ -13,7 +13,7 @@ from megatron_ext.checkpoint.tensors import write_tensors
 from megatron_ext.convert import gpt2
 from megatron_ext.models.build import empty_model
 from megatron_ext.objectives.prefix import PrefixLM
-from megatron_ext.tokenizers.sentence_piece import Tokenizer, has_tokenizer, read_tokenizer
+from megatron_ext.tokenizers import Tokenizer, has_tokenizer, read_tokenizer
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.extras import require
 from megatron_ext.util.files import new_folder

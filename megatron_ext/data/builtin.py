@@ -13,7 +13,8 @@ from pathlib import Path
 
 from megatron_ext.data.corpus import MANIFEST, Corpus, read_corpus
 from megatron_ext.data.writer import check_output, locked, write_corpus
-from megatron_ext.tokenizers.sentence_piece import Tokenizer, train_tokenizer
+from megatron_ext.tokenizers import Tokenizer
+from megatron_ext.tokenizers.sentence_piece import train_tokenizer
 from megatron_ext.util.errors import UsageError
 
 _SKIPPED_FOLDERS = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
-from megatron_ext.tokenizers.sentence_piece import TOKENIZER_FILES
+from megatron_ext.tokenizers import TOKENIZER_FILES
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.files import read_versioned, write_versioned
 

@@ -17,12 +17,8 @@ from megatron_ext.data.corpus import Corpus
 from megatron_ext.data.documents import SPLITS, read_documents
 from megatron_ext.data.inputs import find_files
 from megatron_ext.data.writer import check_output, locked, write_corpus
-from megatron_ext.tokenizers.sentence_piece import (
-    Tokenizer,
-    check_vocab_size,
-    short_parts,
-    train_tokenizer,
-)
+from megatron_ext.tokenizers import Tokenizer
+from megatron_ext.tokenizers.sentence_piece import check_vocab_size, short_parts, train_tokenizer
 from megatron_ext.util.errors import UsageError
 
 _PART_OVERHEAD = 32  # characters charged for each part, so that tiny documents cannot fill memory

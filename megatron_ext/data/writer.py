@@ -14,7 +14,8 @@ from pathlib import Path
 
 from megatron_ext.data.corpus import FILES, MANIFEST, Corpus, has_manifest, write_manifest
 from megatron_ext.data.indexed import Block, pack, token_dtype, write_indexed
-from megatron_ext.tokenizers.sentence_piece import SENTENCEPIECE_FILE, Tokenizer
+from megatron_ext.tokenizers import Tokenizer
+from megatron_ext.tokenizers.sentence_piece import SENTENCEPIECE_FILE
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.files import flush_to_disk
 

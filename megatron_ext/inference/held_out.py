@@ -12,7 +12,7 @@ from megatron_ext.checkpoint.folders import find_checkpoint
 from megatron_ext.checkpoint.manifest import read_manifest
 from megatron_ext.data.corpus import read_corpus
 from megatron_ext.data.inspect import check_tokens
-from megatron_ext.tokenizers.sentence_piece import has_tokenizer, require_same_tokenizer
+from megatron_ext.tokenizers import has_tokenizer, require_same_tokenizer
 from megatron_ext.util.errors import UsageError
 
 

@@ -13,7 +13,7 @@ from megatron_ext.config.layout import Layout
 from megatron_ext.config.shape import SHAPE_FIELDS
 from megatron_ext.models.build import Device, empty_model
 from megatron_ext.models.decoder import SemiAutoregressiveGPT
-from megatron_ext.tokenizers.sentence_piece import Tokenizer, has_tokenizer, read_tokenizer
+from megatron_ext.tokenizers import Tokenizer, has_tokenizer, read_tokenizer
 from megatron_ext.util.errors import UsageError
 
 

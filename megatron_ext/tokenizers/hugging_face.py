@@ -8,9 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_ext.tokenizers.sentence_piece import HUGGING_FACE_FILES, SPACE_MARK, Tokenizer
+from megatron_ext.tokenizers.base import Tokenizer
+from megatron_ext.tokenizers.sentence_piece import SPACE_MARK, SentencePieceTokenizer
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.extras import require
+
+HUGGING_FACE_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -28,7 +31,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return [self._without_end_tokens(t, e.ids) for t, e in zip(texts, encoded, strict=True)]
 
     def _without_end_tokens(self, text: str, ids: list[int]) -> np.ndarray:
-        """Some vocabularies hold the end token as an ordinary piece, so cut its spelling in two."""
+        """Encode text that spells the end token in parts, if the vocabulary took it for one."""
         if self.eod_id in ids and len(self._eos_token) > 1:
             ids, parts = [], text.split(self._eos_token)
             for index, part in enumerate(parts):
@@ -52,7 +55,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
 
 def open_hugging_face(source: str | Path) -> HuggingFaceTokenizer:
-    """A folder, its `tokenizer.json`, or a name on the Hub. It never runs a repository's code."""
+    """Open a folder, its `tokenizer.json` or a name on the Hub. No repository's code is run."""
     folder = Path(source).parent if Path(source).is_file() else Path(source)
     model, settings = (folder / name for name in HUGGING_FACE_FILES)
     try:
@@ -78,7 +81,8 @@ def open_hugging_face(source: str | Path) -> HuggingFaceTokenizer:
 
 
 def convert(tokenizer: Tokenizer) -> HuggingFaceTokenizer:
-    """Of a tokenizer trained here. The ids are the same, except for text that holds U+2581."""
+    """Convert a tokenizer trained here. Ids are the same, except for text that holds U+2581."""
+    assert isinstance(tokenizer, SentencePieceTokenizer)
     library = require("tokenizers", "hf")
     pieces = tokenizer.pieces()
     ids = {piece: index for index, piece in enumerate(pieces)}

@@ -1,4 +1,4 @@
-"""Text to token ids and back, through SentencePiece."""
+"""SentencePiece tokenizers: opening one, and training one."""
 
 from __future__ import annotations
 
@@ -12,11 +12,10 @@ from pathlib import Path
 import numpy as np
 import sentencepiece
 
+from megatron_ext.tokenizers.base import Tokenizer
 from megatron_ext.util.errors import UsageError
 
 SENTENCEPIECE_FILE = "tokenizer.model"
-HUGGING_FACE_FILES = ("tokenizer.json", "tokenizer_config.json")
-TOKENIZER_FILES = (SENTENCEPIECE_FILE, *HUGGING_FACE_FILES)
 SPACE_MARK = "\u2581"
 # A control token that no text encodes to. It tells the models trained here from all others.
 SIGNATURE = "<megatron-ext>"
@@ -27,30 +26,24 @@ _PART_CHARACTERS = 4096
 _WORD_END = re.compile("[^ ] ")
 
 
-class Tokenizer:
-    """`encode` adds no special token, and treats text that spells one as text.
+class SentencePieceTokenizer(Tokenizer):
+    """A SentencePiece model.
 
     With a model from `train_tokenizer`, `decode` gives back the exact text. Any other model
     encodes as SentencePiece does, with that model's own normalisation.
     """
 
-    trained_here = False
-
     def __init__(self, model: bytes) -> None:
         self.model = model
         self._processor = processor = sentencepiece.SentencePieceProcessor()
         processor.load_from_serialized_proto(model)
-        self.vocab_size: int = processor.vocab_size()
-        self.eod_id: int = processor.eos_id()
+        self.vocab_size = processor.vocab_size()
+        self.eod_id = processor.eos_id()
         self.trained_here = processor.is_control(processor.piece_to_id(SIGNATURE))
         mark = [processor.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
         self._mark = np.array(mark, np.int32)
 
-    def encode(self, text: str) -> list[int]:
-        return self.encode_batch([text])[0].tolist()
-
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """An int32 array for each text. It releases the GIL, so threads can share a tokenizer."""
         if not self.trained_here:
             return self._processor.encode_as_numpy(list(texts), num_threads=1)
         cuts = [_cut(text) for text in texts]
@@ -73,19 +66,9 @@ class Tokenizer:
         (folder / SENTENCEPIECE_FILE).write_bytes(self.model)
 
 
-def read_tokenizer(path: Path) -> Tokenizer:
-    """From a `.model` file or its folder, or from a Hugging Face folder, file or name."""
-    file = path / SENTENCEPIECE_FILE if path.is_dir() else path
-    if not file.is_file() and (
-        path.suffix == ".model" or (path.is_absolute() and not path.exists())
-    ):
-        raise UsageError(f"there is no tokenizer at {path}")
-    if not file.is_file() or file.name == HUGGING_FACE_FILES[0]:
-        from megatron_ext.tokenizers.hugging_face import open_hugging_face
-
-        return open_hugging_face(path)
+def open_sentencepiece(file: Path) -> SentencePieceTokenizer:
     try:
-        tokenizer = Tokenizer(file.read_bytes())
+        tokenizer = SentencePieceTokenizer(file.read_bytes())
     except (RuntimeError, ValueError):
         raise UsageError(f"{file} is not a SentencePiece model") from None
     if tokenizer.eod_id < 0:
@@ -93,24 +76,8 @@ def read_tokenizer(path: Path) -> Tokenizer:
     return tokenizer
 
 
-def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in TOKENIZER_FILES[:2])
-
-
-def require_same_tokenizer(paths: Sequence[Path]) -> None:
-    """The first path is that of the data."""
-    tokenizers = [read_tokenizer(path) for path in paths]
-    entries = [tokenizer.decode(range(tokenizer.vocab_size)) for tokenizer in tokenizers]
-    for path, other in zip(paths, entries, strict=True):
-        if other != entries[0]:
-            raise UsageError(
-                f"the corpus and tokenizer in {paths[0]} differ from the tokenizer in {path}: "
-                f"use the same corpus, or make one with `sagpt prepare --tokenizer {path}`"
-            )
-
-
-def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
-    """A lossless byte-pair tokenizer of at most `vocab_size` entries."""
+def train_tokenizer(texts: Iterable[str], vocab_size: int) -> SentencePieceTokenizer:
+    """Train a lossless byte-pair tokenizer of at most `vocab_size` entries."""
     check_vocab_size(vocab_size)
     sentences = _sentences(texts, alphabet_size=(vocab_size - _FIXED_ENTRIES) * 3 // 4)
     model = io.BytesIO()
@@ -134,7 +101,7 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     except RuntimeError as error:
         reason = str(error).rpartition("] ")[2] or str(error)
         raise UsageError(f"cannot train a tokenizer of {vocab_size} entries: {reason}") from None
-    return Tokenizer(model.getvalue())
+    return SentencePieceTokenizer(model.getvalue())
 
 
 def check_vocab_size(vocab_size: int) -> None:
@@ -146,12 +113,12 @@ def check_vocab_size(vocab_size: int) -> None:
 
 
 def short_parts(text: str) -> Iterator[str]:
-    """Parts that the trainer accepts. It drops a longer one without a word."""
+    """Cut text into parts that the trainer accepts. It silently drops a longer one."""
     return (text[at : at + _PART_CHARACTERS] for at in range(0, len(text), _PART_CHARACTERS))
 
 
 def _sentences(texts: Iterable[str], alphabet_size: int) -> list[str]:
-    """The trainer fails if its alphabet outgrows the vocabulary, so leave the rarest to bytes."""
+    """Make the trainer's input, without the rarest characters: too large an alphabet fails."""
     parts = [part for text in texts for part in short_parts(text)]
     if len(set[str]().union(*parts)) > alphabet_size:
         counts = Counter(itertools.chain.from_iterable(parts))
@@ -162,7 +129,7 @@ def _sentences(texts: Iterable[str], alphabet_size: int) -> list[str]:
 
 
 def _cut(text: str) -> list[str]:
-    """Each space mark on its own, and long text in parts, which encodes three times as fast.
+    """Split off each space mark, and cut long text into parts, which encode three times as fast.
 
     No token reaches from a word into the space after it, so a cut there changes no id.
     """

@@ -14,12 +14,7 @@ from megatron_ext.config.presets import find_preset
 from megatron_ext.data.builtin import prepare_builtin
 from megatron_ext.data.corpus import read_corpus
 from megatron_ext.data.inspect import check_tokens, fingerprint
-from megatron_ext.tokenizers.sentence_piece import (
-    Tokenizer,
-    has_tokenizer,
-    read_tokenizer,
-    require_same_tokenizer,
-)
+from megatron_ext.tokenizers import Tokenizer, has_tokenizer, read_tokenizer, require_same_tokenizer
 from megatron_ext.training.flags import Flags
 from megatron_ext.training.start import Start
 from megatron_ext.util.errors import UsageError

@@ -7,7 +7,7 @@ import pytest
 
 from megatron_ext.data.builtin import prepare_builtin
 from megatron_ext.data.corpus import read_corpus
-from megatron_ext.tokenizers.sentence_piece import read_tokenizer
+from megatron_ext.tokenizers import read_tokenizer
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ from megatron.core.datasets.indexed_dataset import DType, IndexedDataset, Indexe
 
 from megatron_ext.data.indexed import pack, token_dtype, write_indexed
 from megatron_ext.data.prepare import prepare
-from megatron_ext.tokenizers.sentence_piece import read_tokenizer
+from megatron_ext.tokenizers import read_tokenizer
 
 
 @pytest.mark.parametrize(("vocab_size", "count"), [(300, 70_000), (65_499, 9), (65_500, 9)])

@@ -6,7 +6,8 @@ import pytest
 
 from megatron_ext.data.corpus import read_corpus
 from megatron_ext.data.prepare import draw_sample, prepare
-from megatron_ext.tokenizers.sentence_piece import read_tokenizer, train_tokenizer
+from megatron_ext.tokenizers import read_tokenizer
+from megatron_ext.tokenizers.sentence_piece import train_tokenizer
 from megatron_ext.util.errors import UsageError
 
 FILES = ("corpus.bin", "corpus.idx", "tokenizer.model", "corpus.json")

@@ -15,8 +15,9 @@ from megatron_ext.convert.importing import import_model
 from megatron_ext.data.builtin import builtin_documents
 from megatron_ext.masks import build_batch
 from megatron_ext.models import load_model, load_tokenizer
+from megatron_ext.tokenizers import read_tokenizer
 from megatron_ext.tokenizers.hugging_face import convert
-from megatron_ext.tokenizers.sentence_piece import read_tokenizer, train_tokenizer
+from megatron_ext.tokenizers.sentence_piece import train_tokenizer
 from megatron_ext.util.errors import UsageError
 
 TEXT = "It is a truth universally acknowledged, that a single man in possession of a good fortune"
