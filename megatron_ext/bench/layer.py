@@ -8,6 +8,9 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+import megatron_ext.training  # noqa: F401  (first, since it imports Megatron quietly)
+
+# isort: split
 import torch
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import build_module

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
+import megatron_ext.models  # noqa: F401  (first, since it imports Megatron quietly)
+
+# isort: split
 import torch
+from megatron.core.fusions.fused_softmax import FusedScaleMaskSoftmax
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.utils import attention_mask_func
 
 from megatron_ext.bench import timing
 from megatron_ext.bench.cases import MASKS, benchmark_spans, visible_share
@@ -93,11 +98,6 @@ def _check_steps(steps: dict[str, functools.partial[Results]]) -> None:
 
 def _contenders(spans: torch.Tensor, dtype: torch.dtype) -> dict[str, Softmax]:
     """Megatron gets its fastest settings: a ready mask, no scale, and no copy to fp32."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Megatron lists the optional packages that it misses
-        from megatron.core.fusions.fused_softmax import FusedScaleMaskSoftmax
-        from megatron.core.transformer.enums import AttnMaskType
-        from megatron.core.transformer.utils import attention_mask_func
 
     def megatron(mask_func: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
         return FusedScaleMaskSoftmax(

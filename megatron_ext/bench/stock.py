@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+import megatron_ext.training  # noqa: F401  (first, since it imports Megatron quietly)
+
+# isort: split
 import torch
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec

@@ -14,6 +14,9 @@ import time
 from pathlib import Path
 from typing import Any
 
+import megatron_ext.training  # noqa: F401  (first, since it imports Megatron quietly)
+
+# isort: split
 import torch
 from megatron.training import get_args
 from megatron.training.callbacks import Callback, CallbackContext

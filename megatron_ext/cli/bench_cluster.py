@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import math
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megatron_ext.cli import bench_tables as tables
+from megatron_ext.cli.numbers import count, positive, size
 from megatron_ext.cli.output import Figures, add_json_flag, report
 
 if TYPE_CHECKING:
@@ -50,19 +49,19 @@ def _add_allreduce(benchmarks: argparse._SubParsersAction) -> None:
     more = "Starts its own ranks, unless torchrun or srun has."
     parser = _add(benchmarks, "allreduce", "the bandwidth inside and between nodes", more)
     add = parser.add_argument
-    add("--nominal-gbit", type=_amount, metavar="RATE", help="Gbit/s of a node's links together")
+    add("--nominal-gbit", type=positive, metavar="RATE", help="Gbit/s of a node's links together")
     add("--pairwise", action="store_true", help="time pairs of nodes, and name the slow ones")
     add("--collectives", nargs="+", choices=COLLECTIVES, default=COLLECTIVES, help="default: all")
-    add("--min-bytes", type=_size, metavar="SIZE", help="default: 1K")
-    add("--max-bytes", type=_size, metavar="SIZE", help="default: 1G on GPUs, 16M on CPUs")
-    add("--rounds", type=_count, default=5, metavar="N", help="timings to take the median of (5)")
-    add("--nproc-per-node", type=_count, metavar="N", help="default: one for each GPU")
+    add("--min-bytes", type=size, metavar="SIZE", help="default: 1K")
+    add("--max-bytes", type=size, metavar="SIZE", help="default: 1G on GPUs, 16M on CPUs")
+    add("--rounds", type=count, default=5, metavar="N", help="timings to take the median of (5)")
+    add("--nproc-per-node", type=count, metavar="N", help="default: one for each GPU")
     parser.set_defaults(measure=_measure_allreduce, describe=tables.allreduce)
 
 
 def _add_scaling(benchmarks: argparse._SubParsersAction) -> None:
     parser = _add(benchmarks, "scaling", "training speed on 1, 2, 4, ... nodes", TO_TRAINER)
-    parser.add_argument("--nodes", type=_count, nargs="+", metavar="N", help="default: 1 2 4 ...")
+    parser.add_argument("--nodes", type=count, nargs="+", metavar="N", help="default: 1 2 4 ...")
     _add_trial_flags(parser, steps=8, micro_batches=4)
     parser.set_defaults(measure=_measure_scaling, describe=tables.scaling)
 
@@ -71,8 +70,8 @@ def _add_max_model(benchmarks: argparse._SubParsersAction) -> None:
     more = f"{TO_TRAINER} With --hidden-size, only the depth grows."
     parser = _add(benchmarks, "max-model", "the largest model that trains here", more)
     add = parser.add_argument
-    add("--memory-cap-gib", type=_amount, metavar="GIB", help="for each rank; needed on CPUs")
-    add("--max-layers", type=_count, default=256, metavar="N", help="where to stop (256)")
+    add("--memory-cap-gib", type=positive, metavar="GIB", help="for each rank; needed on CPUs")
+    add("--max-layers", type=count, default=256, metavar="N", help="where to stop (256)")
     _add_trial_flags(parser, steps=2, micro_batches=2)
     parser.set_defaults(measure=_measure_max_model, describe=tables.max_model)
 
@@ -82,30 +81,31 @@ def _add_availability(benchmarks: argparse._SubParsersAction) -> None:
     parser = _add(benchmarks, "availability", "free nodes, and when a job would start", more)
     parser.add_argument("-p", "--partition", metavar="NAME", help="default: Slurm's")
     parser.add_argument(
-        "-N", "--nodes", type=_count, nargs="+", metavar="N", help="default: 1 2 4 ..."
+        "-N", "--nodes", type=count, nargs="+", metavar="N", help="default: 1 2 4 ..."
     )
     parser.set_defaults(measure=_measure_availability, describe=tables.availability, passed_on=[])
 
 
 def _add_trial_flags(parser: argparse.ArgumentParser, steps: int, micro_batches: int) -> None:
     add = parser.add_argument
-    add("--steps", type=_count, default=steps, metavar="N", help="after warming up (%(default)s)")
+    add("--steps", type=count, default=steps, metavar="N", help="after warming up (%(default)s)")
     add(
         "--micro-batches",
-        type=_count,
+        type=count,
         default=micro_batches,
         metavar="N",
         help="a step, for each pipeline stage, unless --global-batch-size is given (%(default)s)",
     )
-    add("--nproc-per-node", type=_count, metavar="N", help="default: one for each GPU")
+    add("--nproc-per-node", type=count, metavar="N", help="default: one for each GPU")
     add("--work-dir", type=Path, default="runs", metavar="DIR", help="seen by every node (runs)")
     parser.set_defaults(passed_on=[])
 
 
 def _measure_allreduce(args: argparse.Namespace) -> Figures:
-    from megatron_ext.bench.cluster.allreduce import Plan, run
+    from megatron_ext.bench.cluster.allreduce import run
+    from megatron_ext.bench.cluster.sweep import SweepConfig
 
-    plan = Plan(args.collectives, args.min_bytes, args.max_bytes, args.rounds, args.pairwise)
+    plan = SweepConfig(args.collectives, args.min_bytes, args.max_bytes, args.rounds, args.pairwise)
     figures = run(plan, args.nproc_per_node, args.nominal_gbit)
     if figures is None:
         raise SystemExit(0)  # rank 0 prints
@@ -135,22 +135,3 @@ def _trials(args: argparse.Namespace, warm_up: int, cap: float | None = None) ->
 
     sizes = (args.steps, warm_up, args.micro_batches, args.nproc_per_node)
     return Trials(args.passed_on, args.work_dir, *sizes, cap)
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
-
-
-def _amount(text: str) -> float:
-    if not re.fullmatch(r"\d*\.?\d+(e-?\d+)?", text) or not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
-    return float(text)
-
-
-def _size(text: str) -> int:
-    found = re.fullmatch(r"([1-9]\d*)([KMG]?)(?:I?B)?", text.upper())
-    if not found:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 4096, 64K, 16M or 1G")
-    return int(found[1]) * 1024 ** ["", "K", "M", "G"].index(found[2])

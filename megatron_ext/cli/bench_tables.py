@@ -1,12 +1,11 @@
-"""The tables of the cluster benchmarks."""
+"""Format the figures of each `sagpt bench` subcommand as text."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
 
-from megatron_ext.cli.output import Figures, table
+from megatron_ext.cli.output import Figures, figure_table, paragraphs
 
 RATES = {
     "bytes": "{bytes:,}",
@@ -18,6 +17,85 @@ RATES = {
 }
 SPEED = {"tokens/s": "{tokens_per_second:,.0f}", "TFLOP/s a rank": "{tflops_per_rank:.3g}"}
 MEMORY = {"peak GiB": "{peak_memory_gib:.2f}"}
+CASE = {"mask": "{mask}", "dtype": "{dtype}"}
+
+
+def softmax(figures: Figures) -> str:
+    columns = CASE | {
+        "visible": "{visible_share:.0%}",
+        "fused ms": "{fused_ms:.3f}",
+        "Megatron ms": "{megatron_ms:.3f}",
+        "compiled ms": "{compiled_ms:.3f}",
+        "vs Megatron": "{speedup_over_megatron:.1f}x",
+        "vs compiled": "{speedup_over_compiled:.1f}x",
+        "of copy rate": "{copy_bandwidth_share:.0%}",
+    }
+    footer = "{kernel} kernel, copy rate {copy_gb_per_second:.1f} GB/s".format(**figures)
+    body = figure_table(columns, figures["rows"], left=2)
+    return paragraphs(_heading("Softmax", figures), body, footer)
+
+
+def attention(figures: Figures) -> str:
+    columns = CASE | {"contender": "{name}", "ms": "{ms:.2f}", "auto is faster by": "{speedup}"}
+    columns |= {"of matmul rate": "{share:.0%}"}
+    rows = []
+    for row in figures["rows"]:
+        for name, time in row["milliseconds"].items():
+            versus = {"speedup": f"{time / row['milliseconds'][row['kernel']]:.2f}x"}
+            if name == row["kernel"]:
+                versus = {"speedup": "auto", "share": row["product_rate_share"]}
+            rows.append(row | {"name": name, "ms": time} | versus)
+    memory = ", ".join("{peak_mib:.1f} MiB at {length}".format(**row) for row in figures["memory"])
+    body = figure_table(columns, rows, left=3)
+    return paragraphs(_heading("Attention", figures), body, f"Peak memory of tiled: {memory}")
+
+
+def layer(figures: Figures) -> str:
+    columns = {"layer": "{layer}", "operators": "{operators}", "host ms": "{host_ms:.2f}"}
+    body, footer = (
+        figure_table(columns, figures["rows"]),
+        "The kernel is that of `auto` in every row.",
+    )
+    return paragraphs(_heading("One layer's", figures), body, footer)
+
+
+def step(figures: Figures) -> str:
+    passes = _passes(figures) if "milliseconds" in figures else ""
+    if not (whole := figures.get("whole_step")):
+        return passes
+    columns = {"micro-batch": "{micro_batch_size}", "tokens/s": "{tokens_per_second:,.0f}"}
+    footer = "Ours is faster by {speedup:.2f}x\nkernel {kernel}\nfast paths: {fast_paths}"
+    return paragraphs(
+        passes,
+        "The whole step of {global_batch_size} rows, with its optimizer".format(**whole),
+        _by_contender(columns, whole, "tokens_per_second", "micro_batch_size"),
+        footer.format(**whole),
+    )
+
+
+def _passes(figures: Figures) -> str:
+    columns = {"ms": "{milliseconds:.1f}", "ours is faster by": "{speedups:.2f}x"}
+    columns |= {"peak MiB": "{peak_mib:.0f}"}
+    footer = (
+        "{dtype}, prefix {prefix_length}, {scored_share:.0%} scored, {kernel} kernel, "
+        "{tflops:.3g} TFLOP/s, which is {product_rate_share:.0%} of the matmul rate"
+    )
+    body = _by_contender(columns, figures, "milliseconds", "speedups", "peak_mib")
+    return paragraphs(_heading(figures["preset"], figures), body, footer.format(**figures))
+
+
+def _by_contender(columns: dict[str, str], figures: Figures, *keys: str) -> str:
+    """Format a row for each contender. Each of `keys` maps contenders to one figure."""
+    names = figures[keys[0]]
+    rows = [{"name": name} | {key: figures[key].get(name) for key in keys} for name in names]
+    return figure_table({"contender": "{name}"} | columns, rows)
+
+
+def _heading(subject: str, figures: Figures) -> str:
+    return (
+        "{subject} forward plus backward at {shape}, median of {rounds} rounds\n"
+        "{hardware}, {threads} threads, torch {torch}"
+    ).format(subject=subject, **figures)
 
 
 def allreduce(figures: Figures) -> str:
@@ -30,13 +108,15 @@ def allreduce(figures: Figures) -> str:
     ]
     if not figures["pairs"]:
         columns = {"scope": "{scope}", "collective": "{collective}", "ranks": "{ranks}"}
-        return _page(heading, _table(columns | RATES, rows, left=2))
+        return paragraphs(heading, figure_table(columns | RATES, rows, left=2))
     slow = figures["slow_hosts"]
     verdict = f"Slow with every partner: {', '.join(slow or ['none'])}"
     if slow is None:
         verdict = "It takes three nodes to tell which end of a link is slow."
     rows.sort(key=lambda row: row["link_gbit_per_second"])
-    return _page(heading, _table({"pair": "{hosts[0]} {hosts[1]}"} | RATES, rows), verdict)
+    return paragraphs(
+        heading, figure_table({"pair": "{hosts[0]} {hosts[1]}"} | RATES, rows), verdict
+    )
 
 
 def scaling(figures: Figures) -> str:
@@ -46,7 +126,7 @@ def scaling(figures: Figures) -> str:
     columns |= {"spread": "{spread:.0%}", **MEMORY}
     heading = "{mode} scaling, median of {steps} steps".format(**figures).capitalize()
     reasons = ["--nodes {nodes}: {reason}".format(**row) for row in rows if row["reason"]]
-    return _page(heading + _setting(rows), _table(columns, rows), "\n".join(reasons))
+    return paragraphs(heading + _setting(rows), figure_table(columns, rows), "\n".join(reasons))
 
 
 def max_model(figures: Figures) -> str:
@@ -65,7 +145,7 @@ def max_model(figures: Figures) -> str:
         verdict += f"\nThe search ended on a failure that is not memory: {rows[-1]['reason']}"
     elif figures["limited_by"] == "max-layers":
         verdict += "\nMemory did not run out: raise --max-layers."
-    return _page(heading, _table(columns, rows), verdict)
+    return paragraphs(heading, figure_table(columns, rows), verdict)
 
 
 def availability(figures: Figures) -> str:
@@ -77,7 +157,9 @@ def availability(figures: Figures) -> str:
     ]
     starts = {"nodes": "{nodes}", "partition": "{partition}", "would start": "{start}"}
     starts |= {"wait": "{wait}", "refused": "{reason}"}
-    return _page(_table(columns, figures["partitions"]), _table(starts, rows, left=len(starts)))
+    return paragraphs(
+        figure_table(columns, figures["partitions"]), figure_table(starts, rows, left=len(starts))
+    )
 
 
 def _with_settings(figures: Figures) -> list[Figures]:
@@ -91,21 +173,3 @@ def _setting(rows: Sequence[Figures]) -> str:
         "\n{hardware}, {ranks_per_node} ranks a node over {backend}, torch {torch}"
     )
     return next((layout.format(**row) for row in rows if row["setting"]), "")
-
-
-def _table(columns: dict[str, str], rows: Sequence[Figures], left: int = 1) -> str:
-    """A column that no row has a figure for is left out."""
-    cells = {name: [_cell(layout, row) for row in rows] for name, layout in columns.items()}
-    kept = [[name, *column] for name, column in cells.items() if any(column)]
-    return table(list(zip(*kept, strict=True)), left)
-
-
-def _cell(layout: str, row: dict[str, Any]) -> str:
-    try:
-        return layout.format(**{name: value for name, value in row.items() if value is not None})
-    except KeyError:
-        return ""
-
-
-def _page(*parts: str) -> str:
-    return "\n\n".join(filter(None, parts))

@@ -7,12 +7,13 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from megatron_ext.util.streams import STDERR, STDOUT, redirected
 
 Figures = dict[str, Any]
+Cell = str | Callable[[Figures], str]  # a format string over a row's keys, or a function of it
 
 
 def add_json_flag(parser: argparse.ArgumentParser) -> None:
@@ -39,3 +40,28 @@ def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
         ).rstrip()
         for row in rows
     )
+
+
+def figure_table(columns: Mapping[str, Cell], rows: Sequence[Figures], left: int = 1) -> str:
+    """Format `rows` under the headings of `columns`. A column with no figure at all is left out."""
+    cells = {heading: [format_cell(cell, row) for row in rows] for heading, cell in columns.items()}
+    kept = [[heading, *column] for heading, column in cells.items() if any(column)]
+    return table(list(zip(*kept, strict=True)), left)
+
+
+def format_cell(cell: Cell, row: Figures) -> str:
+    """Format one cell. It is empty if a figure that it needs is missing or None."""
+    known = {name: value for name, value in row.items() if value is not None}
+    try:
+        return printable(cell.format_map(known) if isinstance(cell, str) else cell(known))
+    except KeyError:
+        return ""
+
+
+def printable(text: str) -> str:
+    """Escape line breaks and terminal control codes, which a name in a user's file may hold."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def paragraphs(*parts: str) -> str:
+    return "\n\n".join(filter(None, parts))

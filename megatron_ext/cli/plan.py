@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import argparse
-import re
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 
-from megatron_ext.cli.output import add_json_flag, report
+from megatron_ext.cli import plan_tables
+from megatron_ext.cli.numbers import count, positive, tokens
+from megatron_ext.cli.output import Figures, add_json_flag, report
 
 CLUSTER, PRESET = "v100-32gb-x4", "gpt3-175b"
-MULTIPLES = {"": 1, "K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}
+FIXED = ("global_batch_size", "dtype", "tp", "pp", "chunks", "micro_batch_size", "sharding")
+OPTIONS = ("tokens", "nodes", "top", "sbatch", "rehearsal", "chart", "loss", "gbit")
 LAYOUT_FLAGS = {
     "--tensor-model-parallel-size": "tp",
     "--pipeline-model-parallel-size": "pp",
@@ -24,30 +27,30 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     questions = parser.add_subparsers(title="questions", dest="question", required=True)
 
     add = _add_question(questions, "search", "the fastest layouts, as flags and sbatch files")
-    add("--nodes", type=_count, metavar="N", help="default: the fewest that hold the model")
-    add("--top", type=_count, default=5, metavar="N", help="layouts to list (%(default)s)")
+    add("--nodes", type=count, metavar="N", help="default: the fewest that hold the model")
+    add("--top", type=count, default=5, metavar="N", help="layouts to list (%(default)s)")
     add("--sbatch", type=Path, metavar="FILE", help="write the winner as a Slurm job")
     add("--rehearsal", type=Path, metavar="FILE", help="write its rehearsal as a Slurm job")
 
     add = _add_question(questions, "largest", "the largest model that trains on some nodes")
-    add("--nodes", type=_count, default=1, metavar="N", help="default: 1")
+    add("--nodes", type=count, default=1, metavar="N", help="default: 1")
 
     _add_question(questions, "fewest", "the fewest nodes that hold a model")
 
     add = _add_question(questions, "scaling", "speed, days and GPU-hours against nodes")
-    add("--nodes", type=_count, nargs="+", metavar="N", help="default: from the fewest up")
+    add("--nodes", type=count, nargs="+", metavar="N", help="default: from the fewest up")
     add("--chart", type=Path, metavar="FILE", help="draw it, as .png, .svg or .pdf")
 
     add = _add_question(questions, "days", "days to train on some tokens, or to reach a loss")
-    add("--nodes", type=_count, metavar="N", help="default: the fewest that hold the model")
-    add("--loss", type=_positive, nargs="+", default=[], help="in nats, under a scaling law")
+    add("--nodes", type=count, metavar="N", help="default: the fewest that hold the model")
+    add("--loss", type=positive, nargs="+", default=[], help="in nats, under a scaling law")
 
     add = _add_question(questions, "network", "what another rate between nodes would buy")
-    add("--nodes", type=_count, required=True, metavar="N")
-    add("--gbit", type=_positive, nargs="+", default=[135, 400], help="delivered (135 400)")
+    add("--nodes", type=count, required=True, metavar="N")
+    add("--gbit", type=positive, nargs="+", default=[135, 400], help="delivered (135 400)")
 
     add = _add_question(questions, "strategy", "full sharding between nodes against a pipeline")
-    add("--nodes", type=_count, nargs="+", required=True, metavar="N")
+    add("--nodes", type=count, nargs="+", required=True, metavar="N")
 
     runs = questions.add_parser("runs", help="predict each run in a CSV file, and compare")
     runs.add_argument("file", type=Path, help="like examples/planner/published-runs.csv")
@@ -55,11 +58,27 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from megatron_ext.cli import plan_tables
-    from megatron_ext.planner import answers as plan_answers
+    from megatron_ext.planner import predict_runs
 
-    describe = plan_tables.describe_runs if args.question == "runs" else plan_tables.describe
-    report(lambda: plan_answers.answer(args), describe, args.json)
+    if args.question == "runs":
+        report(lambda: predict_runs(args.file), plan_tables.describe_runs, args.json)
+    else:
+        report(lambda: _answer(args), plan_tables.describe, args.json)
+
+
+def _answer(args: argparse.Namespace) -> Figures:
+    from megatron_ext.planner import Question, answers
+    from megatron_ext.planner.plan import SIZES
+
+    clusters = answers.load_clusters(args.cluster, args.calibrate)
+    sizes = {name: size for name in SIZES if (size := getattr(args, name, None))}
+    fixed = {name: getattr(args, name) for name in (*FIXED, "recompute", "engine") if name in args}
+    questions = [
+        Question(cluster, preset, sizes=sizes, seq_length=length, **fixed)
+        for cluster, preset, length in itertools.product(clusters, args.preset, args.seq_length)
+    ]
+    options = {name: getattr(args, name) for name in OPTIONS if name in args}
+    return answers.answer(args.question, questions, **options)
 
 
 def _add_question(
@@ -85,36 +104,19 @@ def _add_question(
     if name != "largest":
         add("--preset", nargs=several, default=[PRESET], help=f"default: {PRESET}")
         for flag in ("--num-layers", "--hidden-size", "--num-attention-heads"):
-            add(flag, type=_count, metavar="N")
+            add(flag, type=count, metavar="N")
     add("--engine", choices=("megatron", "deepspeed"), default="megatron", help="default: megatron")
-    add("--vocab-size", type=_count, metavar="N")
-    add("--seq-length", type=_count, nargs=several, metavar="N")
-    add("--global-batch-size", type=_count, metavar="N", help="default: up to 10%% over the preset")
+    add("--vocab-size", type=count, metavar="N")
+    add("--seq-length", type=count, nargs=several, metavar="N")
+    add("--global-batch-size", type=count, metavar="N", help="default: up to 10%% over the preset")
     add("--dtype", choices=("fp32", "fp16", "bf16"), help="default: bf16, or fp16 on a V100")
-    add("--tokens", type=_tokens, help="such as 300B or 3e11 (default: the preset's)")
+    add("--tokens", type=tokens, help="such as 300B or 3e11 (default: the preset's)")
 
     add = parser.add_argument_group("parts of the layout to fix; the rest is searched").add_argument
     for flag, field in LAYOUT_FLAGS.items():
         if (name, field) != ("strategy", "pp"):
-            add(flag, dest=field, type=_count, metavar="N")
+            add(flag, dest=field, type=count, metavar="N")
     if name != "strategy":
         add("--sharding", choices=("none", "optimizer", "full"))
     add("--recompute-granularity", dest="recompute", choices=("none", "selective", "full"))
     return parser.add_argument
-
-
-def _count(text: str) -> int:
-    if not (text.isdecimal() and 1 <= int(text) <= 10**6):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 1000000")
-    return int(text)
-
-
-def _positive(text: str) -> float:
-    if not (re.fullmatch(r"\d*\.?\d+([eE][+-]?\d+)?", text) and 1e-6 <= float(text) <= 1e18):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number such as 2.5 or 3e11")
-    return float(text)
-
-
-def _tokens(text: str) -> float:
-    suffix = text[-1:].upper() if text[-1:].upper() in MULTIPLES else ""
-    return _positive(text[: len(text) - len(suffix)]) * MULTIPLES[suffix]

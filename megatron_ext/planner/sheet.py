@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 import math
@@ -12,21 +11,19 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import charset_normalizer
+
 from megatron_ext.util.errors import UsageError
 
 EMPTY = {"", "-", "–", "—", "n/a", "na", "#n/a", "nan", "null"}  # noqa: RUF001
 LARGEST = 1e9
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with its mark. Only names and notes can be in a Windows code page."""
-    data = path.read_bytes()
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    if "\0" in text:
+    """Read a text file that is in one of `ENCODINGS`, with plain line ends and spaces."""
+    match = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, threshold=math.inf).best()
+    if match is None or "\0" in (text := str(match)):
         raise UsageError(f"{path} is not a text file: save it as UTF-8 text (a workbook as CSV)")
     return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
 
@@ -87,17 +84,9 @@ def _without_spaces(cell: str) -> str:
 
 
 def read_rows(path: Path, required: Collection[str]) -> list[Row]:
-    """The header is the row that names most of `required`. Whatever is above it is a title."""
-    text = read_text(path)
-    found = []
-    for delimiter in ",;\t|":
-        records = _records(text, delimiter)
-        for place, (_, cells) in enumerate(records[:50]):
-            names = [re.sub(r"[\s-]+", "_", cell.lower()) for cell in cells]
-            found.append((len(set(required) & set(names)), names, records[place + 1 :], delimiter))
-    if not found:
-        raise UsageError(f"{path} is empty, or is no CSV file")
-    _, header, body, delimiter = max(found, key=lambda candidate: candidate[0])
+    """Read the rows of a CSV file that must have the `required` columns."""
+    delimiter, ((_, names), *body) = _records(path, required)
+    header = list(map(_column_name, names))
     if missing := [name for name in required if name not in header]:
         raise UsageError(f"{path} has no column named {', '.join(missing)}")
     if twice := [name for name in header if name and header.count(name) > 1]:
@@ -119,13 +108,25 @@ def read_rows(path: Path, required: Collection[str]) -> list[Row]:
     ]
 
 
-def _records(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+def _records(path: Path, required: Collection[str]) -> tuple[str, list[tuple[int, list[str]]]]:
+    """Return the delimiter, and the line number and cells of each row from the header on.
+
+    The header is the line that names most of `required`. Whatever is above it is a title.
+    """
+    lines = io.StringIO(read_text(path)).readlines() or [""]
+    header = max(lines[:100], key=lambda line: sum(n in _column_name(line) for n in required))
+    titles = lines.index(header)
     try:
-        records = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+        delimiter = csv.Sniffer().sniff(header, delimiters=",;\t|").delimiter
+        reader = csv.reader(lines[titles:], delimiter=delimiter, skipinitialspace=True)
+        records = [(titles + reader.line_num, list(map(str.strip, cells))) for cells in reader]
     except csv.Error:
-        return []
-    return [(line, cells) for line, cells in records if any(cells)]
+        raise UsageError(f"{path} is empty, or is no CSV file") from None
+    return delimiter, records[:1] + [(line, cells) for line, cells in records[1:] if any(cells)]
+
+
+def _column_name(cell: str) -> str:
+    return re.sub(r"[\s-]+", "_", cell.lower())
 
 
 def _decimal_mark(cells: list[str], delimiter: str) -> str | None:

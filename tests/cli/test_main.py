@@ -7,7 +7,7 @@ import pytest
 
 from megatron_ext import __version__
 from megatron_ext.cli import main
-from megatron_ext.cli.output import report, table
+from megatron_ext.cli.output import figure_table, report, table
 
 
 def test_help_imports_nothing_heavy():
@@ -62,3 +62,16 @@ def test_bench_softmax_prints_a_row_for_each_case(capsys):
     out = capsys.readouterr().out
     assert "[1, 1, 32, 32]" in out
     assert out.count("fp32") == out.count("bf16") + out.count("fp16") > 0
+
+
+def test_the_cluster_benchmarks_start_without_torch():
+    modules = "allreduce, availability, max_model, scaling"
+    code = f"import sys; from megatron_ext.bench.cluster import {modules}; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"torch", "megatron"} & set(imported)
+
+
+def test_a_missing_figure_leaves_a_gap_and_an_empty_column_is_dropped():
+    columns = {"name": "{name}", "ms": "{ms:.1f}", "GiB": "{gib}"}
+    rows = [{"name": "a", "ms": 10.5, "gib": None}, {"name": "b"}]
+    assert figure_table(columns, rows) == "name    ms\na     10.5\nb"

@@ -8,7 +8,7 @@ import pytest
 from launching import ON_CPU, Job, free_port
 
 from megatron_ext import cli
-from megatron_ext.bench.cluster import allreduce
+from megatron_ext.bench.cluster import allreduce, sweep
 from megatron_ext.cli import bench_tables
 from megatron_ext.util.errors import UsageError
 
@@ -30,18 +30,18 @@ def only_json(output):
     ("collective", "bus"), [("all-reduce", 6), ("all-gather", 3), ("reduce-scatter", 3)]
 )
 def test_bandwidths_are_those_of_nccl_tests(collective, bus):
-    row = allreduce.rates(collective, ranks=4, size=2 * 10**9, seconds=0.5)
+    row = sweep.rates(collective, ranks=4, size=2 * 10**9, seconds=0.5)
     assert (row["algorithm_gb_per_second"], row["bus_gb_per_second"]) == (4, bus)
 
 
 def test_the_sweep_ends_on_the_largest_size():
-    assert allreduce.Plan(max_bytes=10000).sizes(1) == [1024, 4096, 10000]
-    assert allreduce.Plan(min_bytes=2**30).sizes(2**24) == [2**30]
+    assert sweep.SweepConfig(max_bytes=10000).sizes(1) == [1024, 4096, 10000]
+    assert sweep.SweepConfig(min_bytes=2**30).sizes(2**24) == [2**30]
 
 
 @pytest.mark.parametrize("count", [2, 3, 8, 65])
 def test_nodes_meet_different_partners_one_at_a_time(count):
-    rounds = allreduce.pairings([f"n{index}" for index in range(count)])
+    rounds = sweep.pairings([f"n{index}" for index in range(count)])
     for pairs in rounds:
         assert len({host for pair in pairs for host in pair}) == count // 2 * 2
     pairs = [frozenset(pair) for pairs in rounds for pair in pairs]
@@ -57,7 +57,7 @@ def test_nodes_meet_different_partners_one_at_a_time(count):
 def test_slow_nodes_are_named_and_their_partners_are_not(hosts, slow, named):
     pairs = [
         {"hosts": pair, "link_gbit_per_second": 135 if set(pair) & set(slow) else 380}
-        for pairs in allreduce.pairings(hosts)
+        for pairs in sweep.pairings(hosts)
         for pair in pairs
     ]
     assert allreduce.slow_hosts(pairs) == named
@@ -65,7 +65,7 @@ def test_slow_nodes_are_named_and_their_partners_are_not(hosts, slow, named):
 
 def test_uneven_nodes_are_refused():
     with pytest.raises(UsageError, match="different numbers"):
-        allreduce.ranks_by_node([("a", "0"), ("a", "0"), ("b", "1")], pairwise=False)
+        sweep.ranks_by_node([("a", "0"), ("a", "0"), ("b", "1")], pairwise=False)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_every_scope_and_collective_on_two_nodes_of_two_ranks():
     assert {(r["scope"], r["ranks"], r["collective"], r["bytes"]) for r in figures["rows"]} == {
         (*scope, collective, size)
         for scope in [("intra", 2), ("inter", 2), ("all", 4)]
-        for collective in allreduce.PASSES
+        for collective in sweep.PASSES
         for size in (1024, 4096)
     }
     for row in figures["rows"]:

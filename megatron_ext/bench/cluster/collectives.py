@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_ext.bench.cluster import allreduce
+from megatron_ext.bench.cluster import sweep
 from megatron_ext.bench.timing import hardware_name, synchronize
 from megatron_ext.training.ranks import Ranks, SharedError
 from megatron_ext.util.errors import UsageError
@@ -30,7 +30,7 @@ _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_t
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
-def measure(plan: allreduce.Plan) -> dict[str, Any] | None:
+def measure(plan: sweep.SweepConfig) -> dict[str, Any] | None:
     """The figures on rank 0, and None elsewhere."""
     ranks = Ranks(TIMEOUT)
     try:
@@ -45,10 +45,10 @@ def measure(plan: allreduce.Plan) -> dict[str, Any] | None:
 
 
 class _Bench:
-    def __init__(self, plan: allreduce.Plan, ranks: Ranks) -> None:
+    def __init__(self, plan: sweep.SweepConfig, ranks: Ranks) -> None:
         self.plan, self.ranks = plan, ranks
         self.device = ranks.together(ranks.claim_device)
-        self.nodes = ranks.together(lambda: allreduce.ranks_by_node(ranks.nodes, plan.pairwise))
+        self.nodes = ranks.together(lambda: sweep.ranks_by_node(ranks.nodes, plan.pairwise))
         self.per_node = ranks.size // len(self.nodes)
         self.sizes = plan.sizes(DEFAULT_MAX_BYTES[self.device.type])
 
@@ -64,7 +64,7 @@ class _Bench:
         }
 
     def _sweep(self) -> Iterator[dict[str, Any]]:
-        for scope, groups in allreduce.scopes(list(self.nodes.values())).items():
+        for scope, groups in sweep.scopes(list(self.nodes.values())).items():
             with self._own_group(groups) as group:
                 for name in self.plan.collectives:
                     for size in self.sizes:
@@ -72,7 +72,7 @@ class _Bench:
                         yield {"scope": scope, "groups": len(groups)} | row[0]
 
     def _pairs(self) -> Iterator[dict[str, Any]]:
-        for pairs in allreduce.pairings(list(self.nodes)):
+        for pairs in sweep.pairings(list(self.nodes)):
             members = [[self.nodes[host] for host in pair] for pair in pairs]
             groups = [list(rail) for both in members for rail in zip(*both, strict=True)]
             with self._own_group(groups) as group:
@@ -110,7 +110,7 @@ class _Bench:
         for members in timed:
             rounds = zip(*(times[rank] for rank in members), strict=True)
             seconds = statistics.median(map(max, rounds))
-            rows.append(allreduce.rates(name, count, 4 * share * count, seconds))
+            rows.append(sweep.rates(name, count, 4 * share * count, seconds))
         return rows
 
     def _checked(self, name: str, share: int, group: Any) -> Callable[[], object]:
@@ -150,11 +150,11 @@ def _main() -> None:
     with open(os.dup(1), "w") as answer:
         os.dup2(2, 1)
         try:
-            figures = measure(allreduce.Plan(**json.loads(sys.argv[1])))
+            figures = measure(sweep.SweepConfig(**json.loads(sys.argv[1])))
         except UsageError as error:
             figures = {"error": str(error)}
         if figures:
-            print(allreduce.ANSWER + json.dumps(figures), file=answer)
+            print(sweep.ANSWER + json.dumps(figures), file=answer)
 
 
 if __name__ == "__main__":

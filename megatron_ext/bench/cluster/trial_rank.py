@@ -15,6 +15,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn
 
+import megatron_ext.training  # noqa: F401  (first, since it imports Megatron quietly)
+
+# isort: split
 import torch
 from megatron.training import get_args
 from megatron.training.callbacks import Callback, CallbackContext
