@@ -1,17 +1,8 @@
 """Text to token ids and back."""
 
-from megatron_ext.tokenizers.base import Tokenizer
-from megatron_ext.tokenizers.loading import (
-    TOKENIZER_FILES,
-    has_tokenizer,
-    read_tokenizer,
-    require_same_tokenizer,
-)
-
-__all__ = [
-    "TOKENIZER_FILES",
-    "Tokenizer",
-    "has_tokenizer",
-    "read_tokenizer",
-    "require_same_tokenizer",
-]
+# No `__all__`: that would make these names public. Users call `models.load_tokenizer`.
+from megatron_ext.tokenizers.base import Tokenizer as Tokenizer
+from megatron_ext.tokenizers.loading import TOKENIZER_FILES as TOKENIZER_FILES
+from megatron_ext.tokenizers.loading import has_tokenizer as has_tokenizer
+from megatron_ext.tokenizers.loading import read_tokenizer as read_tokenizer
+from megatron_ext.tokenizers.loading import require_same_tokenizer as require_same_tokenizer
