@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import torch
 
-from megatron_ext.ops import flash, flex, native, products
+from megatron_ext.ops import flash, flex, native, unfused
 from megatron_ext.ops.attention_op import fused_attention
 from megatron_ext.ops.plan import plan_spans
 from megatron_ext.util.errors import UsageError
@@ -107,11 +107,11 @@ def _on_a_plan(attend: Callable[..., torch.Tensor]) -> Callable[..., torch.Tenso
 
 KERNELS = {
     "triton": Kernel(functools.partial(fused_attention, "triton"), _triton_obstacle),
-    "softmax": Kernel(_on_a_plan(products.softmax_attention), _softmax_obstacle, keeps_scores=True),
+    "softmax": Kernel(_on_a_plan(unfused.softmax_attention), _softmax_obstacle, keeps_scores=True),
     "tiled": Kernel(functools.partial(fused_attention, "tiled"), _tiled_obstacle),
     "flex": Kernel(_on_a_plan(flex.flex_attention), _flex_obstacle),
     "reference": Kernel(
-        _on_a_plan(products.reference_attention), lambda _: None, keeps_scores=True
+        _on_a_plan(unfused.reference_attention), lambda _: None, keeps_scores=True
     ),
 }
 KERNEL_NAMES = ("auto", *KERNELS)

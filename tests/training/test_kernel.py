@@ -5,10 +5,10 @@ from launching import pretrain, refusal, start, train
 
 
 def with_a_wrong_softmax_on_rank_one(argv):
-    from megatron_ext.ops import products
+    from megatron_ext.ops import unfused
 
     if os.environ["RANK"] == "1":
-        products.fused_softmax = lambda scores, spans, scale: scores.softmax(-1)
+        unfused.fused_softmax = lambda scores, spans, scale: scores.softmax(-1)
     return pretrain(argv)
 
 
