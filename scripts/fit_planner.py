@@ -13,8 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
 
-from megatron_ext.planner.runs import REQUIRED, Reading, predict_row, summarize
+from megatron_ext.planner.chart import COLORS, save, tidy
+from megatron_ext.planner.runs import REQUIRED, RowParser, predict_row, summarize
 from megatron_ext.planner.sheet import Row, read_rows
 from megatron_ext.planner.timing import step_time
 
@@ -23,8 +25,8 @@ NOISE = 0.05  # of a measured step; a larger error counts linearly, since the ne
 # Where each constant starts, and the factor by which it may well be off. The first two of
 # omni-path are its all-reduce figures: 135, 85 and 55 of 400 Gbit/s on 2, 4 and 16 nodes.
 PRIORS = {
-    "V100.product_share": (0.75, 1.3),
-    "A100.product_share": (0.75, 1.3),
+    "V100.matmul_share": (0.75, 1.3),
+    "A100.matmul_share": (0.75, 1.3),
     "V100.half_rate_size": (100, 2),
     "A100.half_rate_size": (100, 2),
     "memory_share": (0.7, 1.3),
@@ -38,7 +40,7 @@ PRIORS = {
     "A100.unstated_gbit": (400, 2),  # the nominal rate taken where a row has none
 }
 # The flagged runs lack part of their configuration, and decide nothing else.
-FLAGGED_PRIORS = {"H100.product_share": (0.75, 1.3)}
+FLAGGED_PRIORS = {"H100.matmul_share": (0.75, 1.3)}
 
 
 def published() -> tuple[list[Row], list[Row]]:
@@ -62,7 +64,7 @@ def fit(
 
     def errors(logs: np.ndarray) -> np.ndarray:
         fitted = constants(logs)
-        return np.log([step_time(Reading(row, fitted).job).seconds for row in rows]) - measured
+        return np.log([step_time(RowParser(row, fitted).job).seconds for row in rows]) - measured
 
     logs = centre
     for _ in range(30):
@@ -97,6 +99,26 @@ def error_range(runs: Sequence[dict[str, Any]]) -> float:
     return float(np.quantile(errors, 0.9, method="higher"))
 
 
+def draw_check(runs: Sequence[dict[str, Any]], path: Path) -> None:
+    """Draw predicted against measured step time, and the error."""
+    runs = [run for run in runs if run["measured_step_seconds"]]
+    measured = [run["measured_step_seconds"] for run in runs]
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    both, errors = figure.subplots(1, 2)
+    both.plot([min(measured), max(measured)], [min(measured), max(measured)], color="#999999")
+    both.loglog(measured, [run["step_seconds"] for run in runs], "o", color=COLORS[0], alpha=0.7)
+    both.set(ylabel="predicted seconds a step")
+    both.yaxis.set_major_formatter("{x:g}")
+    errors.axhspan(-0.1, 0.1, color="#ececec")
+    errors.semilogx(measured, [run["step_error"] for run in runs], "o", color=COLORS[0], alpha=0.7)
+    errors.set(ylabel="error, with 10% shaded")
+    errors.yaxis.set_major_formatter("{x:+.0%}")
+    for axes in (both, errors):
+        axes.set(xlabel="measured seconds a step")
+        tidy(axes)
+    save(figure, path)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Fit the planner's constants, and validate them.")
     parser.add_argument("--chart", type=Path, help="draw predicted against measured")
@@ -111,8 +133,6 @@ def main() -> None:
     print(summary)
     print(f"MEAN_ERROR, ERROR_RANGE = {summary['mean_step_error']:.3f}, {error_range(runs):.2f}")
     if args.chart:
-        from megatron_ext.planner.chart import draw_check
-
         draw_check(runs, args.chart)
 
 

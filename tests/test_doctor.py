@@ -8,14 +8,14 @@ import pytest
 
 from megatron_ext.cli import main
 from megatron_ext.doctor import judge, machine
-from megatron_ext.doctor.facts import Check, Facts, Gpu, Link, Stack
+from megatron_ext.doctor.facts import DetectedGpu, Facts, KernelCheck, NetworkLink, Stack
 from megatron_ext.doctor.verdict import GET_CUDA_12, serves
 
-V100 = Gpu("Tesla V100-SXM2-32GB", 70, 32)
-A100 = Gpu("A100", 80, 80)
+V100 = DetectedGpu("Tesla V100-SXM2-32GB", 70, 32)
+A100 = DetectedGpu("A100", 80, 80)
 OLD = Stack("2.10.0", "12.8", torch_targets=["sm_70", "sm_80"], built=[70, 80, 90], stage="done")
 NEW = Stack("2.14.1", "13.0", torch_targets=["sm_75", "sm_80"], built=[80, 90], stage="done")
-FAULT = Check("tiled", "cuda", "fp16", fault="no kernel image")
+FAULT = KernelCheck("tiled", "cuda", "fp16", fault="no kernel image")
 
 
 def facts(stack, gpu=None, seen=True, **others):
@@ -32,7 +32,10 @@ def facts(stack, gpu=None, seen=True, **others):
         (facts(NEW, driver_error="no driver"), "no driver"),
         (facts(OLD, V100), "--fp16"),
         (facts(OLD, V100, seen=False, environment={"CUDA_VISIBLE_DEVICES": ""}), "hides"),
-        (facts(NEW, links=[Link("mlx5_0:1", "InfiniBand", "down", 10, True)]), "will use TCP"),
+        (
+            facts(NEW, links=[NetworkLink("mlx5_0:1", "InfiniBand", "down", 10, True)]),
+            "will use TCP",
+        ),
     ],
 )
 def test_what_is_no_problem(case, note):
@@ -51,7 +54,7 @@ def test_what_is_no_problem(case, note):
         (facts(replace(NEW, built=[]), A100), "no nvcc", "CUDA_HOME"),
         (facts(NEW, A100, seen=False, driver="535.1"), "too old for CUDA 13", "580"),
         (facts(OLD, V100, seen=False), "torch sees no GPU", "--gres"),
-        (facts(OLD, Gpu("P100", 60, 16)), "too old", "V100 or newer"),
+        (facts(OLD, DetectedGpu("P100", 60, 16)), "too old", "V100 or newer"),
         (facts(replace(OLD, checks=[FAULT]), V100), "tiled kernel fails", "--attention-kernel"),
         (facts(NEW, apex="unrelated package"), "web toolkit", "pip uninstall apex"),
         (facts(NEW, apex="Python only"), "CUDA extensions", "pip uninstall apex"),
@@ -123,8 +126,8 @@ def test_links_have_their_rates(tmp_path):
     port = {"rate": "100 Gb/sec (4X EDR)", "state": "4: ACTIVE", "link_layer": "InfiniBand"}
     write(tmp_path / "infiniband/mlx5_0/ports/1", port)
     assert machine.find_links(tmp_path) == [
-        Link("eth0", "Ethernet", "up", 25),
-        Link("mlx5_0:1", "InfiniBand", "active", 100, rdma=True),
+        NetworkLink("eth0", "Ethernet", "up", 25),
+        NetworkLink("mlx5_0:1", "InfiniBand", "active", 100, rdma=True),
     ]
 
 

@@ -10,7 +10,7 @@ import pytest
 from megatron_ext.cli import main
 from megatron_ext.report import charts
 from megatron_ext.report.page import render
-from megatron_ext.report.runs import FIGURES, Curve, Run, read_runs
+from megatron_ext.report.runs import FIGURES, Curve, LoggedRun, read_runs
 from megatron_ext.util.files import write_versioned
 
 
@@ -99,7 +99,7 @@ def test_a_million_steps_stay_small_and_keep_their_spikes():
     curve = Curve(np.arange(10.0**6), values)
     assert {123_457, 765_431} <= set(charts.extremes(curve.finite).steps)
     empty = dict.fromkeys(FIGURES, Curve(np.empty(0), np.empty(0)))
-    page = Page(render([Run("long", empty | {"loss": curve}, [])]))
+    page = Page(render([LoggedRun("long", empty | {"loss": curve}, [])]))
     assert len(page.source) < 150_000
     assert "log scale" in page.texts
 

@@ -1,4 +1,4 @@
-"""Attention under spans against torch's and Megatron's under a dense mask."""
+"""Benchmark attention under spans against torch's and Megatron's under a dense mask."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def run(shape: tuple[int, int, int, int] = (4, 12, 1024, 64), rounds: int = 7) -
 
 
 def memory_at(length: int, device: torch.device) -> int:
-    """Of `tiled` on one row of two heads, beyond its inputs."""
+    """Measure the peak bytes of `tiled` on one row of two heads, beyond its inputs."""
     values = torch.randn(4, 1, 2, length, 64, device=device)
     spans = benchmark_spans("uniform prefix", 1, length)
     attend = functools.partial(attention, spans=spans, kernel="tiled")
@@ -63,7 +63,7 @@ def _measure(
     }
     has_bf16 = device.type != "cpu" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
     if dtype != torch.float32 and not has_bf16:
-        # Emulated 16-bit products take many seconds a call, and the ratios are far from close.
+        # Emulated 16-bit matmuls take many seconds a call, and the ratios are far from close.
         steps = {
             name: step for name, step in steps.items() if name == chosen or name not in KERNELS
         }
@@ -116,7 +116,7 @@ def _megatron(spans: torch.Tensor, heads: int, work: Workload) -> Attend:
 
 
 def _plain_flex(spans: torch.Tensor) -> Attend:
-    """As one would write it by hand, and with its block mask built beforehand."""
+    """Build FlexAttention as one would write it by hand, with its block mask ready."""
     starts, ends = (bound.contiguous() for bound in spans.unbind(-1))
     batch, length = starts.shape
     mask = flex.create_block_mask(

@@ -19,7 +19,7 @@ _END_OF_DOCUMENT = 1
 
 
 def benchmark_spans(mask: str, batch: int, length: int) -> torch.Tensor:
-    """Seeded spans `[batch, length, 2]` for one of `MASKS`.
+    """Draw seeded spans `[batch, length, 2]` for one of `MASKS`.
 
     A batch of a few rows varies widely in its work, so this is the one of several draws that
     comes closest to the mask's share of visible keys.
@@ -35,7 +35,7 @@ def benchmark_spans(mask: str, batch: int, length: int) -> torch.Tensor:
 
 
 def training_batch(prefix_length: int | str, rows: int, length: int, vocab_size: int) -> Batch:
-    """Seeded random tokens, one document a row."""
+    """Build a batch of seeded random tokens, one document a row."""
     generator, objective = torch.Generator().manual_seed(0), PrefixLM(prefix_length)
     tokens = torch.randint(vocab_size, (rows, length + 1), generator=generator)
     if prefix_length == "uniform":
@@ -49,7 +49,7 @@ def visible_share(spans: torch.Tensor, keys: int) -> float:
 
 
 def _draw(generator: random.Random, batch: int, length: int, documents: int) -> torch.Tensor:
-    """Rows cut at uniform positions, each document with a uniform prefix."""
+    """Draw spans for rows cut at uniform positions, each document with a uniform prefix."""
     tokens = torch.zeros(batch, length + 1, dtype=torch.int64)
     prefixes = []
     for row in tokens:

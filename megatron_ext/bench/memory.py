@@ -1,4 +1,4 @@
-"""The most memory that a piece of code holds in tensors at one time."""
+"""Measure the peak tensor memory of a function."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
-    """Beyond what exists already. On a CPU, an operator's own scratch space is not seen."""
+    """Measure the peak bytes that `work` adds. On a CPU, operators' scratch space is not seen."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)

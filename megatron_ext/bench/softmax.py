@@ -1,4 +1,4 @@
-"""The fused softmax against Megatron's torch path and `torch.compile` of it."""
+"""Benchmark the fused softmax against Megatron's torch path and `torch.compile` of it."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ def _check_steps(steps: dict[str, functools.partial[Results]]) -> None:
 
 
 def _contenders(spans: torch.Tensor, dtype: torch.dtype) -> dict[str, Softmax]:
-    """Megatron gets its fastest settings: a ready mask, no scale, and no copy to fp32."""
+    """Build each softmax. Megatron's gets a ready mask, no scale, and no copy to fp32."""
 
     def megatron(mask_func: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
         return FusedScaleMaskSoftmax(

@@ -1,4 +1,4 @@
-"""A model's forward and backward pass against stock Megatron's and transformers'."""
+"""Benchmark a model's forward and backward pass against stock Megatron's and transformers'."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def run(
 def _passes(
     preset: str, rows: int, length: int, prefix_length: int | str, rounds: int, engine: str
 ) -> dict[str, Any]:
-    """fp32 on a CPU, and 16 bits on a GPU. The optimizer, which all share, is left out."""
+    """Time forward and backward without the optimizer: fp32 on a CPU, 16 bits on a GPU."""
     device = timing.default_device()
     dtype = timing.dtypes(device)[device.type == "cuda"]
     # A vocabulary without padding, so that all contenders compute the same loss.
@@ -90,7 +90,7 @@ def _passes(
 def _contenders(
     ours: Any, batch: Batch, causal: bool, engine: str
 ) -> dict[str, Callable[[], list[torch.Tensor]]]:
-    """The others get their inputs and masks ready-made on the device."""
+    """Build each model's step. The baselines get inputs and masks ready on the device."""
     there = Batch(*(field.to(ours.device) for field in batch))
     hidden = stock.hidden_keys(there.spans)[: 1 if causal else None]
     mask = additive_mask(there.spans, ours.config.params_dtype)
@@ -123,7 +123,7 @@ def _contenders(
 
 
 def _step(model: Any, loss_of: Callable[[Any], torch.Tensor]) -> list[torch.Tensor]:
-    """Gradients add up in place, as they do over the micro-batches of a step."""
+    """Run forward and backward, with gradient accumulation in place as in training."""
     loss = loss_of(model)
     loss.backward()
     embedding = next(model.parameters())

@@ -1,4 +1,4 @@
-"""Timing that treats every contender alike."""
+"""Time several implementations fairly, and describe the hardware."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def dtypes(device: torch.device) -> tuple[torch.dtype, torch.dtype]:
 def require_agreement(
     contenders: Mapping[str, Callable[[], list[torch.Tensor]]], tolerance: float
 ) -> None:
-    """Against Megatron's results, as a share of each one's largest value."""
+    """Raise unless all results match Megatron's, within `tolerance` times its max."""
     expected = contenders["megatron"]()
     for name in contenders.keys() - {"megatron"}:
         for actual, wanted in zip(contenders[name](), expected, strict=True):
@@ -56,7 +56,7 @@ def median_milliseconds(
     rounds: int,
     calls: int = 1,
 ) -> dict[str, float]:
-    """The median time of one call to each contender, after a round of warming up.
+    """Measure the median time of one call to each contender, after a round of warming up.
 
     They take turns in an order that rotates, so that a busy moment on the machine, or what a
     predecessor left in the cache, falls on all alike. Each turn queues `calls` calls before it
@@ -74,7 +74,7 @@ def median_milliseconds(
 
 
 def copy_bandwidth(device: torch.device, size: int, rounds: int, calls: int = 1) -> float:
-    """Bytes read plus bytes written each second, when torch copies `size` bytes."""
+    """Measure the bytes read plus written each second, when torch copies `size` bytes."""
     source = torch.ones(max(size // 4, 1), device=device)
     target = torch.empty_like(source)
     times = median_milliseconds({"copy": lambda: target.copy_(source)}, device, rounds, calls)
@@ -83,11 +83,11 @@ def copy_bandwidth(device: torch.device, size: int, rounds: int, calls: int = 1)
 
 @functools.cache
 def product_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s of a large square product. A CPU's limit is its fp32 rate, whatever the dtype."""
+    """Measure the FLOP/s of a large square matmul. A CPU's is always taken in fp32."""
     size, dtype = (8192, dtype) if device.type == "cuda" else (2048, torch.float32)
     matrix = torch.randn(size, size, device=device, dtype=dtype)
-    times = median_milliseconds({"product": lambda: matrix @ matrix}, device, rounds=5)
-    return 2 * size**3 / (times["product"] / 1000)
+    times = median_milliseconds({"matmul": lambda: matrix @ matrix}, device, rounds=5)
+    return 2 * size**3 / (times["matmul"] / 1000)
 
 
 def keep_freed_memory() -> bool:

@@ -44,7 +44,7 @@ COMMANDS = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status. A command's `run` may return one too."""
+    """Run a command and return its exit status. A command's `run` may return one too."""
     try:
         args = _parse(argv)
         status = args.run(args)
@@ -60,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (UsageError, OSError) as error:
-        _let_the_first_rank_speak()
+        _wait_for_local_rank_zero()
         tell_torchrun(describe(error))
         print(f"sagpt: error: {describe(error)}", file=sys.stderr)
         return 2
@@ -68,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    """A command that sets a default for `passed_on` gets the flags that it does not know."""
+    """Parse the command line. A command with a default for `passed_on` gets the unknown flags."""
     parser = _parser()
     args, unknown = parser.parse_known_args(argv)
     if unknown and "passed_on" not in args:
@@ -86,8 +86,8 @@ def _chosen(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Ar
     return parser
 
 
-def _let_the_first_rank_speak() -> None:
-    """torchrun ends a node's other ranks once one has failed, so a shared mistake is told once."""
+def _wait_for_local_rank_zero() -> None:
+    """Let local rank 0 report a shared mistake alone: torchrun then ends the other ranks."""
     if os.environ.get("LOCAL_RANK", "0") != "0" and "TORCHELASTIC_RUN_ID" in os.environ:
         time.sleep(5)
 

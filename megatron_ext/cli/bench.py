@@ -16,8 +16,17 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         add(benchmarks)
 
 
-def run(args: argparse.Namespace) -> None:
-    report(lambda: args.measure(args), args.describe, args.json)
+def run(args: argparse.Namespace) -> int:
+    """Run a benchmark and print its figures. The status is 1 if one of its trials failed."""
+    figures: Figures = {}
+
+    def work() -> Figures:
+        figures.update(args.measure(args))
+        return figures
+
+    report(work, args.describe, args.json)
+    failed = any(row.get("outcome") == "failed" for row in figures.get("rows", []))
+    return int(failed or figures.get("limited_by") == "failure")
 
 
 def _add_benchmark(

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from megatron_ext.bench.cluster import allreduce, availability, max_model, scaling
+from megatron_ext.bench.cluster.sweep import PASSES, SweepConfig
+from megatron_ext.bench.cluster.trials import Trials
 from megatron_ext.cli import bench_tables as tables
 from megatron_ext.cli.numbers import count, positive, size
-from megatron_ext.cli.output import Figures, add_json_flag, report
+from megatron_ext.cli.output import Figures, add_json_flag
 
-if TYPE_CHECKING:
-    from megatron_ext.bench.cluster.trials import Trials
-
-COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter")
 TO_TRAINER = "Every flag not listed here is a training flag; --preset is gpt3-125m by default."
 
 
@@ -22,26 +20,12 @@ def add_benchmarks(benchmarks: argparse._SubParsersAction) -> None:
         add(benchmarks)
 
 
-def _run(args: argparse.Namespace) -> int:
-    """Status 1 when a trial failed, after the figures of those that did not."""
-    figures: Figures = {}
-
-    def work() -> Figures:
-        figures.update(args.measure(args))
-        return figures
-
-    report(work, args.describe, args.json)
-    failed = any(row.get("outcome") == "failed" for row in figures["rows"])
-    return int(failed or figures.get("limited_by") == "failure")
-
-
 def _add(
     benchmarks: argparse._SubParsersAction, name: str, summary: str, more: str
 ) -> argparse.ArgumentParser:
     description = f"Measure {summary}. {more}"
     parser = benchmarks.add_parser(name, help=summary, description=description, allow_abbrev=False)
     add_json_flag(parser)
-    parser.set_defaults(run=_run)
     return parser
 
 
@@ -51,7 +35,7 @@ def _add_allreduce(benchmarks: argparse._SubParsersAction) -> None:
     add = parser.add_argument
     add("--nominal-gbit", type=positive, metavar="RATE", help="Gbit/s of a node's links together")
     add("--pairwise", action="store_true", help="time pairs of nodes, and name the slow ones")
-    add("--collectives", nargs="+", choices=COLLECTIVES, default=COLLECTIVES, help="default: all")
+    add("--collectives", nargs="+", choices=list(PASSES), default=list(PASSES), help="default: all")
     add("--min-bytes", type=size, metavar="SIZE", help="default: 1K")
     add("--max-bytes", type=size, metavar="SIZE", help="default: 1G on GPUs, 16M on CPUs")
     add("--rounds", type=count, default=5, metavar="N", help="timings to take the median of (5)")
@@ -102,36 +86,27 @@ def _add_trial_flags(parser: argparse.ArgumentParser, steps: int, micro_batches:
 
 
 def _measure_allreduce(args: argparse.Namespace) -> Figures:
-    from megatron_ext.bench.cluster.allreduce import run
-    from megatron_ext.bench.cluster.sweep import SweepConfig
-
-    plan = SweepConfig(args.collectives, args.min_bytes, args.max_bytes, args.rounds, args.pairwise)
-    figures = run(plan, args.nproc_per_node, args.nominal_gbit)
+    config = SweepConfig(
+        args.collectives, args.min_bytes, args.max_bytes, args.rounds, args.pairwise
+    )
+    figures = allreduce.run(config, args.nproc_per_node, args.nominal_gbit)
     if figures is None:
         raise SystemExit(0)  # rank 0 prints
     return figures
 
 
 def _measure_scaling(args: argparse.Namespace) -> Figures:
-    from megatron_ext.bench.cluster import scaling
-
     return scaling.run(_trials(args, warm_up=2), args.nodes)
 
 
 def _measure_max_model(args: argparse.Namespace) -> Figures:
-    from megatron_ext.bench.cluster import max_model
-
     return max_model.run(_trials(args, warm_up=1, cap=args.memory_cap_gib), args.max_layers)
 
 
 def _measure_availability(args: argparse.Namespace) -> Figures:
-    from megatron_ext.bench.cluster import availability
-
     return availability.run(args.partition, args.nodes, args.passed_on)
 
 
 def _trials(args: argparse.Namespace, warm_up: int, cap: float | None = None) -> Trials:
-    from megatron_ext.bench.cluster.trials import Trials
-
     sizes = (args.steps, warm_up, args.micro_batches, args.nproc_per_node)
     return Trials(args.passed_on, args.work_dir, *sizes, cap)

@@ -1,4 +1,4 @@
-"""`sagpt demo`: from text to a sample, on the built-in corpus."""
+"""`sagpt demo`: prepare the built-in corpus, train on it, and print a sample."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`sagpt launch`: what an sbatch file calls to train."""
+"""`sagpt launch`: train on every node of a Slurm job. An sbatch file calls it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How commands print figures: an aligned table for people, JSON for programs."""
+"""Print a command's figures: as an aligned table for people, or as JSON for programs."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def report(work: Callable[[], Figures], describe: Callable[[Figures], str], as_j
 
 
 def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
-    """The first `left` columns are aligned left, and the rest right."""
+    """Align rows of text in columns: the first `left` to the left, and the rest to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join(

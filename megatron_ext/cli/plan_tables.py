@@ -1,4 +1,4 @@
-"""The planner's figures as text."""
+"""Format the planner's figures as text."""
 
 from __future__ import annotations
 
@@ -92,7 +92,7 @@ def _bullet(line: str) -> str:
 
 def _speed(plan: Figures) -> dict[str, str]:
     if not plan["fits"]:
-        return {"tokens/s": f"{plan['missing_gib']:,.1f} GiB short"}
+        return {"tokens/s": f"{plan['missing_gib']:,.1f} GiB short", "days": ""}
     return {
         "tokens/s": _number(plan["tokens_per_second"]),
         "days": _number(plan["days"]),

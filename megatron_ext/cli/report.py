@@ -1,4 +1,4 @@
-"""`sagpt report`: a page of curves."""
+"""`sagpt report`: write an HTML page of training curves."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Plain records, so that a machine can be judged without being at hand."""
+"""Plain records of what a machine has, so that it can be judged without being at hand."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ Apex = Literal["absent", "compiled", "Python only", "unrelated package"]
 
 
 @dataclass
-class Gpu:
+class DetectedGpu:
     name: str
     sm: int | None  # 70 for compute capability 7.0
     memory_gib: int | None
 
 
 @dataclass
-class Check:
+class KernelCheck:
     kernel: str
     device: str
     dtype: str
@@ -26,23 +26,23 @@ class Check:
 
 @dataclass
 class Stack:
-    """What only torch and the compiled kernels can tell."""
+    """What torch and the compiled kernels report about this machine."""
 
     torch: str | None = None
     cuda: str | None = None
     nccl: str | None = None
     torch_targets: list[str] = field(default_factory=list)
-    gpus: list[Gpu] = field(default_factory=list)
+    gpus: list[DetectedGpu] = field(default_factory=list)
     instruction_sets: list[str] = field(default_factory=list)
     built: list[int] | None = None  # CUDA targets; None if the kernels did not load
-    checks: list[Check] = field(default_factory=list)
+    checks: list[KernelCheck] = field(default_factory=list)
     auto: dict[str, str | None] = field(default_factory=dict)
     stage: str = "torch"  # the last one begun: torch, devices, kernels, checks or done
     error: str | None = None  # what ended that stage
 
 
 @dataclass
-class Link:
+class NetworkLink:
     name: str
     kind: str
     state: str
@@ -55,11 +55,11 @@ class Facts:
     versions: dict[str, str | None]
     stack: Stack
     cores: int = 1
-    gpus: list[Gpu] = field(default_factory=list)  # by nvidia-smi
+    gpus: list[DetectedGpu] = field(default_factory=list)  # by nvidia-smi
     driver: str | None = None
     driver_error: str | None = None
     apex: Apex = "absent"
     slurm: str | None = None
     slurm_job: str | None = None
-    links: list[Link] = field(default_factory=list)
+    links: list[NetworkLink] = field(default_factory=list)
     environment: dict[str, str] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Gathering facts about this machine, without judging them."""
+"""Gather facts about this machine, without judging them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import subprocess
 from pathlib import Path
 
 from megatron_ext import __version__
-from megatron_ext.doctor.facts import Apex, Facts, Gpu, Link
+from megatron_ext.doctor.facts import Apex, DetectedGpu, Facts, NetworkLink
 from megatron_ext.doctor.probe import probe
 
 PACKAGES = ("torch", "megatron-core", "numpy", "triton")
@@ -44,8 +44,8 @@ def gather() -> Facts:
     return facts
 
 
-def find_gpus() -> tuple[list[Gpu], str | None]:
-    """The GPUs that nvidia-smi shows, and the driver's version."""
+def find_gpus() -> tuple[list[DetectedGpu], str | None]:
+    """List the GPUs that nvidia-smi shows, and the driver's version."""
     query, form = "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader,nounits"
     try:
         answer = _ask("nvidia-smi", f"{query},compute_cap", form)
@@ -56,13 +56,13 @@ def find_gpus() -> tuple[list[Gpu], str | None]:
         r"^(.+?), ([^,\n]+), ([\d.]+)(?:, (?:(\d+)\.(\d)|.*))?$", answer, re.MULTILINE
     ):
         sm = int(major + minor) if major else 70 if "V100" in name else None
-        gpus.append(Gpu(name, sm, round(int(mib) / 1024) if mib.isdigit() else None))
+        gpus.append(DetectedGpu(name, sm, round(int(mib) / 1024) if mib.isdigit() else None))
         driver = version
     return gpus, driver
 
 
 def find_apex() -> Apex:
-    """By its files, since importing the unrelated package fails."""
+    """Identify the installed `apex` by its files, since the unrelated package fails to import."""
     spec = importlib.util.find_spec("apex")
     if spec is None or spec.origin is None:  # a bare folder, such as a clone, is no package
         return "absent"
@@ -71,7 +71,7 @@ def find_apex() -> Apex:
     return "compiled" if importlib.util.find_spec("amp_C") else "Python only"
 
 
-def find_links(root: Path = Path("/sys/class")) -> list[Link]:
+def find_links(root: Path = Path("/sys/class")) -> list[NetworkLink]:
     links = []
     for folder in sorted(root.glob("net/*")):
         state, mbit = _read(folder / "operstate"), _read(folder / "speed")
@@ -79,14 +79,14 @@ def find_links(root: Path = Path("/sys/class")) -> list[Link]:
         if folder.is_dir() and folder.name != "lo" and not is_idle_and_virtual:
             kind = "IP over InfiniBand" if _read(folder / "type") == "32" else "Ethernet"
             links.append(
-                Link(folder.name, kind, state, int(mbit) / 1e3 if mbit.isdigit() else None)
+                NetworkLink(folder.name, kind, state, int(mbit) / 1e3 if mbit.isdigit() else None)
             )
     for port in sorted(root.glob("infiniband/*/ports/*")):
         rate = re.match(r"[\d.]+", _read(port / "rate"))  # "100 Gb/sec (4X EDR)"
         state = _read(port / "state").rpartition(" ")[2].lower()  # "4: ACTIVE"
         kind = "RDMA over Ethernet" if _read(port / "link_layer") == "Ethernet" else "InfiniBand"
         name = f"{port.parents[1].name}:{port.name}"
-        links.append(Link(name, kind, state, float(rate[0]) if rate else None, rdma=True))
+        links.append(NetworkLink(name, kind, state, float(rate[0]) if rate else None, rdma=True))
     return links
 
 
@@ -105,7 +105,7 @@ def _version(package: str) -> str | None:
 
 
 def _nvcc() -> str | None:
-    """The one that setup.py would take."""
+    """Return the version of the nvcc that setup.py would take."""
     home = os.environ.get("CUDA_HOME")
     path = f"{home}/bin/nvcc" if home else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
     try:
@@ -129,7 +129,7 @@ def _slurm() -> str | None:
 
 
 def _ask(*command: str) -> str:
-    """Empty if the tool is not installed."""
+    """Run a tool and return its output, which is empty if it is not installed."""
     if shutil.which(command[0]) is None:
         return ""
     try:

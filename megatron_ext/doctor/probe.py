@@ -1,4 +1,4 @@
-"""Asking torch and the kernels, in a child process: a broken build may crash or hang."""
+"""Probe torch and the kernels in a child process, since a broken build may crash or hang."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from megatron_ext.doctor.facts import Check, Gpu, Stack
+from megatron_ext.doctor.facts import DetectedGpu, KernelCheck, Stack
 
 TIMEOUT_SECONDS = 600  # on a GPU, flex is compiled for each precision
 HEAD_DIM = 64
@@ -36,15 +36,15 @@ def probe() -> Stack:
         except subprocess.TimeoutExpired:
             ending = f"no answer in {TIMEOUT_SECONDS} s"
         stack = Stack(**(found := json.loads(path.read_text())))
-    stack.gpus = [Gpu(**gpu) for gpu in found["gpus"]]
-    stack.checks = [Check(**check) for check in found["checks"]]
+    stack.gpus = [DetectedGpu(**gpu) for gpu in found["gpus"]]
+    stack.checks = [KernelCheck(**check) for check in found["checks"]]
     if stack.stage != "done" and not stack.error:
         stack.error = f"the process ended early: {ending}"
     return stack
 
 
 def examine(path: str) -> None:
-    """In the child. Saves before each stage, so that a crash keeps what was found."""
+    """Run the probe's stages in the child, saving before each so that a crash loses nothing."""
     stack = Stack()
     stages = {"torch": _torch, "devices": _devices, "kernels": _kernels, "checks": _checks}
     try:
@@ -78,7 +78,7 @@ def _devices(stack: Stack) -> None:
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         gpu = torch.cuda.get_device_properties(index)
         stack.gpus.append(
-            Gpu(gpu.name, 10 * gpu.major + gpu.minor, round(gpu.total_memory / 2**30))
+            DetectedGpu(gpu.name, 10 * gpu.major + gpu.minor, round(gpu.total_memory / 2**30))
         )
 
 
@@ -107,7 +107,7 @@ def _checks(stack: Stack) -> None:
         for name in sorted(KERNELS.keys() - {"reference"}):
             obstacle = KERNELS[name].obstacle(work)
             fault = None if obstacle else find_fault(name, work)
-            stack.checks.append(Check(name, device.type, precision, obstacle, fault))
+            stack.checks.append(KernelCheck(name, device.type, precision, obstacle, fault))
             if not obstacle and not fault:
                 sound.add(name)
         for length in LENGTHS:

@@ -1,4 +1,4 @@
-"""From facts to problems, each with its fix. Nothing here looks at the machine."""
+"""Turn facts into problems, each with its fix. Nothing here looks at the machine."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from megatron_ext.doctor.facts import Facts, Gpu
+from megatron_ext.doctor.facts import DetectedGpu, Facts
 from megatron_ext.patches import TESTED_VERSIONS
 
 V100 = 70
@@ -24,13 +24,13 @@ make TORCH={V100_TORCH}
 
 
 @dataclass(frozen=True)
-class Problem:
+class Diagnosis:
     what: str
     fix: str
 
 
-def judge(facts: Facts) -> tuple[list[Problem], list[str]]:
-    """The problems, and notes on what is worth knowing but stops nothing."""
+def judge(facts: Facts) -> tuple[list[Diagnosis], list[str]]:
+    """Return the problems, and notes on what is worth knowing but stops nothing."""
     # Where torch or the build cannot serve the GPU, failed checks are only a symptom.
     causes = list(_gpu_problems(facts))
     problems = [*_stack_problems(facts), *(causes or _check_problems(facts))]
@@ -38,11 +38,11 @@ def judge(facts: Facts) -> tuple[list[Problem], list[str]]:
 
 
 def serves(sm: int, machine_code: Sequence[int], ptx: Sequence[int]) -> bool:
-    """Machine code runs on later GPUs of its own generation, and PTX on all later ones."""
+    """Tell whether a build runs on `sm`: machine code within a generation, PTX on any later."""
     return any(sm // 10 * 10 <= x <= sm for x in machine_code) or any(x <= sm for x in ptx)
 
 
-def _gpus(facts: Facts) -> list[Gpu]:
+def _gpus(facts: Facts) -> list[DetectedGpu]:
     return facts.stack.gpus or facts.gpus
 
 
@@ -56,7 +56,7 @@ def _torch_fix(facts: Facts) -> str:
     return f"{IN_CHECKOUT}\nrm -rf .venv && make  # or: pip install --force-reinstall torch"
 
 
-def _stack_problems(facts: Facts) -> Iterator[Problem]:
+def _stack_problems(facts: Facts) -> Iterator[Diagnosis]:
     stages = {
         "torch": ("torch cannot be imported", _torch_fix(facts)),
         "devices": ("torch cannot start CUDA", "Have this node's driver and GPUs checked."),
@@ -65,16 +65,16 @@ def _stack_problems(facts: Facts) -> Iterator[Problem]:
     }
     if facts.stack.error:
         what, fix = stages[facts.stack.stage]
-        yield Problem(f"{what}: {facts.stack.error}", fix)
+        yield Diagnosis(f"{what}: {facts.stack.error}", fix)
 
 
-def _gpu_problems(facts: Facts) -> Iterator[Problem]:
+def _gpu_problems(facts: Facts) -> Iterator[Diagnosis]:
     torch_serves = True
     for sm, name in {gpu.sm: gpu.name for gpu in _gpus(facts) if gpu.sm}.items():
         if sm < V100:
             torch_serves = False
             fix = "Use a V100 or newer, or train on the CPU: export CUDA_VISIBLE_DEVICES="
-            yield Problem(f"the {name} (sm_{sm}) is too old for the kernels", fix)
+            yield Diagnosis(f"the {name} (sm_{sm}) is too old for the kernels", fix)
             continue
         if facts.stack.torch and not _torch_serves(facts.stack.torch_targets, sm):
             torch_serves = False
@@ -83,13 +83,13 @@ def _gpu_problems(facts: Facts) -> Iterator[Problem]:
                 if sm == V100
                 else f"# in a new environment, a CUDA build that lists sm_{sm}\npip install torch"
             )
-            yield Problem(f"torch {facts.stack.torch} has no code for the {name} (sm_{sm})", fix)
+            yield Diagnosis(f"torch {facts.stack.torch} has no code for the {name} (sm_{sm})", fix)
             if sm == V100:
                 continue  # that fix rebuilds the kernels too
         built = facts.stack.built
         if built is not None and not serves(sm, built, sorted(built)[-1:]):
             targets = ", ".join(f"sm_{x}" for x in built) or "the CPU alone (no nvcc was found)"
-            yield Problem(
+            yield Diagnosis(
                 f"the kernels were built for {targets}, not for the {name} (sm_{sm})",
                 f"{IN_CHECKOUT}\n{GET_CUDA_12}\nmake  # or: {REBUILD}",
             )
@@ -103,28 +103,30 @@ def _torch_serves(targets: list[str], sm: int) -> bool:
     return serves(sm, list(map(int, code)), list(map(int, ptx)))
 
 
-def _unseen_gpu(facts: Facts) -> Problem:
+def _unseen_gpu(facts: Facts) -> Diagnosis:
     what = f"nvidia-smi shows a {facts.gpus[0].name}, but torch sees no GPU"
     if not facts.stack.cuda:
-        return Problem(f"{what}: it was built without CUDA", _torch_fix(facts))
+        return Diagnosis(f"{what}: it was built without CUDA", _torch_fix(facts))
     needed = OLDEST_DRIVER.get(int(facts.stack.cuda.partition(".")[0]), 0)
     driver = int((facts.driver or "0").partition(".")[0])
     if driver < needed:
         fix = f"Have the driver upgraded to {needed} or newer."
         if driver >= OLDEST_DRIVER[12]:
             fix += f" Or take a torch for CUDA 12:\n{V100_FIX}"
-        return Problem(f"{what}: driver {facts.driver} is too old for CUDA {facts.stack.cuda}", fix)
-    return Problem(
+        return Diagnosis(
+            f"{what}: driver {facts.driver} is too old for CUDA {facts.stack.cuda}", fix
+        )
+    return Diagnosis(
         what,
         "Check CUDA_VISIBLE_DEVICES, and that the job (--gres=gpu:N) or container was given GPUs.\n"
         "For torch's own reason: python -c 'import torch; torch.cuda.init()'",
     )
 
 
-def _check_problems(facts: Facts) -> Iterator[Problem]:
+def _check_problems(facts: Facts) -> Iterator[Diagnosis]:
     for check in facts.stack.checks:
         if check.fault:
-            yield Problem(
+            yield Diagnosis(
                 f"the {check.kernel} kernel fails its check ({check.device}, {check.dtype}): "
                 f"{check.fault}",
                 f"Train with another --attention-kernel; `auto` passes over this one. Or rebuild:\n"
@@ -132,16 +134,16 @@ def _check_problems(facts: Facts) -> Iterator[Problem]:
             )
 
 
-def _package_problems(facts: Facts) -> Iterator[Problem]:
+def _package_problems(facts: Facts) -> Iterator[Diagnosis]:
     megatron, tested = facts.versions["megatron-core"], TESTED_VERSIONS[-1]
     if (megatron or "").partition("+")[0] not in TESTED_VERSIONS:
         state = f"{megatron} is not the tested {tested}" if megatron else "is not installed"
-        yield Problem(f"megatron-core {state}", f"pip install megatron-core=={tested}")
+        yield Diagnosis(f"megatron-core {state}", f"pip install megatron-core=={tested}")
     remove = "pip uninstall apex  # Apex is optional; docs/install.md says how to build NVIDIA's"
     if facts.apex == "unrelated package":
-        yield Problem("the installed `apex` is PyPI's web toolkit, not NVIDIA's Apex", remove)
+        yield Diagnosis("the installed `apex` is PyPI's web toolkit, not NVIDIA's Apex", remove)
     elif facts.apex == "Python only":
-        yield Problem("Apex lacks its CUDA extensions, which Megatron will try to use", remove)
+        yield Diagnosis("Apex lacks its CUDA extensions, which Megatron will try to use", remove)
 
 
 def _notes(facts: Facts) -> Iterator[str]:

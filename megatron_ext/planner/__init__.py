@@ -1,4 +1,4 @@
-"""What fits, on how many nodes, and for how long. Imports no torch. See docs/planning.md."""
+"""Predict a run's memory and speed, and search layouts. No torch. See docs/planning.md."""
 
 from megatron_ext.planner.calibration import calibrate
 from megatron_ext.planner.cluster_file import load_cluster

@@ -1,4 +1,4 @@
-"""Which searches each question of `sagpt plan` runs."""
+"""Answer each question of `sagpt plan` by running the layout searches that it needs."""
 
 from __future__ import annotations
 

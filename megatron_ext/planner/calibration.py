@@ -1,4 +1,4 @@
-"""A cluster's constants, corrected by the JSON of `sagpt bench`."""
+"""Correct a cluster's constants with the JSON of `sagpt bench`."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ Figures = dict[str, Any]
 
 
 def calibrate(cluster: Cluster, paths: Iterable[Path | str]) -> Cluster:
-    """Whatever their order, the network comes first and whole training runs last."""
+    """Return `cluster` corrected by benchmark files: the network's first, training runs last."""
     steps = {"allreduce": _allreduce, "step": _step, "scaling": _scaling, "max-model": _max_model}
     reports = [(Path(path), *_read(Path(path), steps)) for path in paths]
     for path, kind, figures in sorted(reports, key=lambda found: list(steps).index(found[1])):
@@ -76,7 +76,7 @@ def _with_slowdown(cluster: Cluster, slowdown: float) -> Cluster:
 
 
 def _allreduce(cluster: Cluster, figures: Figures) -> tuple[Cluster, str]:
-    """The largest payload counts. The profile's congestion carries it to other node counts."""
+    """Set link rates from the largest all-reduce. Congestion extends them to other node counts."""
     _require_same_hardware(cluster, figures["hardware"])
     rows = [row for row in figures["rows"] if row["collective"] == "all-reduce"]
     rows.sort(key=lambda row: row["bytes"])
@@ -114,7 +114,7 @@ def _step(cluster: Cluster, figures: Figures) -> tuple[Cluster, str]:
 
 
 def _scaling(cluster: Cluster, figures: Figures) -> tuple[Cluster, str]:
-    """The fewest nodes that trained set the speed of compute, and the most that of the network."""
+    """Fit compute speed to the smallest trial that trained, and network rate to the largest."""
     rows = [row for row in figures["rows"] if row["outcome"] == "trained"]
     if not rows:
         raise UsageError("none of its trials trained")
@@ -178,7 +178,7 @@ def _slowed(cluster: Cluster, slowdown: float | None) -> tuple[Cluster, str]:
 
 
 def _solve(seconds: Callable[[float], float], measured: float) -> float | None:
-    """The factor at which the rising `seconds` meets the measurement, if there is one."""
+    """Bisect for the factor at which the rising `seconds` equals `measured`, if there is one."""
     low, high = 1 / WIDEST_FACTOR, float(WIDEST_FACTOR)
     if not seconds(low) < measured < seconds(high):
         return None

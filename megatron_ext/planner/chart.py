@@ -1,4 +1,4 @@
-"""The planner's two pictures."""
+"""Draw predicted days and GPU-hours against the number of nodes."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#33
 
 
 def draw_scaling(plans: Sequence[dict[str, Any]], path: Path) -> None:
-    """Days and GPU-hours against nodes, a line for each cluster, with the error range shaded."""
+    """Draw a line for each cluster, with the error range shaded, and save it at `path`."""
     plans = [plan for plan in plans if plan["fits"]]
     if not plans:
         raise UsageError("nothing fits, so there is nothing to draw: add nodes")
@@ -35,7 +35,7 @@ def draw_scaling(plans: Sequence[dict[str, Any]], path: Path) -> None:
         axes.set_xscale("log", base=2)
         axes.set(xlabel="nodes", ylabel=label)
         axes.set_xticks(_spaced(sorted({plan["nodes"] for plan in plans})))
-        _tidy(axes)
+        tidy(axes)
     hours.set_ylim(0, None)
     days.set_yscale("log")
     days.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
@@ -46,44 +46,24 @@ def draw_scaling(plans: Sequence[dict[str, Any]], path: Path) -> None:
         text.set_parse_math(False)  # a file's name may hold a dollar sign
     size, tokens = plans[0]["parameters"] / 1e9, plans[0]["tokens"] / 1e9
     figure.suptitle(f"Predicted: {size:.4g}B parameters on {tokens:,.4g}B tokens", size=11)
-    _save(figure, path)
-
-
-def draw_check(runs: Sequence[dict[str, Any]], path: Path) -> None:
-    """Predicted against measured step time, and the error."""
-    runs = [run for run in runs if run["measured_step_seconds"]]
-    measured = [run["measured_step_seconds"] for run in runs]
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
-    both, errors = figure.subplots(1, 2)
-    both.plot([min(measured), max(measured)], [min(measured), max(measured)], color="#999999")
-    both.loglog(measured, [run["step_seconds"] for run in runs], "o", color=COLORS[0], alpha=0.7)
-    both.set(ylabel="predicted seconds a step")
-    both.yaxis.set_major_formatter("{x:g}")
-    errors.axhspan(-0.1, 0.1, color="#ececec")
-    errors.semilogx(measured, [run["step_error"] for run in runs], "o", color=COLORS[0], alpha=0.7)
-    errors.set(ylabel="error, with 10% shaded")
-    errors.yaxis.set_major_formatter("{x:+.0%}")
-    for axes in (both, errors):
-        axes.set(xlabel="measured seconds a step")
-        _tidy(axes)
-    _save(figure, path)
+    save(figure, path)
 
 
 def _spaced(counts: list[int]) -> list[int]:
-    """Those whose labels do not run into one another on a logarithmic axis."""
+    """Keep the tick positions whose labels do not overlap on a logarithmic axis."""
     kept, gap = counts[:1], (counts[-1] / counts[0]) ** (1 / 11)
     for count in counts[1:]:
         kept += [count] * (count >= gap * kept[-1])
     return kept
 
 
-def _tidy(axes: Axes) -> None:
+def tidy(axes: Axes) -> None:
     axes.xaxis.set_major_formatter("{x:g}")
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(color="#ececec")
 
 
-def _save(figure: Figure, path: Path) -> None:
+def save(figure: Figure, path: Path) -> None:
     if path.suffix.lower() not in FORMATS:
         raise UsageError(f"the chart's name must end in {', '.join(FORMATS)}, unlike {path}")
     figure.savefig(path, dpi=110)

@@ -1,4 +1,4 @@
-"""A cluster by its built-in name, or from the user's TOML file."""
+"""Load a cluster by its built-in name, or from the user's TOML file."""
 
 from __future__ import annotations
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 
-class Bytes(NamedTuple):
-    """For each parameter, beside the weight itself."""
+class ParameterBytes(NamedTuple):
+    """The bytes that training keeps for each parameter, beside the weight itself."""
 
     gradient: int
     optimizer: int  # master weights, Adam's moments, and fp32 gradients where those are kept
@@ -19,8 +19,8 @@ class Bytes(NamedTuple):
 @dataclass(frozen=True)
 class Framework:
     name: str
-    state: Mapping[str, Bytes]  # by dtype
-    fully_sharded_state: Mapping[str, Bytes]
+    state: Mapping[str, ParameterBytes]  # by dtype
+    fully_sharded_state: Mapping[str, ParameterBytes]
     fragmentation: float  # cache that the allocator cannot give back, over what is allocated
     overlaps_gradients: bool = False  # full sharding always prefetches
     overlaps_tensor_parallel: bool = False
@@ -38,15 +38,19 @@ class Framework:
     gradient_buckets: int = 1  # whole layers' gradients that await their reduce-scatter
 
 
-FP32 = Bytes(4, 8, 4, 4)
-MIXED = Bytes(4, 12, 0, 4)
-ZERO_3 = {"fp32": FP32, "fp16": Bytes(4, 12, 0, 2), "bf16": Bytes(4, 12, 0, 2)}
+FP32 = ParameterBytes(4, 8, 4, 4)
+MIXED = ParameterBytes(4, 12, 0, 4)
+ZERO_3 = {"fp32": FP32, "fp16": ParameterBytes(4, 12, 0, 2), "bf16": ParameterBytes(4, 12, 0, 2)}
 # Megatron-FSDP accumulates in fp32 and sends fp16 as it is. torch's Adam needs 4 bytes of scratch.
-MEGATRON_FSDP = {"fp32": FP32, "fp16": Bytes(4, 12, 4, 2), "bf16": Bytes(4, 12, 4, 4)}
+MEGATRON_FSDP = {
+    "fp32": FP32,
+    "fp16": ParameterBytes(4, 12, 4, 2),
+    "bf16": ParameterBytes(4, 12, 4, 4),
+}
 
 OURS = Framework(
     "megatron-ext",
-    {"fp32": FP32, "fp16": Bytes(2, 12, 8, 2), "bf16": Bytes(4, 12, 4, 4)},
+    {"fp32": FP32, "fp16": ParameterBytes(2, 12, 8, 2), "bf16": ParameterBytes(4, 12, 4, 4)},
     MEGATRON_FSDP,
     fragmentation=0.12,
     overlaps_gradients=True,
@@ -63,7 +67,7 @@ OURS = Framework(
 # As of 2021 and 2022: fp32 gradients stay allocated, and the fp16 ones are flattened into a copy.
 MEGATRON_LM = Framework(
     "Megatron-LM",
-    {"fp32": FP32, "fp16": Bytes(2, 16, 2, 2), "bf16": MIXED},
+    {"fp32": FP32, "fp16": ParameterBytes(2, 16, 2, 2), "bf16": MIXED},
     ZERO_3,
     fragmentation=0.04,
 )
@@ -80,7 +84,7 @@ MEGATRON_CORE = Framework(
 # In fp16 the update flattens fp32 copies of the gradients. bf16 keeps 16- and 32-bit gradients.
 MEGATRON_DEEPSPEED = Framework(
     "Megatron-DeepSpeed",
-    {"fp32": FP32, "fp16": Bytes(2, 12, 7, 2), "bf16": Bytes(6, 12, 0, 4)},
+    {"fp32": FP32, "fp16": ParameterBytes(2, 12, 7, 2), "bf16": ParameterBytes(6, 12, 0, 4)},
     ZERO_3,
     fragmentation=0.15,
     embeddings_take_layer_slots=True,
@@ -107,7 +111,7 @@ FRAMEWORKS = (OURS, OURS_UNDER_ZERO, MEGATRON_LM, MEGATRON_CORE, MEGATRON_DEEPSP
 
 
 def find_framework(name: str) -> Framework | None:
-    """Case, punctuation and version numbers do not matter."""
+    """Look up a framework by name, ignoring case, punctuation and version numbers."""
 
     def letters(text: str) -> str:
         return "".join(filter(str.isalpha, text.lower()))

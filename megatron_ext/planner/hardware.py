@@ -15,9 +15,9 @@ MOST_FITTED_NODES = 64  # of the runs that show congestion; it is not extrapolat
 # What scripts/fit_planner.py prints. The fields of `Gpu` and `Network` say what each one means.
 FITTED = {
     "A100.half_rate_size": 92.3,
-    "A100.product_share": 0.798,
+    "A100.matmul_share": 0.798,
     "A100.unstated_gbit": 112,
-    "H100.product_share": 0.797,
+    "H100.matmul_share": 0.797,
     "infiniband.delivered_share": 0.772,
     "infiniband.overlap": 0.657,
     "infiniband.point_to_point_share": 0.973,
@@ -27,7 +27,7 @@ FITTED = {
     "omni-path.overlap": 0.178,
     "omni-path.point_to_point_share": 0.786,
     "V100.half_rate_size": 68,
-    "V100.product_share": 0.629,
+    "V100.matmul_share": 0.629,
 }
 # Of step time, with each run left out of the fit in turn: the mean, and what nine in ten keep to.
 MEAN_ERROR, ERROR_RANGE = 0.076, 0.19
@@ -36,14 +36,14 @@ MEAN_ERROR, ERROR_RANGE = 0.076, 0.19
 @dataclass(frozen=True)
 class Gpu:
     name: str
-    tflops: float  # the data sheet's, for dense 16-bit products
+    tflops: float  # the data sheet's, for dense 16-bit matmuls
     fp32_tflops: float
     memory_gb_per_second: float
     link_gbit: float  # all-reduce bus bandwidth inside a node
     has_bf16: bool
-    alignment: int  # elements in a weight's row, for products at the full rate
-    product_share: float  # of the peak, for very large products
-    half_rate_size: float  # a product with one side this short runs at half that rate
+    alignment: int  # elements in a weight's row, for matmuls at the full rate
+    matmul_share: float  # of the peak, for very large matmuls
+    half_rate_size: float  # a matmul with one side this short runs at half that rate
     memory_share: float  # of the memory's bandwidth, for element-wise work
     slowdown: float = 1.0  # measured over predicted compute time, once calibrated
 
@@ -73,7 +73,7 @@ class Cluster:
 
     @property
     def capacity(self) -> float:
-        """Bytes of one GPU."""
+        """The usable memory of one GPU, in bytes."""
         return self.gpu_memory_gib * USABLE_SHARE * GIB
 
     def with_network(self, gbit: float) -> Cluster:
@@ -82,11 +82,11 @@ class Cluster:
 
 
 def find_gpu(name: str, fitted: Mapping[str, float] = FITTED) -> Gpu:
-    """`name` may be a longer one, such as "Tesla V100-SXM2-32GB"."""
+    """Look up the GPU model in `name`, which may be as long as "Tesla V100-SXM2-32GB"."""
 
     def constants(model: str, sizes_like: str) -> tuple[float, float, float]:
         size = fitted[f"{sizes_like}.half_rate_size"]
-        return fitted[f"{model}.product_share"], size, fitted["memory_share"]
+        return fitted[f"{model}.matmul_share"], size, fitted["memory_share"]
 
     # The V100's link rate is measured. The others are 80% of NVLink's rate in one direction.
     gpus = [
@@ -102,7 +102,7 @@ def find_gpu(name: str, fitted: Mapping[str, float] = FITTED) -> Gpu:
 
 
 def find_network(name: str, nominal_gbit: float, fitted: Mapping[str, float] = FITTED) -> Network:
-    """omni-path stands for a shared fabric without GPUDirect RDMA, infiniband for a full tree."""
+    """Build a network. omni-path is shared and lacks GPUDirect RDMA; infiniband is a full tree."""
     adapters = {"omni-path": 2, "infiniband": 8}
     if name not in adapters:
         raise UsageError(f"unknown fabric {name!r}: choose from {', '.join(adapters)}")
@@ -117,7 +117,7 @@ def find_network(name: str, nominal_gbit: float, fitted: Mapping[str, float] = F
 
 
 def usual_fabric(gpu: Gpu) -> str:
-    """The one that this GPU's published runs had."""
+    """Name the fabric that this GPU's published runs had."""
     return "omni-path" if gpu.name == "V100" else "infiniband"
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from megatron_ext.config.layout import Layout
 from megatron_ext.config.shape import Shape
-from megatron_ext.planner.frameworks import OURS, Bytes, Framework
+from megatron_ext.planner.frameworks import OURS, Framework, ParameterBytes
 from megatron_ext.planner.hardware import Cluster
 
 DTYPE_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
@@ -16,10 +16,10 @@ RECOMPUTATIONS = ("none", "selective", "full")
 SHORTEST_TILED = 512  # below this length the `auto` kernel keeps its scores
 
 
-class Stage(NamedTuple):
+class PipelineStage(NamedTuple):
     position: int
     layers: int
-    tables: int  # parameters of embeddings and the output layer on one of its ranks
+    embeddings: int  # parameters of embeddings and the output layer on one of its ranks
     has_head: bool
 
 
@@ -40,22 +40,22 @@ class Job:
 
     @cached_property
     def element(self) -> int:
-        """Bytes of a weight or an activation."""
+        """The bytes of one weight or activation."""
         return DTYPE_BYTES[self.dtype]
 
     @cached_property
-    def state(self) -> Bytes:
+    def state(self) -> ParameterBytes:
         is_full = self.layout.sharding == "full"
         return (self.framework.fully_sharded_state if is_full else self.framework.state)[self.dtype]
 
     @cached_property
     def tokens(self) -> int:
-        """Of a micro-batch."""
+        """The tokens in a micro-batch."""
         return self.layout.micro_batch_size * self.seq_length
 
     @cached_property
     def hidden_bytes(self) -> int:
-        """A micro-batch between two layers, whole."""
+        """The bytes of a micro-batch's hidden states, before sequence parallelism shards them."""
         return self.tokens * self.shape.hidden_size * self.element
 
     @cached_property
@@ -70,17 +70,17 @@ class Job:
 
     @cached_property
     def vocab_rows(self) -> int:
-        """On one rank."""
+        """The embedding rows on one tensor-parallel rank."""
         return self.shape.padded_vocab_size(self.layout.tp) // self.layout.tp
 
     @cached_property
     def layer_parameters(self) -> float:
-        """On one rank. Norms and two biases are not split, which adds under 0.1% at real sizes."""
+        """A layer's parameters on one rank. Unsharded norms and biases would add under 0.1%."""
         return self.shape.layer_parameters / self.layout.tp
 
     @cached_property
     def widths(self) -> tuple[float, float, float, float]:
-        """On one rank: Q, K and V together, attention's output, and the MLP's two products."""
+        """One rank's widths: Q, K and V together, attention's output, and the MLP's matmuls."""
         shape, tp = self.shape, self.layout.tp
         attended = shape.num_attention_heads * shape.kv_channels / tp
         qkv = attended + 2 * shape.num_query_groups * shape.kv_channels / tp
@@ -88,21 +88,25 @@ class Job:
         return qkv, attended, ffn * (1 + shape.swiglu), ffn
 
     @cached_property
-    def stages(self) -> list[Stage]:
-        """The first, the second and the last, since no other is fuller or slower than these."""
+    def stages(self) -> list[PipelineStage]:
+        """The first, second and last pipeline stages. No other is fuller or slower."""
         shape, pp = self.shape, self.layout.pp
-        table = self.vocab_rows * shape.hidden_size
+        vocab = self.vocab_rows * shape.hidden_size
         is_learned = shape.position_embedding_type == "learned_absolute"
-        first = table + is_learned * shape.max_position_embeddings * shape.hidden_size
+        first = vocab + is_learned * shape.max_position_embeddings * shape.hidden_size
         if pp == 1:
-            tables = first + shape.untie_embeddings_and_output_weights * table
-            return [Stage(0, shape.num_layers, tables, True)]
+            embeddings = first + shape.untie_embeddings_and_output_weights * vocab
+            return [PipelineStage(0, shape.num_layers, embeddings, True)]
         layers = at_ends = -(-shape.num_layers // pp)
         if self.framework.embeddings_take_layer_slots and layers * pp == shape.num_layers + 2:
             at_ends -= 1
-        middle = [Stage(1, layers, 0, False)] if pp > 2 else []
-        return [Stage(0, at_ends, first, False), *middle, Stage(pp - 1, at_ends, table, True)]
+        middle = [PipelineStage(1, layers, 0, False)] if pp > 2 else []
+        return [
+            PipelineStage(0, at_ends, first, False),
+            *middle,
+            PipelineStage(pp - 1, at_ends, vocab, True),
+        ]
 
-    def parameters(self, stage: Stage) -> float:
-        """On one rank, before any sharding over data-parallel ranks."""
-        return stage.layers * self.layer_parameters + stage.tables
+    def parameters(self, stage: PipelineStage) -> float:
+        """Count a stage's parameters on one rank, before data-parallel sharding."""
+        return stage.layers * self.layer_parameters + stage.embeddings

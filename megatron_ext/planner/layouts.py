@@ -1,4 +1,4 @@
-"""The search over the layouts of one model on some nodes."""
+"""Search the parallel layouts of one model on a given number of nodes."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ BATCH_SLACK = 1.1  # how far a preset's batch may be rounded up to suit a layout
 
 @dataclass(frozen=True)
 class Question:
-    """What to train, and where. Whatever is None is searched, or taken from the preset."""
+    """A model to train and its cluster. A field that is None is searched, or is the preset's."""
 
     cluster: Cluster
     preset: str = "gpt3-175b"
@@ -72,7 +72,7 @@ class Question:
 
 
 def search(question: Question, nodes: int, top: int = 1) -> list[Plan]:
-    """The `top` layouts that fit, fastest first. Where none does, the one that comes closest."""
+    """Return the `top` layouts that fit, fastest first, or else the one that comes closest."""
     if min(nodes, top) < 1:
         raise UsageError(f"nodes and top must be at least 1, not {nodes} and {top}")
     jobs = list(smallest_jobs(question, nodes))
@@ -125,7 +125,7 @@ def _divisors(number: int, given: int | None) -> list[int]:
 
 
 def smallest_jobs(question: Question, nodes: int) -> Iterator[Job]:
-    """Each valid layout, with its smallest micro-batch. TP stays inside a node unless it is set."""
+    """Yield each valid layout with its smallest micro-batch. TP stays in a node unless set."""
     shape, length, cluster = question.shape, question.length, question.cluster
     world, micro = nodes * cluster.gpus_per_node, question.micro_batch_size or 1
     is_fused = length >= SHORTEST_TILED
@@ -167,7 +167,7 @@ def _growing(question: Question, job: Job) -> Iterator[Job]:
 
 
 def _with_batch(question: Question, layout: Layout, micro: int) -> Layout | None:
-    """As in the trainer, a preset's batch is rounded up, and the user's own never is."""
+    """Set the batch sizes. As in the trainer, only a preset's global batch is rounded up."""
     wanted = question.global_batch_size or PRESETS[question.preset].global_batch_size
     batch = wanted + -wanted % (layout.batch_multiple // layout.micro_batch_size * micro)
     if batch > wanted * (1 if question.global_batch_size else BATCH_SLACK):

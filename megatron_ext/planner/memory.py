@@ -1,11 +1,11 @@
-"""Peak memory on the fullest rank."""
+"""Predict peak memory on the fullest rank."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 from megatron_ext.planner.hardware import GIB
-from megatron_ext.planner.job import Job, Stage
+from megatron_ext.planner.job import Job, PipelineStage
 
 CONTEXT_BYTES = 1.2 * GIB  # CUDA's and NCCL's own, which torch does not count
 GATHERED_LAYERS = 2  # the one in use and the one being fetched
@@ -13,7 +13,7 @@ BUCKET_PARAMETERS = 40e6  # Megatron's default
 
 
 class Memory(NamedTuple):
-    """Bytes."""
+    """One rank's peak memory by use, in bytes."""
 
     weights: float
     gradients: float
@@ -37,7 +37,7 @@ def peak_memory(job: Job) -> Memory:
     return max((_stage_memory(job, stage) for stage in job.stages), key=sum)
 
 
-def _stage_memory(job: Job, stage: Stage) -> Memory:
+def _stage_memory(job: Job, stage: PipelineStage) -> Memory:
     layout, state, on_gpu = job.layout, job.state, job.cluster.gpu.name != "CPU"
     whole = job.parameters(stage)
     held = whole / layout.dp if layout.sharding == "full" else whole
@@ -47,7 +47,7 @@ def _stage_memory(job: Job, stage: Stage) -> Memory:
     # Every position counts: sooner or later a micro-batch has only short prefixes.
     logits = stage.has_head * job.tokens * job.vocab_rows * logit_bytes
     activations = kept + max(0, working - logits)  # the logits are gone before a layer needs that
-    largest = max(stage.tables, job.shape.hidden_size * job.widths[2])
+    largest = max(stage.embeddings, job.shape.hidden_size * job.widths[2])
     gathered = _gathered(job, stage, largest) if layout.sharding == "full" else 0
 
     scratch, update = 2 * largest * job.element, updated * state.update
@@ -65,7 +65,7 @@ def _stage_memory(job: Job, stage: Stage) -> Memory:
 
 
 def _gloo_copies(job: Job, whole: float) -> float:
-    """gloo works on a copy of each bucket that it scatters. One rank has a single bucket."""
+    """Count the bytes of the buckets that gloo copies to reduce-scatter them."""
     in_flight = {
         "none": 0,
         "optimizer": BUCKET_PARAMETERS if job.layout.dp > 1 else whole,
@@ -74,17 +74,17 @@ def _gloo_copies(job: Job, whole: float) -> float:
     return min(whole, in_flight[job.layout.sharding]) * job.state.reduced
 
 
-def _gathered(job: Job, stage: Stage, largest_tensor: float) -> float:
+def _gathered(job: Job, stage: PipelineStage, largest_tensor: float) -> float:
     if job.framework.gathers_by_tensor:
         return (GATHERED_LAYERS + 1) * largest_tensor * job.element
-    # The tables belong to no layer, so they and their gradients stay whole throughout.
-    weights = min(GATHERED_LAYERS, stage.layers) * job.layer_parameters + stage.tables
+    # The embeddings belong to no layer, so they and their gradients stay whole throughout.
+    weights = min(GATHERED_LAYERS, stage.layers) * job.layer_parameters + stage.embeddings
     waiting = min(job.framework.gradient_buckets, stage.layers) * job.layer_parameters
-    return weights * job.element + (waiting + stage.tables) * job.state.gradient
+    return weights * job.element + (waiting + stage.embeddings) * job.state.gradient
 
 
-def _activations(job: Job, stage: Stage) -> tuple[float, float]:
-    """What forward passes keep, and what one layer's backward pass adds for a moment."""
+def _activations(job: Job, stage: PipelineStage) -> tuple[float, float]:
+    """Count the activation bytes kept by forward passes, and added by one layer's backward."""
     framework = job.framework
     qkv, attended, widened, ffn = job.widths
     keeps_activation = framework.keeps_mlp_activation or job.shape.swiglu
@@ -105,8 +105,8 @@ def _activations(job: Job, stage: Stage) -> tuple[float, float]:
     return kept * _layers_in_flight(job, stage), recomputed + widest_gradients + job.hidden_bytes
 
 
-def _layers_in_flight(job: Job, stage: Stage) -> float:
-    """Forward passes of a layer that the 1F1B schedule runs ahead of their backward passes."""
+def _layers_in_flight(job: Job, stage: PipelineStage) -> float:
+    """Count the layer forward passes that the 1F1B schedule runs ahead of their backward."""
     pp, chunks = job.layout.pp, job.layout.chunks
     later = pp - 1 - stage.position
     ahead = later + 1 if chunks == 1 else 2 * later + (chunks - 1) * pp + 1

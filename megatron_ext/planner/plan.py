@@ -26,7 +26,7 @@ class Plan:
 
     @property
     def missing_gib(self) -> float:
-        """On the fullest GPU, headroom included."""
+        """The memory that the fullest GPU lacks, headroom included; 0 if the layout fits."""
         return max(0.0, self.memory.needed - self.job.cluster.capacity) / GIB
 
     @property
@@ -42,7 +42,7 @@ class Plan:
 
     @property
     def flags(self) -> list[str]:
-        """For `sagpt launch` or examples/pretrain_sagpt.py."""
+        """The training flags, for `sagpt launch` or examples/pretrain_sagpt.py."""
         job, preset = self.job, PRESETS[self.preset]
         flags = ["--preset", self.preset]
         for name in SIZES:
@@ -51,7 +51,7 @@ class Plan:
         return [*flags, "--seq-length", str(job.seq_length), *layout_flags(job)]
 
     def figures(self, tokens: float | None = None) -> dict[str, Any]:
-        """What `--json` prints. `tokens` defaults to the preset's budget."""
+        """Return what `--json` prints. `tokens` defaults to the preset's budget."""
         job, layout = self.job, self.job.layout
         tokens = tokens or PRESETS[self.preset].train_tokens
         days = self.days(tokens)
@@ -90,7 +90,7 @@ class Plan:
 
 
 def _range(predicted: float) -> list[float]:
-    """The measurements from which a prediction would be off by the usual error at most."""
+    """Return the lowest and highest true value, if the prediction has the usual error."""
     return [predicted / (1 + ERROR_RANGE), predicted / (1 - ERROR_RANGE)]
 
 

@@ -1,4 +1,4 @@
-"""A table of training runs, each predicted from its configuration and compared if measured."""
+"""Predict each training run in a CSV file, and compare it with its measurements."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from megatron_ext.util.errors import UsageError
 REQUIRED = ("id", "gpu", "gpus", "layers", "hidden", "heads", "seq", "tp", "pp", "global_batch")
 YES_NO = dict.fromkeys(("yes", "true", "y", "1"), True)
 YES_NO |= dict.fromkeys(("no", "false", "n", "0"), False)
-# Stage 2 is counted as stage 1, which overstates its gradients' memory.
+# ZeRO stage 2 is counted as stage 1, which overstates its gradients' memory.
 ZERO_STAGES = {"0": "none", "1": "optimizer", "2": "optimizer", "3": "full"}
 # For empty cells: GiB, GPUs a node, nominal Gbit/s a node, dtype.
 USUAL = {
@@ -33,8 +33,8 @@ USUAL = {
 }
 
 
-class Reading:
-    """A row's configuration, with a note of each default taken. It reads no measured column."""
+class RowParser:
+    """Builds a `Job` from a row, and notes each default taken. It reads no measured column."""
 
     def __init__(self, row: Row, fitted: Mapping[str, float] = FITTED) -> None:
         self._row = row
@@ -113,8 +113,8 @@ class Reading:
 
 
 def predict_row(row: Row, fitted: Mapping[str, float] = FITTED) -> dict[str, Any]:
-    reading = Reading(row, fitted)
-    memory, seconds = peak_memory(reading.job), step_time(reading.job).seconds
+    parsed = RowParser(row, fitted)
+    memory, seconds = peak_memory(parsed.job), step_time(parsed.job).seconds
     measured_seconds, measured_memory = row.number("step_seconds"), row.number("peak_mem_gb")
     # Any other reading is a lower bound, or includes the allocator's cache.
     true_peak = measured_memory if row.text("mem_kind").lower() in ("", "allocated") else None
@@ -122,13 +122,13 @@ def predict_row(row: Row, fitted: Mapping[str, float] = FITTED) -> dict[str, Any
         "id": row.cells.get("id", ""),
         "step_seconds": seconds,
         "peak_mem_gb": memory.allocated / GIB,
-        "fits": memory.needed <= reading.job.cluster.capacity,
+        "fits": memory.needed <= parsed.job.cluster.capacity,
         "measured_step_seconds": measured_seconds,
         "step_error": measured_seconds and seconds / measured_seconds - 1,
         "measured_peak_mem_gb": measured_memory,
         "memory_error": true_peak and memory.allocated / GIB / true_peak - 1,
         "measured_fits": row.choice("fits", YES_NO | {"oom": False}),
-        "defaults": reading.defaults,
+        "defaults": parsed.defaults,
     }
 
 

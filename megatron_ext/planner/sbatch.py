@@ -1,4 +1,4 @@
-"""A plan as a Slurm job, and as a rehearsal that two nodes can run."""
+"""Write a plan as an sbatch file, and as a rehearsal that two nodes can run."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def rehearsal_script(plan: Plan) -> str:
 
 
 def rehearsal_command(plan: Plan) -> str:
-    """On the CPU of one machine, which may have fewer GPUs than the layout has ranks."""
+    """Build a torchrun command that rehearses on the CPU, since GPUs may be fewer than ranks."""
     small = _scaled_down(plan.job)
     launcher = [
         "env",
@@ -80,7 +80,7 @@ def rehearsal_command(plan: Plan) -> str:
 
 
 def _scaled_down(job: Job) -> Job:
-    """Every kind of parallelism stays, at two ranks or more. Four stages have middle ones."""
+    """Shrink a job but keep every kind of parallelism. Four stages still have middle ones."""
     layout, per_node = job.layout, job.cluster.gpus_per_node
     tp = 2 ** min(3, layout.tp.bit_length() - 1)
     pp, dp = 4 if layout.pp >= 4 else min(layout.pp, 2), min(layout.dp, 2)
@@ -102,7 +102,7 @@ def _scaled_down(job: Job) -> Job:
 
 
 def _rehearsal_name(small: Job) -> str:
-    """Another layout must not resume this one's finished run, and so rehearse nothing."""
+    """Name the run after its layout, so that it never resumes another one's finished run."""
     layout = small.layout
     split = f"tp{layout.tp}-pp{layout.pp}x{layout.chunks}-dp{layout.dp}"
     return f"rehearsal-{split}-{layout.sharding}-{small.recompute}-{small.dtype}"
@@ -118,7 +118,7 @@ def _rehearsal_flags(small: Job) -> list[str]:
 
 
 def _wrapped(flags: list[str]) -> str:
-    """Lines break only before a flag."""
+    """Wrap flags into shell lines, breaking only before a flag."""
     joined = shlex.join(flags).replace(" ", "\0").replace("\0--", " --")
     lines = textwrap.wrap(joined, 88, break_on_hyphens=False)
     return " \\\n".join(f"    {line}" for line in lines).replace("\0", " ")

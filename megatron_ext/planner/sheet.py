@@ -1,4 +1,4 @@
-"""Reading a table as a program or a spreadsheet saves it."""
+"""Read a CSV file as a program or a spreadsheet saves it."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Row:
         return choices.get(cell)
 
     def count(self, column: str) -> int | None:
-        """Nobody writes a count with three decimals, so 2,048 and 2.048 are both 2048."""
+        """Parse a whole number. A count has no three decimals, so 2,048 and 2.048 are both 2048."""
         cell = _without_spaces(self.text(column))
         if re.fullmatch(r"[1-9]\d{0,2}([.,]\d{3})+", cell):
             if cell.endswith(f"{self.decimal_mark or '.'}000"):
@@ -130,7 +130,7 @@ def _column_name(cell: str) -> str:
 
 
 def _decimal_mark(cells: list[str], delimiter: str) -> str | None:
-    """Told by the numbers that cannot be read as groups of thousands."""
+    """Infer the decimal mark from the numbers that cannot be groups of thousands."""
     clear = (re.fullmatch(r"\d+([.,])(?:\d{1,2}|\d{4,})|0([.,])\d+", cell) for cell in cells)
     marks = {match[1] or match[2] for match in clear if match}
     if len(marks) == 1:

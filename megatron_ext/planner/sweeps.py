@@ -1,4 +1,4 @@
-"""Searches over node counts, model sizes and ways to span nodes."""
+"""Search over node counts, model sizes and ways to span nodes."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def fewest_nodes(question: Question) -> Plan:
 
 
 def largest_model(question: Question, nodes: int) -> Plan:
-    """Among shapes like GPT-3 175B's, with about one head of 128 for each layer."""
+    """Find the largest model that fits, shaped like GPT-3 175B: about one head of 128 a layer."""
     cluster = question.cluster
     most = nodes * cluster.gpus_per_node * cluster.capacity / LEAST_BYTES
     tp = question.tp or math.gcd(cluster.gpus_per_node, 8)
@@ -50,7 +50,7 @@ def largest_model(question: Question, nodes: int) -> Plan:
 
 
 def scaling(question: Question, node_counts: Sequence[int] | None = None) -> list[Plan]:
-    """By default on the fewest nodes, and on the next five counts of 1, 2, 3, 4, 6, 8, 12, ..."""
+    """Plan each node count: by default the fewest, and the next five of 1, 2, 3, 4, 6, 8, ..."""
     if node_counts:
         return [search(question, nodes)[0] for nodes in node_counts]
     fewest = fewest_nodes(question)
@@ -63,7 +63,7 @@ def scaling(question: Question, node_counts: Sequence[int] | None = None) -> lis
 
 
 def strategies(question: Question, nodes: int) -> dict[str, Plan | None]:
-    """The best of each way to span the nodes; None for one that has no valid layout."""
+    """Plan full sharding and a pipeline across the nodes. None means no valid layout."""
     jobs = list(smallest_jobs(question, nodes))
     sharded = list(smallest_jobs(replace(question, sharding="full"), nodes))
     if not jobs:

@@ -1,11 +1,11 @@
-"""The time of a training step, along the slowest stage."""
+"""Predict the time of a training step, along the slowest pipeline stage."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 from megatron_ext.planner.hardware import BYTES_PER_GBIT
-from megatron_ext.planner.job import Job, Stage
+from megatron_ext.planner.job import Job, PipelineStage
 
 LAUNCH_SECONDS = 4e-4  # Python's time to issue one pass through a layer
 LINK_LATENCY, NETWORK_LATENCY = 3e-6, 1e-5  # seconds for each hop of a ring
@@ -16,9 +16,9 @@ UPDATE_BYTES = 60  # read or written for each parameter by unscaling, clipping a
 
 
 class StepTime(NamedTuple):
-    """Seconds. All but the last add up to the step."""
+    """A step's seconds by cause. All but the last add up to the step."""
 
-    products: float
+    products: float  # matmuls; the name is a JSON key
     memory_bound: float
     tensor_parallel: float
     pipeline_bubble: float
@@ -32,10 +32,10 @@ class StepTime(NamedTuple):
         return sum(self[:-1])
 
 
-class Work(NamedTuple):
+class MicroBatchTime(NamedTuple):
     """Seconds for one micro-batch, forward and backward."""
 
-    products: float
+    matmuls: float
     memory_bound: float
     tensor_parallel: float
 
@@ -44,9 +44,9 @@ def step_time(job: Job) -> StepTime:
     layout, stages = job.layout, job.stages
     layer, head = _layer(job), _head(job)
 
-    def work(stage: Stage) -> Work:
+    def work(stage: PipelineStage) -> MicroBatchTime:
         pairs = zip(layer, head, strict=True)
-        return Work(*(stage.layers * a + stage.has_head * b for a, b in pairs))
+        return MicroBatchTime(*(stage.layers * a + stage.has_head * b for a, b in pairs))
 
     slowest = max(map(work, stages), key=sum)
     count = layout.micro_batches
@@ -57,7 +57,7 @@ def step_time(job: Job) -> StepTime:
     exposed, hidden = _data_parallel(job, fullest, sum(slowest))
     updated = fullest if layout.sharding == "none" else fullest / layout.dp
     return StepTime(
-        count * slowest.products,
+        count * slowest.matmuls,
         count * slowest.memory_bound,
         count * slowest.tensor_parallel,
         bubble,
@@ -69,16 +69,16 @@ def step_time(job: Job) -> StepTime:
 
 
 def speed_limit(job: Job) -> float:
-    """Tokens a second of the layers alone. Neither this job nor a smaller micro-batch beats it."""
+    """Bound the tokens a second of this job, and of any smaller micro-batch, from above."""
     layout = job.layout
     return layout.dp * layout.pp * job.tokens / (job.shape.num_layers * sum(_layer(job)))
 
 
-def _product(job: Job, m: float, n: float, k: float) -> float:
+def _matmul(job: Job, m: float, n: float, k: float) -> float:
     gpu = job.cluster.gpu
     peak = 1e12 * (gpu.fp32_tflops if job.dtype == "fp32" else gpu.tflops)
     short_sides = gpu.half_rate_size * (1 / m + 1 / n + 1 / k)
-    return 2 * m * n * k * (1 + short_sides) / (peak * gpu.product_share) * gpu.slowdown
+    return 2 * m * n * k * (1 + short_sides) / (peak * gpu.matmul_share) * gpu.slowdown
 
 
 def _streaming(job: Job, size: float) -> float:
@@ -86,21 +86,21 @@ def _streaming(job: Job, size: float) -> float:
     return size / (1e9 * gpu.memory_gb_per_second * gpu.memory_share) * gpu.slowdown
 
 
-def _layer(job: Job) -> Work:
-    """A backward pass counts as two forward passes, and recomputation as one more."""
+def _layer(job: Job) -> MicroBatchTime:
+    """Time one layer. Backward counts as two forward passes, and recomputation as one more."""
     shape, framework, tp = job.shape, job.framework, job.layout.tp
     passes = 3 + (job.recompute == "full")
     attention_passes = 3 + (job.recompute != "none")
-    dense = sum(_product(job, job.tokens, shape.hidden_size, width) for width in job.widths)
+    dense = sum(_matmul(job, job.tokens, shape.hidden_size, width) for width in job.widths)
     if any(width % job.cluster.gpu.alignment for width in job.widths):
         dense *= MISALIGNED
     heads = job.layout.micro_batch_size * shape.num_attention_heads / tp
-    attention = 2 * heads * _product(job, job.seq_length, job.seq_length, shape.kv_channels)
+    attention = 2 * heads * _matmul(job, job.seq_length, job.seq_length, shape.kv_channels)
     if shape.kv_channels % 8:
         attention *= WITHOUT_TENSOR_CORES
     if job.fused_attention:  # its backward pass computes the scores again
         attention *= framework.visible_share * (1 + 0.5 / attention_passes)
-    products = passes * dense + attention_passes * attention
+    matmuls = passes * dense + attention_passes * attention
 
     # Elements read and written by norms and residual sums, by copies of Q, K and V and the
     # activation, and by the softmax and dropout.
@@ -110,7 +110,7 @@ def _layer(job: Job) -> Work:
     scores = job.scores * job.element * (2 + 2.5 * framework.dropout)
     accumulated = job.layer_parameters * (job.element + 2 * job.state.gradient)
     streaming = _streaming(job, passes * moved + attention_passes * scores + accumulated)
-    streaming = max(streaming, (passes + attention_passes) / 2 * LAUNCH_SECONDS - products)
+    streaming = max(streaming, (passes + attention_passes) / 2 * LAUNCH_SECONDS - matmuls)
     if framework.offloads_checkpoints and job.recompute == "full":
         streaming += 2 * job.hidden_bytes / tp / HOST_BYTES_PER_SECOND
 
@@ -118,18 +118,20 @@ def _layer(job: Job) -> Work:
     rings: float = 4 * (passes - 1) + 2 * job.layout.sequence_parallel
     if framework.overlaps_tensor_parallel:
         rings *= 1 - job.cluster.network.overlap
-    return Work(products, streaming, rings * _ring(job, job.hidden_bytes, tp, stride=1))
+    return MicroBatchTime(matmuls, streaming, rings * _ring(job, job.hidden_bytes, tp, stride=1))
 
 
-def _head(job: Job) -> Work:
+def _head(job: Job) -> MicroBatchTime:
     scored = job.tokens * job.framework.scored_share
-    products = 3 * _product(job, scored, job.vocab_rows, job.shape.hidden_size)
+    matmuls = 3 * _matmul(job, scored, job.vocab_rows, job.shape.hidden_size)
     softmax = _streaming(job, 40 * scored * job.vocab_rows)  # ten passes over fp32 logits
-    return Work(products, softmax, 2 * _ring(job, job.hidden_bytes, job.layout.tp, stride=1))
+    return MicroBatchTime(
+        matmuls, softmax, 2 * _ring(job, job.hidden_bytes, job.layout.tp, stride=1)
+    )
 
 
 def _strides(job: Job) -> tuple[int, int]:
-    """Between neighbouring ranks of a pipeline, and of a data-parallel group."""
+    """Return the rank strides of a pipeline group and of a data-parallel group."""
     layout = job.layout
     if job.framework.pipeline_before_data:
         return layout.tp, layout.tp * layout.pp
@@ -141,7 +143,7 @@ def _stays_in_node(job: Job, ranks: int, stride: int) -> bool:
 
 
 def _ring(job: Job, size: float, ranks: int, stride: int, one_adapter: bool = False) -> float:
-    """One all-gather or reduce-scatter of `size` bytes in all, run by every group at once."""
+    """Time an all-gather or reduce-scatter of `size` bytes that every group runs at once."""
     cluster = job.cluster
     gbit, latency = cluster.gpu.link_gbit, LINK_LATENCY
     if not _stays_in_node(job, ranks, stride):
@@ -167,21 +169,21 @@ def _pipeline_transfers(job: Job) -> float:
     hops = 2 * (layout.micro_batches * layout.chunks + layout.pp - 2)
     tied = 0.0
     if not job.shape.untie_embeddings_and_output_weights:
-        table: float = job.vocab_rows * job.shape.hidden_size * job.state.reduced
-        table /= layout.dp if layout.sharding == "full" else 1
-        tied = 2 * _ring(job, table, 2, stride * (layout.pp - 1))
+        embedding: float = job.vocab_rows * job.shape.hidden_size * job.state.reduced
+        embedding /= layout.dp if layout.sharding == "full" else 1
+        tied = 2 * _ring(job, embedding, 2, stride * (layout.pp - 1))
     return hops * hop + tied
 
 
 def _data_parallel(job: Job, parameters: float, micro_batch_seconds: float) -> tuple[float, float]:
-    """Seconds that add to the step, and seconds that hide behind compute."""
+    """Time data-parallel traffic: the exposed seconds, and those overlapped with compute."""
     layout, framework = job.layout, job.framework
     stride, reduced = _strides(job)[1], job.state.reduced
     if layout.sharding == "full":
         # For every micro-batch, each layer is gathered twice and its gradient is scattered.
-        repeats, pieces = layout.micro_batches, -(-job.shape.num_layers // layout.pp)
-        size = parameters / pieces * (2 * job.element + reduced) / 3
-        traffic = 3 * pieces * _ring(job, size, layout.dp, stride, framework.gathers_by_tensor)
+        repeats, layers = layout.micro_batches, -(-job.shape.num_layers // layout.pp)
+        size = parameters / layers * (2 * job.element + reduced) / 3
+        traffic = 3 * layers * _ring(job, size, layout.dp, stride, framework.gathers_by_tensor)
     else:
         returned = reduced if layout.sharding == "none" else job.element
         repeats = 1

@@ -1,4 +1,4 @@
-"""Curves as inline SVG. Users' text never comes here, where matplotlib would read `$` as math."""
+"""Draw curves as inline SVG. Users' text stays out, as matplotlib would read `$` as math."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from matplotlib import colors, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from megatron_ext.report.runs import Curve, Run
+from megatron_ext.report.runs import Curve, LoggedRun
 
 BINS = 400  # about one a pixel
 WIDE_RANGE = 30  # beyond this ratio, one spike would flatten the rest of a linear axis
@@ -39,7 +39,7 @@ def color(index: int) -> str:
 
 
 def extremes(curve: Curve) -> Curve:
-    """The lowest and the highest point of each bin, and both ends, so that no spike is lost."""
+    """Keep the min and max of each bin, and both ends, so that no spike is lost."""
     keep = {0, len(curve.steps) - 1}
     for part in _bins(curve.steps):
         values = curve.values[part]
@@ -56,13 +56,13 @@ def medians(curve: Curve) -> Curve:
 
 
 def _bins(steps: np.ndarray) -> list[slice]:
-    """Of equal width in steps, since a run may change its logging interval."""
+    """Split a curve into bins of equal width in steps, since the log interval may change."""
     edges = np.searchsorted(steps, np.linspace(steps[0], steps[-1], BINS, endpoint=False))
     return [slice(a, b) for a, b in itertools.pairwise([*edges, len(steps)]) if a < b]
 
 
-def draw(runs: Sequence[Run], name: str) -> str:
-    """The salt keeps the ids of one page's charts apart."""
+def draw(runs: Sequence[LoggedRun], name: str) -> str:
+    """Draw one metric of all runs as SVG. The salt keeps the ids of a page's charts apart."""
     with matplotlib.style.context(["default", STYLE | {"svg.hashsalt": name}]):
         figure = Figure(figsize=(5.6, 3.1))
         axes = figure.add_axes((0.135, 0.15, 0.845, 0.81))
@@ -83,8 +83,8 @@ def draw(runs: Sequence[Run], name: str) -> str:
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 
-def _last_step(runs: Sequence[Run]) -> float:
-    """All charts share one range of steps, so that an event is at one place in each."""
+def _last_step(runs: Sequence[LoggedRun]) -> float:
+    """Find the last step of any run. All charts share it, so that events line up."""
     logged = [c.steps[-1] for run in runs for c in run.curves.values() if len(c.steps)]
     return max(1, *logged, *(start.step for run in runs for start in run.starts))
 
@@ -98,7 +98,7 @@ def _line(axes: Axes, curve: Curve, tint: str) -> None:
 
 
 def _marks(axes: Axes, shares: np.ndarray, last: float, edge: int, marker: str, tint: str) -> None:
-    """Along the bottom (0) or the top (1), at most one to a bin."""
+    """Draw markers along the bottom (0) or the top (1), at most one to a bin."""
     _, first = np.unique((shares * BINS).round(), return_index=True)
     if len(first):
         axes.plot(

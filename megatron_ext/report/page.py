@@ -1,4 +1,4 @@
-"""The page itself. Users' text enters it only through `escape`."""
+"""Render the report as HTML. Users' text enters it only through `escape`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from megatron_ext.report import charts
-from megatron_ext.report.runs import RUN_FILES, Curve, Run, Start, read_runs
+from megatron_ext.report.runs import RUN_FILES, Curve, LoggedRun, LoggedStart, read_runs
 from megatron_ext.util.errors import UsageError
 
 TITLES = {
@@ -53,7 +53,7 @@ def write_report(folders: Sequence[Path], output: Path) -> None:
     output.write_text(page, encoding="utf-8", errors="replace")  # a path need not be UTF-8
 
 
-def render(runs: Sequence[Run]) -> str:
+def render(runs: Sequence[LoggedRun]) -> str:
     labels = [
         f'<i style="background:{charts.color(index)}"></i>{escape(run.name)}'
         for index, run in enumerate(runs)
@@ -78,13 +78,13 @@ def render(runs: Sequence[Run]) -> str:
 """
 
 
-def _overview(runs: Sequence[Run], labels: list[str]) -> str:
+def _overview(runs: Sequence[LoggedRun], labels: list[str]) -> str:
     head = ["Run", "Step", "Last loss", "Last validation", "Best validation"]
     head += ["Median tokens/s", "Logged overflows", "Restarts"]
     return _table(head, map(_row, labels, map(_figures, runs)))
 
 
-def _figures(run: Run) -> list[str]:
+def _figures(run: LoggedRun) -> list[str]:
     loss, valid, speed = (run.curves[name] for name in ("loss", "valid_loss", "tokens_per_second"))
     speeds = speed.finite.values
     return [
@@ -110,7 +110,7 @@ def _best(curve: Curve) -> str:
     return f"{curve.values.min():#.5g} at {curve.steps[curve.values.argmin()]:,.0f}"
 
 
-def _curves(runs: Sequence[Run], labels: list[str]) -> str:
+def _curves(runs: Sequence[LoggedRun], labels: list[str]) -> str:
     lengths = {name: max(len(run.curves[name].steps) for run in runs) for name in TITLES}
     if not any(lengths.values()):
         return "<p>Nothing has been logged yet.</p>"
@@ -128,8 +128,8 @@ def _curves(runs: Sequence[Run], labels: list[str]) -> str:
     )
 
 
-def _settings(runs: Sequence[Run], labels: list[str]) -> str:
-    latest = [run.starts[-1] if run.starts else Start("", 0, {}, {}, []) for run in runs]
+def _settings(runs: Sequence[LoggedRun], labels: list[str]) -> str:
+    latest = [run.starts[-1] if run.starts else LoggedStart("", 0, {}, {}, []) for run in runs]
     rows = []
     for group in ([start.summary for start in latest], [start.flags for start in latest]):
         for name in dict.fromkeys(itertools.chain(*group)):
@@ -142,7 +142,7 @@ def _settings(runs: Sequence[Run], labels: list[str]) -> str:
     return f"<p>As of each run's latest start.{shading}</p>{_table(['', *labels], rows)}"
 
 
-def _history(run: Run, label: str) -> str:
+def _history(run: LoggedRun, label: str) -> str:
     rows = [
         _row(escape(start.time), [f"{start.step:,}", _hosts(start), _changes(before, start)])
         for before, start in zip([*run.starts[:1], *run.starts], run.starts, strict=False)
@@ -154,12 +154,12 @@ def _history(run: Run, label: str) -> str:
     )
 
 
-def _hosts(start: Start) -> str:
+def _hosts(start: LoggedStart) -> str:
     hosts = list(dict.fromkeys(start.hosts))
     return ", ".join(hosts[:4]) + (f" and {len(hosts) - 4} more" if len(hosts) > 4 else "")
 
 
-def _changes(before: Start, after: Start) -> str:
+def _changes(before: LoggedStart, after: LoggedStart) -> str:
     return "; ".join(
         f"{flag} {before.flags.get(flag, 'unset')} \N{RIGHTWARDS ARROW} "
         f"{after.flags.get(flag, 'unset')}"

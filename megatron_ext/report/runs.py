@@ -1,4 +1,4 @@
-"""Reading run folders into curves, while they may still be written."""
+"""Read run folders into curves, even while they are being written."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Curve:
 
 
 @dataclass(frozen=True)
-class Start:
+class LoggedStart:
     time: str
     step: int
     summary: dict[str, str]
@@ -41,19 +41,19 @@ class Start:
 
 
 @dataclass(frozen=True)
-class Run:
+class LoggedRun:
     name: str
     curves: dict[str, Curve]
-    starts: list[Start]
+    starts: list[LoggedStart]
 
 
-def read_runs(paths: Sequence[Path]) -> list[Run]:
-    """A run that is named twice, as by a link to the latest one, is read once."""
+def read_runs(paths: Sequence[Path]) -> list[LoggedRun]:
+    """Read run folders. One that is named twice, as through a link, is read once."""
     folders: dict[Path, Path] = {}
     for folder in map(_folder, paths):
         folders.setdefault(folder.resolve(), folder)
     return [
-        Run(_name(folder, list(folders.values())), _curves(folder), _starts(folder))
+        LoggedRun(_name(folder, list(folders.values())), _curves(folder), _starts(folder))
         for folder in folders.values()
     ]
 
@@ -67,7 +67,7 @@ def _folder(path: Path) -> Path:
 
 
 def _name(folder: Path, folders: list[Path]) -> str:
-    """The shortest end of the path that no other run shares."""
+    """Name a run by the shortest end of its path that no other run shares."""
     for length in range(1, len(folder.parts)):
         end = folder.parts[-length:]
         if sum(other.parts[-length:] == end for other in folders) == 1:
@@ -76,7 +76,7 @@ def _name(folder: Path, folders: list[Path]) -> str:
 
 
 def _curves(folder: Path) -> dict[str, Curve]:
-    """Packed arrays, since a million lines as dictionaries would take a gigabyte."""
+    """Read the metrics into packed arrays: a million dictionaries would take a gigabyte."""
     path = folder / metrics.FILE
     columns = [(name, array("d"), array("d")) for name in FIGURES]
     for record in metrics.iter_metrics(path):
@@ -99,14 +99,14 @@ def _in_order(steps: np.ndarray, values: np.ndarray) -> Curve:
     return Curve(steps[order], values[order])
 
 
-def _starts(folder: Path) -> list[Start]:
+def _starts(folder: Path) -> list[LoggedStart]:
     path = folder / STARTS
     if not path.exists():
         return []
     content = read_versioned(path, 1)
     try:
         return [
-            Start(
+            LoggedStart(
                 str(start["time"]),
                 int(start["step"]),
                 {name: str(text) for name, text in start["summary"].items()},

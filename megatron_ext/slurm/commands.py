@@ -1,4 +1,4 @@
-"""Asking Slurm about the allocation that this process is in."""
+"""Ask Slurm about the allocation that this process is in."""
 
 from __future__ import annotations
 
@@ -28,13 +28,13 @@ def allocated_nodes() -> list[str]:
 
 
 def field(kind: str, name: str, key: str) -> str:
-    """One entry of `scontrol show job` or `scontrol show node`; empty if it has none."""
+    """Read one entry of `scontrol show job` or `scontrol show node`; empty if it has none."""
     found = re.search(rf"\s{key}=(\S*)", ask("scontrol", "show", kind, name))
     return found[1] if found else ""
 
 
 def gpus_per_node() -> int | None:
-    """What the job asked for, since an exclusive job is handed all of a node's GPUs."""
+    """Count the GPUs a node that the job asked for. An exclusive job is handed them all."""
     request = field("job", os.environ["SLURM_JOB_ID"], "TresPerNode")
     asked = re.search(r"gpu(?::[^:,]+)?[:=](\d+)(?:,|$)", request)
     return int(asked[1] if asked else os.environ.get("SLURM_GPUS_ON_NODE", 0)) or None

@@ -1,4 +1,4 @@
-"""Starting a Python program on every rank: one torchrun a node, in Slurm or on this machine.
+"""Start a Python program on every rank: one torchrun a node, in Slurm or on this machine.
 
 This module is also what runs on each node, and what torchrun runs for each rank.
 """
@@ -30,7 +30,7 @@ def start_ranks(
     outcome: Path | None = None,
     **popen: Any,
 ) -> subprocess.Popen[Any]:
-    """`program` is what follows `python`: a script or `-m MODULE`, then its arguments.
+    """Start `program`, which is a script or `-m MODULE` with its arguments, on every rank.
 
     It runs on the first `nodes` of the allocation, by default all, with one rank for each GPU or
     else one a node. With an `outcome` file, a rank that exits with status 2 writes "refused" there,
@@ -64,7 +64,7 @@ def start_ranks(
 
 
 def _free_port() -> int:
-    """On this machine, which under sbatch is the first node."""
+    """Find a free port on this machine, which under sbatch is the first node."""
     with socket.socket() as probe:
         probe.bind(("", 0))
         return probe.getsockname()[1]

@@ -1,4 +1,4 @@
-"""The batch step of a training job: pass on warnings, and decide whether the job comes back."""
+"""Supervise a Slurm training job: pass signals to the ranks, and decide whether to requeue."""
 
 from __future__ import annotations
 
@@ -38,18 +38,20 @@ def supervise(
     status = ranks.wait()
     outcome = markers.outcome.read_text()
     if outcome == "refused":
-        return _stay_out("this needs a person's attention", 2)
+        return _skip_requeue("this needs a person's attention", 2)
     if (
         outcome in ("finished", "stopped")
         or stop_file(run_dir)
         or (status, outcome) == (0, "crashed")
     ):
-        return _stay_out("the run is finished" if outcome == "finished" else "it was stopped", 0)
+        return _skip_requeue(
+            "the run is finished" if outcome == "finished" else "it was stopped", 0
+        )
     if outcome == "paused":
         return _requeue("it saved after a signal")
     crashes = _count_crash(markers, run_dir)
     if crashes > max_crashes:
-        return _stay_out(f"it crashed {crashes} times without getting further", 1)
+        return _skip_requeue(f"it crashed {crashes} times without getting further", 1)
     return _requeue(f"crash {crashes}, of {max_crashes} allowed; see {run_dir / 'train.log'}")
 
 
@@ -61,7 +63,7 @@ def _run_dir(flags: Sequence[str]) -> Path:
 
 
 def _count_crash(markers: JobMarkers, run_dir: Path) -> int:
-    """Crashes count anew once the run has got further, so months of rare faults never end it."""
+    """Count crashes since the run last got further, so that rare faults never end a long run."""
     step = max((line["step"] for line in metrics.read_metrics(run_dir / metrics.FILE)), default=0)
     furthest, count = (
         map(int, markers.crashes.read_text().split()) if markers.crashes.exists() else (0, 0)
@@ -78,12 +80,12 @@ def _requeue(reason: str) -> int:
         slurm.field("job", job, "JobState") != "RUNNING"
         and slurm.field("job", job, "Reason") != "TimeLimit"
     ):
-        return _stay_out("Slurm is already ending or requeueing it", 0)
+        return _skip_requeue("Slurm is already ending or requeueing it", 0)
     print(f"requeueing: {reason}", flush=True)
     slurm.ask("scontrol", "requeue", job)
     return 0
 
 
-def _stay_out(reason: str, status: int) -> int:
+def _skip_requeue(reason: str, status: int) -> int:
     print(f"not requeueing: {reason}", flush=True)
     return status

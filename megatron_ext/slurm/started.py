@@ -1,4 +1,4 @@
-"""How the user started this process: alone, or as a rank under torchrun or srun."""
+"""Detect whether this process runs alone, or as a rank under torchrun or srun."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from megatron_ext.slurm import commands as slurm
 
 
 def as_rank() -> bool:
-    """A step of one task, such as an interactive shell, starts its own ranks."""
+    """Tell whether torchrun or srun started this as a rank. A step of one task is not one."""
     return "RANK" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
 
 
 def child_environment() -> dict[str, str]:
-    """Without this, a step started inside another waits for ever for the resources they share."""
+    """Build the environment for new ranks. A nested step must overlap, or it waits for ever."""
     return os.environ | ({"SLURM_OVERLAP": "1"} if "SLURM_STEP_ID" in os.environ else {})
 
 

@@ -154,3 +154,9 @@ def test_a_mistake_is_named(refusal, tmp_path, monkeypatch, words, message):
     monkeypatch.chdir(tmp_path)
     assert message in refusal(words)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_layout_that_does_not_fit_shows_no_days(capsys):
+    assert cli.main(["plan", "search", "--nodes", "1"]) == 0
+    (row,) = [line for line in capsys.readouterr().out.splitlines() if "GiB short" in line]
+    assert row.endswith("GiB short")

@@ -1,4 +1,4 @@
-"""The network benchmark: who talks to whom, and what the times mean. No torch."""
+"""Benchmark the network: start the ranks, and turn their times into link rates. No torch."""
 
 from __future__ import annotations
 
@@ -21,27 +21,27 @@ SLOW_SHARE = 0.8
 
 
 def run(
-    plan: SweepConfig, per_node: int | None, nominal_gbit: float | None
+    config: SweepConfig, per_node: int | None, nominal_gbit: float | None
 ) -> dict[str, Any] | None:
-    """Joins the ranks that this process is one of, or starts them. None on all but rank 0."""
+    """Measure as one of the ranks already started, or start them. None on all but rank 0."""
     if started.as_rank():
         if per_node:
             raise UsageError("torchrun or srun has started the ranks: leave out --nproc-per-node")
         started.translate_srun()
         from megatron_ext.bench.cluster.collectives import measure
 
-        figures = measure(plan)
+        figures = measure(config)
     else:
-        figures = _from_new_ranks(plan, per_node)
-    return figures and summarize(figures | {"rounds": plan.rounds}, nominal_gbit)
+        figures = _from_new_ranks(config, per_node)
+    return figures and summarize(figures | {"rounds": config.rounds}, nominal_gbit)
 
 
-def _from_new_ranks(plan: SweepConfig, per_node: int | None) -> dict[str, Any]:
+def _from_new_ranks(config: SweepConfig, per_node: int | None) -> dict[str, Any]:
     if not (per_node or slurm.in_allocation()):
         import torch
 
         per_node = torch.cuda.device_count() or 2
-    program = ["-m", "megatron_ext.bench.cluster.collectives", json.dumps(asdict(plan))]
+    program = ["-m", "megatron_ext.bench.cluster.collectives", json.dumps(asdict(config))]
     environment = started.child_environment()
     with start_ranks(program, per_node=per_node, stdout=subprocess.PIPE, env=environment) as ranks:
         _, found, answer = os.fsdecode(ranks.communicate()[0]).partition(ANSWER)
@@ -71,7 +71,7 @@ def summarize(figures: dict[str, Any], nominal_gbit: float | None) -> dict[str, 
 
 
 def slow_hosts(pairs: Sequence[dict[str, Any]]) -> list[str] | None:
-    """A slow node is slow with its best partner too. None where fewer than three were paired."""
+    """List the nodes that are slow even with their best partner. None for fewer than three."""
     best: dict[str, float] = {}
     for pair in pairs:
         for host in pair["hosts"]:

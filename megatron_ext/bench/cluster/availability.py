@@ -1,4 +1,4 @@
-"""Slurm's own answers to what is free, and when a job would start. Nothing is submitted."""
+"""Ask Slurm which nodes are free, and when a job would start. Nothing is submitted."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ COLUMNS = "Partition:|,Available:|,StateLong:|,Gres:|,GresUsed:|,NodeList:"
 
 
 def run(partition: str | None, counts: Sequence[int] | None, flags: list[str]) -> dict[str, Any]:
-    """`flags` are sbatch's, and describe the job."""
+    """List the partitions, and a start time for each node count. `flags` are sbatch's."""
     chosen = [f"--partition={partition}"] if partition else []
     partitions = _partitions(slurm.ask("sinfo", "--Node", "--noheader", "-O", COLUMNS, *chosen))
     if not partitions:
@@ -38,7 +38,7 @@ def run(partition: str | None, counts: Sequence[int] | None, flags: list[str]) -
 
 
 def node_kind(state: str) -> str:
-    """sinfo marks a node that does not answer, awaits a reboot or is in maintenance by a suffix."""
+    """Map sinfo's state to one of `KINDS`. A suffix marks a silent or rebooting node."""
     name = state.rstrip("~#+-")
     if name in ("allocated", "completing", "planned") or state == "idle-":
         return "busy"

@@ -1,4 +1,4 @@
-"""Timing collectives. Every rank runs this, and all get the same figures."""
+"""Time collectives. Every rank runs this, and all get the same figures."""
 
 from __future__ import annotations
 
@@ -30,11 +30,11 @@ _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_t
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
-def measure(plan: sweep.SweepConfig) -> dict[str, Any] | None:
-    """The figures on rank 0, and None elsewhere."""
+def measure(config: sweep.SweepConfig) -> dict[str, Any] | None:
+    """Time the collectives. Returns the figures on rank 0, and None elsewhere."""
     ranks = Ranks(TIMEOUT)
     try:
-        figures = _Bench(plan, ranks).run()
+        figures = _CollectiveTimer(config, ranks).run()
     except SharedError:
         if ranks.rank == 0:
             raise
@@ -44,13 +44,13 @@ def measure(plan: sweep.SweepConfig) -> dict[str, Any] | None:
     return figures if ranks.rank == 0 else None
 
 
-class _Bench:
-    def __init__(self, plan: sweep.SweepConfig, ranks: Ranks) -> None:
-        self.plan, self.ranks = plan, ranks
+class _CollectiveTimer:
+    def __init__(self, config: sweep.SweepConfig, ranks: Ranks) -> None:
+        self.config, self.ranks = config, ranks
         self.device = ranks.together(ranks.claim_device)
-        self.nodes = ranks.together(lambda: sweep.ranks_by_node(ranks.nodes, plan.pairwise))
+        self.nodes = ranks.together(lambda: sweep.ranks_by_node(ranks.nodes, config.pairwise))
         self.per_node = ranks.size // len(self.nodes)
-        self.sizes = plan.sizes(DEFAULT_MAX_BYTES[self.device.type])
+        self.sizes = config.sizes(DEFAULT_MAX_BYTES[self.device.type])
 
     def run(self) -> dict[str, Any]:
         return {
@@ -59,14 +59,14 @@ class _Bench:
             "torch": str(torch.__version__),
             "hosts": list(self.nodes),
             "ranks_per_node": self.per_node,
-            "rows": [] if self.plan.pairwise else list(self._sweep()),
-            "pairs": list(self._pairs()) if self.plan.pairwise else [],
+            "rows": [] if self.config.pairwise else list(self._sweep()),
+            "pairs": list(self._pairs()) if self.config.pairwise else [],
         }
 
     def _sweep(self) -> Iterator[dict[str, Any]]:
         for scope, groups in sweep.scopes(list(self.nodes.values())).items():
             with self._own_group(groups) as group:
-                for name in self.plan.collectives:
+                for name in self.config.collectives:
                     for size in self.sizes:
                         row = self._time(name, size, group, groups, list(range(self.ranks.size)))
                         yield {"scope": scope, "groups": len(groups)} | row[0]
@@ -83,7 +83,7 @@ class _Bench:
 
     @contextlib.contextmanager
     def _own_group(self, groups: list[list[int]]) -> Iterator[Any]:
-        """None for a rank that sits out. Each NCCL group holds GPU memory until it is destroyed."""
+        """Yield this rank's group or None, then destroy it, since NCCL groups hold GPU memory."""
         own = None
         for members in groups:
             group = dist.new_group(members, timeout=TIMEOUT)
@@ -97,37 +97,37 @@ class _Bench:
     def _time(
         self, name: str, size: int, group: Any, groups: list[list[int]], *timed: list[int]
     ) -> list[dict[str, Any]]:
-        """A row for each set of ranks in `timed`. A round lasts as long as its slowest rank."""
+        """Time a collective, with a row for each set in `timed`. The slowest rank counts."""
         count = len(groups[0])
-        share = max(1, size // 4 // count)
+        shard_size = max(1, size // 4 // count)
         call = self.ranks.together(
-            lambda: (lambda: None) if group is None else self._checked(name, share, group)
+            lambda: (lambda: None) if group is None else self._checked(name, shard_size, group)
         )
         slowest = max(self.ranks.gather(self._seconds(call, 1)))
         calls = max(1, min(MOST_CALLS, int(ROUND_SECONDS / slowest)))
-        times = self.ranks.gather([self._seconds(call, calls) for _ in range(self.plan.rounds)])
+        times = self.ranks.gather([self._seconds(call, calls) for _ in range(self.config.rounds)])
         rows = []
         for members in timed:
             rounds = zip(*(times[rank] for rank in members), strict=True)
             seconds = statistics.median(map(max, rounds))
-            rows.append(sweep.rates(name, count, 4 * share * count, seconds))
+            rows.append(sweep.rates(name, count, 4 * shard_size * count, seconds))
         return rows
 
-    def _checked(self, name: str, share: int, group: Any) -> Callable[[], object]:
-        """The first call also makes the connections, and is not timed."""
+    def _checked(self, name: str, shard_size: int, group: Any) -> Callable[[], object]:
+        """Build a collective's call, and check its result once, which also opens connections."""
         count, own = dist.get_world_size(group), dist.get_rank(group) + 1.0
-        whole = torch.full((count * share,), own, device=self.device)
-        part = torch.full((share,), own, device=self.device)
+        whole = torch.full((count * shard_size,), own, device=self.device)
+        shard = torch.full((shard_size,), own, device=self.device)
         call = {
             "all-reduce": functools.partial(dist.all_reduce, whole, group=group),
-            "all-gather": functools.partial(_all_gather, whole, part, group=group),
-            "reduce-scatter": functools.partial(_reduce_scatter, part, whole, group=group),
+            "all-gather": functools.partial(_all_gather, whole, shard, group=group),
+            "reduce-scatter": functools.partial(_reduce_scatter, shard, whole, group=group),
         }[name]
         call()
         if name == "all-gather":
             right = torch.arange(1, count + 1, device=self.device) == whole.view(count, -1).T
         else:
-            right = (whole if name == "all-reduce" else part) == count * (count + 1) / 2
+            right = (whole if name == "all-reduce" else shard) == count * (count + 1) / 2
         if not right.all():
             host = self.ranks.nodes[self.ranks.rank][0]
             raise UsageError(f"{name} gave wrong values on {host}: check its devices and links")
@@ -135,7 +135,7 @@ class _Bench:
         return call
 
     def _seconds(self, call: Callable[[], object], calls: int) -> float:
-        """NCCL returns once a call is queued, so the device is waited for on both sides."""
+        """Time one call. NCCL returns once it is queued, so synchronize before and after."""
         synchronize(self.device)
         self.ranks.barrier()
         start = time.perf_counter()
@@ -146,7 +146,7 @@ class _Bench:
 
 
 def _main() -> None:
-    """Answers on standard output, so that no shared file system is needed."""
+    """Measure, and print the figures on standard output, which needs no shared file system."""
     with open(os.dup(1), "w") as answer:
         os.dup2(2, 1)
         try:

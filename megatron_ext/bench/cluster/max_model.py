@@ -1,4 +1,4 @@
-"""The largest model that trains on this allocation, found by trying."""
+"""Find the largest model that trains on this allocation, by trying."""
 
 from __future__ import annotations
 
@@ -6,7 +6,13 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from megatron_ext.bench.cluster.trials import OUT_OF_MEMORY, REFUSED, TRAINED, Trials, peek
+from megatron_ext.bench.cluster.trials import (
+    OUT_OF_MEMORY,
+    REFUSED,
+    TRAINED,
+    Trials,
+    parse_size_flags,
+)
 from megatron_ext.util.errors import UsageError
 
 FORMAT_VERSION = 1
@@ -14,8 +20,8 @@ HEAD_SIZE = 128
 
 
 def ladder(flags: Sequence[str], max_layers: int) -> list[dict[str, int]]:
-    """Growing sizes that suit the layout, with GPT-3 175B's proportions: a head for each layer."""
-    given = peek(flags)
+    """List growing sizes that suit the layout, shaped like GPT-3 175B: one head a layer."""
+    given = parse_size_flags(flags)
     if given.num_layers:
         raise UsageError("the search chooses --num-layers: bound it with --max-layers")
     if given.num_attention_heads and not given.hidden_size:
@@ -70,16 +76,13 @@ def run(trials: Trials, max_layers: int) -> dict[str, Any]:
             too_large = rung
         else:
             failure = row["reason"]
+    limit = "memory" if too_large < len(sizes) else "max-layers"
     return {
         "format_version": FORMAT_VERSION,
         "benchmark": "max-model",
         "flags": list(trials.flags),
         "memory_cap_gib": trials.memory_cap_gib,
         "largest": largest,
-        "limited_by": "failure"
-        if failure
-        else "memory"
-        if too_large < len(sizes)
-        else "max-layers",
+        "limited_by": "failure" if failure else limit,
         "rows": rows,
     }

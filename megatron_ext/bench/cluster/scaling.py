@@ -1,4 +1,4 @@
-"""Training speed on 1, 2, 4, ... nodes of one allocation."""
+"""Measure training speed on 1, 2, 4, ... nodes of one allocation."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from megatron_ext.bench.cluster.trials import REFUSED, TRAINED, Trials, peek
+from megatron_ext.bench.cluster.trials import REFUSED, TRAINED, Trials, parse_size_flags
 from megatron_ext.config.presets import find_preset
 from megatron_ext.slurm import commands as slurm
 from megatron_ext.util.errors import UsageError
@@ -23,7 +23,7 @@ def run(trials: Trials, node_counts: Sequence[int] | None) -> dict[str, Any]:
     counts = sorted(set(node_counts or doublings(available)))
     if counts[-1] > available:
         raise UsageError(f"--nodes {counts[-1]} is more than the {available} here: ask sbatch")
-    given = peek(trials.flags)
+    given = parse_size_flags(trials.flags)
     defaults = ["--micro-batch-size", str(find_preset(given.preset).micro_batch_size)]
     rows = []
     for nodes in counts:
@@ -43,7 +43,7 @@ def run(trials: Trials, node_counts: Sequence[int] | None) -> dict[str, Any]:
 
 
 def with_efficiency(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Speed per node, against that of the fewest nodes that trained."""
+    """Add each row's speed per node, relative to that of the fewest nodes that trained."""
     speeds = [
         row["tokens_per_second"] / row["nodes"] if row["outcome"] == TRAINED else None
         for row in rows

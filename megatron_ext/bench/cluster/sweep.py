@@ -15,6 +15,8 @@ MOST_PARTNERS = 7
 
 @dataclass(frozen=True)
 class SweepConfig:
+    """The collectives and message sizes to time."""
+
     collectives: Sequence[str] = tuple(PASSES)
     min_bytes: int | None = None
     max_bytes: int | None = None
@@ -36,7 +38,7 @@ class SweepConfig:
 
 
 def ranks_by_node(places: Sequence[tuple[str, str]], pairwise: bool) -> dict[str, list[int]]:
-    """`places` has each rank's host and launcher. Launchers that share a host are numbered."""
+    """Group ranks by their (host, launcher). Launchers that share a host are numbered."""
     nodes: dict[str, list[int]] = {}
     is_unique = len({host for host, _ in places}) == len(set(places))
     for rank, (host, launcher) in enumerate(places):
@@ -51,7 +53,7 @@ def ranks_by_node(places: Sequence[tuple[str, str]], pairwise: bool) -> dict[str
 
 
 def scopes(nodes: Sequence[list[int]]) -> dict[str, list[list[int]]]:
-    """The groups that run at the same time, as tensor- and data-parallel groups do."""
+    """List the process groups inside and between nodes, laid out like TP and DP groups."""
     found = {"intra": list(nodes), "inter": [list(rail) for rail in zip(*nodes, strict=True)]}
     found = {scope: groups for scope, groups in found.items() if len(groups[0]) > 1}
     if len(found) == 2:
@@ -60,7 +62,7 @@ def scopes(nodes: Sequence[list[int]]) -> dict[str, list[list[int]]]:
 
 
 def pairings(hosts: Sequence[str]) -> list[list[tuple[str, str]]]:
-    """Rounds of a tournament, in each of which a node has at most one partner."""
+    """Pair the nodes in rounds, so that a node has at most one partner in each."""
     seats = [*hosts, *[""] * (len(hosts) % 2)]
     rounds = []
     for _ in range(min(len(seats) - 1, MOST_PARTNERS)):
@@ -71,7 +73,7 @@ def pairings(hosts: Sequence[str]) -> list[list[tuple[str, str]]]:
 
 
 def rates(collective: str, ranks: int, size: int, seconds: float) -> dict[str, Any]:
-    """As nccl-tests defines them: `size` is that of the whole array, not of one rank's part."""
+    """Compute bandwidths as nccl-tests does: `size` is the whole array's, not one shard's."""
     algorithm = size / seconds / 1e9
     return {
         "collective": collective,

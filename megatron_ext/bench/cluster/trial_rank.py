@@ -1,4 +1,4 @@
-"""One rank of a trial: the trainer without checkpoints, which leaves a note of why it failed."""
+"""Run one rank of a trial: train without checkpoints, and record the cause of a failure."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from megatron.training import get_args
 from megatron.training.callbacks import Callback, CallbackContext
 
 from megatron_ext import pretrain
-from megatron_ext.bench.cluster.trials import peek
+from megatron_ext.bench.cluster.trials import parse_size_flags
 from megatron_ext.bench.timing import default_device, hardware_name
 from megatron_ext.config.shape import SHAPE_FIELDS, Shape
 from megatron_ext.patches import checkpoint_hook
@@ -38,7 +38,7 @@ SETTINGS = """preset seq_length micro_batch_size global_batch_size tensor_model_
     recompute_granularity attention_kernel prefix_length block_size engine"""
 
 
-class _Trial(Callback):
+class _TrialCallback(Callback):
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -76,18 +76,18 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     return is_out_of_memory(error.__cause__ or error.__context__)
 
 
-def _leave(folder: Path, kind: str, reason: str) -> NoReturn:
-    """At once: an orderly exit would wait for collectives that will never finish."""
+def _abort(folder: Path, kind: str, reason: str) -> NoReturn:
+    """Record why this rank failed, and exit at once: an orderly exit would hang in collectives."""
     rank = os.environ["RANK"]
     (folder / f"{kind}-{rank}").write_text(f"rank {rank}: {reason}")
     os._exit(1)
 
 
 def _watch_memory(folder: Path, cap_gib: float) -> None:
-    """A limit on address space would count mapped libraries, and fail in unrecognizable ways."""
+    """Abort when resident memory passes the cap. An rlimit would count mapped libraries."""
     while resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20 <= cap_gib:
         time.sleep(0.01)
-    _leave(folder, "memory", f"resident memory passed the cap of {cap_gib:g} GiB")
+    _abort(folder, "memory", f"resident memory passed the cap of {cap_gib:g} GiB")
 
 
 def _limit_memory(folder: Path, cap_gib: float) -> None:
@@ -100,8 +100,8 @@ def _limit_memory(folder: Path, cap_gib: float) -> None:
 
 
 def _batch_flags(flags: list[str], micro_batches: int) -> list[str]:
-    """Only the ranks know how many they are."""
-    given = peek(flags)
+    """Choose the global batch size here, since only the ranks know the world size."""
+    given = parse_size_flags(flags)
     if given.global_batch_size:
         return []
     stages = given.pipeline_model_parallel_size or 1
@@ -120,11 +120,11 @@ def _main(plan: dict[str, Any]) -> int:
             status = 2
         else:
             flags += _batch_flags(flags, plan["micro_batches"])
-            status = pretrain.main(flags, callbacks=[_Trial(folder)])
+            status = pretrain.main(flags, callbacks=[_TrialCallback(folder)])
     except Exception as error:
         traceback.print_exc()
         reason = f"{type(error).__name__}: {error}".splitlines()[0]
-        _leave(folder, "memory" if is_out_of_memory(error) else "error", reason)
+        _abort(folder, "memory" if is_out_of_memory(error) else "error", reason)
     if status == 2:
         (folder / f"refused-{os.environ['RANK']}").touch()
     return status

@@ -1,4 +1,4 @@
-"""Short runs of the real trainer in child processes, and how each of them ended. No torch."""
+"""Run the real trainer briefly in child processes, and tell how it ended. No torch."""
 
 from __future__ import annotations
 
@@ -31,8 +31,8 @@ SIZE_FLAGS = """tensor-model-parallel-size pipeline-model-parallel-size micro-ba
     num-layers hidden-size num-attention-heads"""
 
 
-def peek(flags: Sequence[str]) -> argparse.Namespace:
-    """The few training flags that decide which trials there are, without importing Megatron."""
+def parse_size_flags(flags: Sequence[str]) -> argparse.Namespace:
+    """Parse the few training flags that decide the trials, without importing Megatron."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--preset", default=DEFAULT_PRESET)
     for name in SIZE_FLAGS.split():
@@ -68,7 +68,7 @@ class Trials:
     def run(
         self, defaults: Sequence[str], *, nodes: int | None = None, needs_cap: bool = False
     ) -> dict[str, Any]:
-        """The user's flags win over `defaults`. Only a failed trial leaves its folder behind."""
+        """Run one trial; the user's flags win over `defaults`. Only a failure keeps its folder."""
         self.work_dir.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix="trial-", dir=self.work_dir)).resolve()
         flags = ["--preset", DEFAULT_PRESET, *self._data, "--eval-iters", "0", *defaults]
@@ -114,7 +114,7 @@ class Trials:
 
 
 def _ending(folder: Path, status: int) -> tuple[str, str | None]:
-    """When one rank runs out of memory the others fail too, so that cause is looked for first."""
+    """Return the outcome and its reason. Out of memory comes first: it fails other ranks too."""
     if note := min(folder.glob("memory-*"), default=None):
         return OUT_OF_MEMORY, note.read_text()
     output = (folder / "output.log").read_text(errors="replace")
