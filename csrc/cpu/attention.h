@@ -13,7 +13,7 @@ namespace {
 constexpr int kVectors = kQueryBlock / kLanes;
 constexpr float kLog2OfE = 1.4426950408889634f;
 
-// Element (i, k) of a product's left factor lies at data[i * row + k * step].
+// Element (i, k) of a matmul's left operand lies at data[i * row + k * step].
 struct Left {
   const float* data;
   int64_t row, step;

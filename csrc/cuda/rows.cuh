@@ -15,7 +15,7 @@ __device__ __forceinline__ float exp_below(float value, float peak) {
   return exp2f((value - peak) * kLog2E);
 }
 
-// Never fused into the subtraction that follows: the largest score less the peak must be exactly 0.
+// Never fused into the subtraction that follows: the largest score less the max must be exactly 0.
 __device__ __forceinline__ float scaled(float score, float scale) {
   return __fmul_rn(score, scale);
 }

@@ -36,11 +36,11 @@ class Layout:
 
     @property
     def batch_multiple(self) -> int:
-        """The interleaved schedule feeds micro-batches in groups of one per stage."""
+        """What the global batch size must be a multiple of. Interleaving takes groups of PP."""
         return self.dp * self.micro_batch_size * (self.pp if self.chunks > 1 else 1)
 
     def problems(self, shape: Shape, seq_length: int) -> list[str]:
-        """Each broken rule, with the nearest values that keep it."""
+        """List each broken rule, with the nearest values that keep it."""
         found = []
 
         def require(name: str, value: int, fits: Callable[[int], bool], rule: str) -> None:

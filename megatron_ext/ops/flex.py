@@ -12,7 +12,7 @@ from torch.nn.attention import flex_attention as flex
 from megatron_ext.ops.plan import SpanPlan, send
 
 BLOCK = 128
-MOST_SHAPES = 64  # each is compiled; torch would stop at 8
+MAX_SHAPES = 64  # each is compiled; torch would stop at 8
 
 
 def flex_attention(
@@ -26,7 +26,7 @@ def flex_attention(
     mask = plan.derive(block_mask)
     if torch.compiler.is_compiling():
         return flex.flex_attention(q, k, v, block_mask=mask, scale=scale)
-    with torch._dynamo.config.patch(recompile_limit=MOST_SHAPES):
+    with torch._dynamo.config.patch(recompile_limit=MAX_SHAPES):
         return _compiled()(q, k, v, block_mask=mask, scale=scale)
 
 
@@ -37,7 +37,7 @@ def _compiled() -> Callable[..., torch.Tensor]:
 
 
 def block_mask(plan: SpanPlan) -> flex.BlockMask:
-    """The spans are data to the compiled kernel, so new prefixes never recompile it."""
+    """Build the block mask. The spans are data to the kernel, so new prefixes never recompile."""
     queries = plan.host_spans.shape[1]
     padded = F.pad(plan.host_spans, (0, 0, 0, -queries % BLOCK))  # with empty spans
     start, end = padded.unflatten(1, (-1, BLOCK)).unbind(-1)  # [b, query block, BLOCK]
@@ -54,16 +54,16 @@ def block_mask(plan: SpanPlan) -> flex.BlockMask:
     ) -> torch.Tensor:
         return (key >= starts[row, query]) & (key < ends[row, query])
 
-    partial_count, partial_indices = _listed(touched & ~full, plan.device)
-    full_count, full_indices = _listed(full, plan.device)
+    partial_count, partial_indices = _kv_blocks(touched & ~full, plan.device)
+    full_count, full_indices = _kv_blocks(full, plan.device)
     return flex.BlockMask.from_kv_blocks(
         partial_count, partial_indices, full_count, full_indices,
         BLOCK_SIZE=BLOCK, mask_mod=is_visible, seq_lengths=(queries, plan.keys),
     )  # fmt: skip
 
 
-def _listed(blocks: torch.Tensor, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """For each block of queries, how many key blocks are marked, and their indices first."""
+def _kv_blocks(blocks: torch.Tensor, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """Count the marked key blocks of each query block, and list their indices first."""
     marks = blocks[:, None].int()
     indices = marks.argsort(dim=-1, descending=True, stable=True)
     return send(marks.sum(-1).int(), device), send(indices.int(), device)

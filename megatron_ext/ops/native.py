@@ -41,12 +41,12 @@ class Problem(NamedTuple):
 
 
 def cpu_instruction_sets() -> tuple[str, ...]:
-    """Those of "avx512", "avx2" and "portable" that this processor runs, fastest first."""
+    """List which of "avx512", "avx2" and "portable" this processor runs, fastest first."""
     return tuple(_extension("_cpu").instruction_sets())
 
 
 def cpu_instruction_set() -> str:
-    """The one in use."""
+    """Name the instruction set that the CPU kernels use."""
     return _forced_instruction_set or cpu_instruction_sets()[0]
 
 
@@ -65,7 +65,7 @@ def use_cpu_instruction_set(name: str) -> Iterator[None]:
 
 @functools.cache
 def cuda_architectures() -> tuple[int, ...]:
-    """The targets that were built, such as `(80, 90)`. Empty when the build found no nvcc."""
+    """List the compiled targets, such as `(80, 90)`. Empty when the build found no nvcc."""
     if importlib.util.find_spec(f"{__package__}._cuda") is None:
         return ()
     return tuple(_extension("_cuda").architectures())
@@ -104,7 +104,7 @@ def require_kernel(device: torch.device) -> None:
 def softmax(
     values: torch.Tensor, gradient: torch.Tensor | None, spans: torch.Tensor, scale: float
 ) -> torch.Tensor:
-    """Forward from scores, or backward from probabilities and their `gradient`.
+    """Run the kernel forward from scores, or backward from probabilities and their `gradient`.
 
     The caller has checked that shapes, dtypes and devices agree.
     """
@@ -126,7 +126,7 @@ def softmax(
 
 
 def cpu_attention(tensors: Sequence[torch.Tensor], scale: float) -> None:
-    """The tensors of `Attention` in csrc/cpu/kernels.h, in its order: six forward, ten backward."""
+    """Run the CPU kernel on the tensors of csrc/cpu/kernels.h: six forward, ten backward."""
     addresses = [x.data_ptr() for x in tensors] + [0] * (10 - len(tensors))
     (batch, heads, queries, width), keys = tensors[0].shape, tensors[1].shape[2]
     sizes = (batch * heads, queries, keys, width)
@@ -136,7 +136,7 @@ def cpu_attention(tensors: Sequence[torch.Tensor], scale: float) -> None:
 
 
 def dense(tensor: torch.Tensor, alignment: int) -> torch.Tensor:
-    """The tensor, or a copy of it, contiguous and starting at a multiple of `alignment` bytes."""
+    """Make a tensor contiguous and aligned to `alignment` bytes, copying only if needed."""
     if tensor.is_contiguous() and tensor.data_ptr() % alignment == 0:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
@@ -149,7 +149,7 @@ def describe(
     spans: torch.Tensor,
     scale: float,
 ) -> Problem:
-    """The result holds bare addresses, so the caller keeps the tensors alive."""
+    """Build a kernel's arguments. They are bare addresses: keep the tensors alive."""
     batch, heads, queries, keys = values.shape
     return Problem(
         input=values.data_ptr(),

@@ -38,7 +38,7 @@ def fused_softmax(scores: torch.Tensor, spans: torch.Tensor, scale: float = 1.0)
 def reference_softmax(
     scores: torch.Tensor, spans: torch.Tensor, scale: float = 1.0
 ) -> torch.Tensor:
-    """The same function in plain torch, through a dense mask, for any floating-point dtype."""
+    """Compute `masked_softmax` in plain torch with a dense mask, in any floating-point dtype."""
     hidden = ~visible_keys(spans.to(scores.device), scores.shape[-1]).unsqueeze(1)
     scaled = scores.to(torch.promote_types(scores.dtype, torch.float32)) * scale
     # A row of nothing but -inf would give NaN, so an empty span's row is filled with zeros.
@@ -54,7 +54,7 @@ def _check_rank(scores: torch.Tensor) -> None:
 
 
 def _check_operands(scores: torch.Tensor, spans: torch.Tensor) -> None:
-    """The kernels get bare addresses, so every call is held to the layout that they assume."""
+    """Check the layout that the kernels assume, since they get only addresses."""
     _check_rank(scores)
     if scores.dtype not in native.DTYPES:
         raise ValueError(

@@ -24,7 +24,7 @@ def check_spans(spans: torch.Tensor, batch: int, queries: int, keys: int) -> Non
 
 
 def check_span_layout(spans: torch.Tensor, batch: int, queries: int) -> None:
-    """The part of `check_spans` that reads no values."""
+    """Check the type, dtype and shape of spans, reading no values."""
     if not isinstance(spans, torch.Tensor):
         raise ValueError(f"spans must be an int32 tensor, not {type(spans).__name__}")
     if spans.dtype != torch.int32:
@@ -40,7 +40,7 @@ def check_span_layout(spans: torch.Tensor, batch: int, queries: int) -> None:
 
 @torch.library.custom_op("megatron_ext::checked_spans", mutates_args=())
 def checked_spans(spans: torch.Tensor, batch: int, queries: int, keys: int) -> torch.Tensor:
-    """`check_spans` for compiled code, which keeps the check only if the returned copy is used."""
+    """Check spans and return a copy. Compiled code keeps the check only if the copy is used."""
     check_spans(spans, batch, queries, keys)
     return spans.clone(memory_format=torch.contiguous_format)
 

@@ -10,9 +10,9 @@ import numpy as np
 from torch import Tensor
 
 # Fewer queries than this are not worth a call of their own.
-SHORTEST = 32
+MIN_QUERIES = 32
 # The most queries of a tile that needs a mask. Other tiles have no limit.
-HEIGHT = 512
+MAX_MASKED_QUERIES = 512
 
 
 class Tile(NamedTuple):
@@ -25,36 +25,37 @@ class Tile(NamedTuple):
     pattern: Literal["full", "causal", "masked"]
 
     def cut(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-        """This tile's views of three `[b, heads, s, head_dim]` tensors."""
+        """Slice this tile's views out of three `[b, heads, s, head_dim]` tensors."""
         return [q[self.rows, :, self.queries], *(x[self.rows, :, self.keys] for x in (k, v))]
 
 
 def cut_tiles(spans: np.ndarray) -> list[Tile]:
-    """`spans` is `[b, s, 2]`, and none is empty."""
+    """Cover `[b, s, 2]` spans, none of them empty, with tiles."""
     tiles = []
     differs = (spans[1:] != spans[:-1]).any(axis=(1, 2))
     for first_row, stop_row in pairwise([0, *(np.flatnonzero(differs) + 1).tolist(), len(spans)]):
         rows, row = slice(first_row, stop_row), spans[first_row]
-        for first, stop in _stretches(row):
+        for first, stop in _query_ranges(row):
             whole = _tile(rows, row, first, stop)
             if whole.pattern != "masked":
                 tiles.append(whole)
             else:
-                bounds = [*range(first, max(first + 1, stop - SHORTEST // 2), HEIGHT), stop]
+                last = max(first + 1, stop - MIN_QUERIES // 2)
+                bounds = [*range(first, last, MAX_MASKED_QUERIES), stop]
                 tiles += [_tile(rows, row, *bound) for bound in pairwise(bounds)]
     return tiles
 
 
-def _stretches(row: np.ndarray) -> Iterator[tuple[int, int]]:
+def _query_ranges(row: np.ndarray) -> Iterator[tuple[int, int]]:
     """Cut where a document begins, and around long runs of one span, such as a prefix."""
     changes = np.flatnonzero(np.diff(row, axis=0).any(axis=1)) + 1
     runs = np.diff([0, *changes, len(row)])
     is_cut = (row[changes, 0] != row[changes - 1, 0]) | (
-        np.maximum(runs[:-1], runs[1:]) >= SHORTEST
+        np.maximum(runs[:-1], runs[1:]) >= MIN_QUERIES
     )
     first = 0
     for cut in changes[is_cut].tolist():
-        if cut - first >= SHORTEST:
+        if cut - first >= MIN_QUERIES:
             yield first, cut
             first = cut
     yield first, len(row)

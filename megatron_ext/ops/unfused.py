@@ -1,4 +1,4 @@
-"""Attention as two batched products around a softmax, which holds the `[s, s]` scores."""
+"""Unfused attention: two batched matmuls around a softmax, holding the `[s, s]` scores."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ def softmax_attention(
     scale: float,
     dropout_p: float,
 ) -> torch.Tensor:
-    # Scaling inside the product keeps fp16 scores from overflowing.
+    """Attend with torch's matmuls and the fused masked softmax."""
+    # Scaling inside the matmul keeps fp16 scores from overflowing.
     scores = torch.baddbmm(
         q.new_empty(()), q.flatten(0, 1), k.flatten(0, 1).mT, beta=0, alpha=scale
     )
@@ -33,7 +34,7 @@ def reference_attention(
     scale: float,
     dropout_p: float,
 ) -> torch.Tensor:
-    """Plain torch with a dense mask, in at least fp32: slow, and what the others are held to."""
+    """Attend in plain torch with a dense mask, in at least fp32: the check for other kernels."""
     wide = torch.promote_types(q.dtype, torch.float32)
     weights = reference_softmax(q.to(wide) @ k.to(wide).mT, plan.spans, scale)
     return (F.dropout(weights, dropout_p) @ v.to(wide)).to(q.dtype)
