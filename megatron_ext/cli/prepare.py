@@ -66,15 +66,20 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _prepare(args: argparse.Namespace) -> Figures:
+    from megatron_ext.checkpoint.folders import latest_checkpoint
     from megatron_ext.data.prepare import prepare
     from megatron_ext.tokenizers import read_tokenizer
 
     start = time.perf_counter()
     vocab_size = _VOCAB_SIZE if args.vocab_size is None else args.vocab_size
+    tokenizer = None
+    if path := args.tokenizer:
+        # A run keeps its tokenizer in its checkpoints.
+        tokenizer = read_tokenizer(latest_checkpoint(path / "checkpoints") or path)
     result = prepare(
         args.inputs,
         args.output,
-        tokenizer=read_tokenizer(_latest(args.tokenizer)) if args.tokenizer else None,
+        tokenizer=tokenizer,
         vocab_size=vocab_size,
         sample_size=args.sample_size,
         split=args.split,
@@ -116,8 +121,3 @@ def _describe(figures: Figures) -> str:
         + "\n\nTrain on it: torchrun -m megatron_ext.pretrain --corpus "
         + shlex.quote(figures["folder"])
     )
-
-
-def _latest(path: Path) -> Path:
-    """A run keeps its tokenizer in its checkpoints."""
-    return max(path.glob("checkpoints/iter_*[0-9]"), default=path)

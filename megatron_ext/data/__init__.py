@@ -1,0 +1,1 @@
+"""Preparing a corpus, and the dataset that training reads from it."""

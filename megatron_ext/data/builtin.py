@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from megatron_ext.data.corpus import MANIFEST, Corpus, read_corpus
-from megatron_ext.data.writer import check_output, locked, write_corpus
+from megatron_ext.data.writer import check_output, corpus_output, write_corpus
 from megatron_ext.tokenizers import Tokenizer
 from megatron_ext.tokenizers.sentence_piece import train_tokenizer
 from megatron_ext.util.errors import UsageError
@@ -22,16 +22,16 @@ _SKIPPED_FOLDERS = {
     "encodings",  # a hundred copies of one notice
     "lib2to3",
 }
-_SHORTEST_DOCSTRING = 40
+_MIN_DOCSTRING_LENGTH = 40
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 def prepare_builtin(
     output: Path, vocab_size: int = 2048, tokenizer: Tokenizer | None = None
 ) -> Corpus:
-    """The corpus already in `output`, or a new one. Several processes may call it at once."""
+    """Open the corpus in `output`, or make it. Several processes may call this at once."""
     if not (output / MANIFEST).exists():
-        with locked(output, wait=True):
+        with corpus_output(output, wait=True):
             if not (output / MANIFEST).exists():
                 check_output(output, None)
                 texts = builtin_documents()
@@ -41,14 +41,14 @@ def prepare_builtin(
 
 
 def builtin_documents() -> list[str]:
-    """Shuffled, because Megatron takes the validation set from the end."""
+    """Collect the texts, shuffled because Megatron takes the validation set from the end."""
     texts = sorted({*_reference_sections(), *_library_docstrings()})
     random.Random(0).shuffle(texts)
     return texts
 
 
 def _reference_sections() -> Iterator[str]:
-    """Topics quote whole chapters, so only their sections can be told to be duplicates."""
+    """Yield the language reference by section, since its topics repeat whole chapters."""
     try:
         from pydoc_data.topics import topics
     except ImportError:
@@ -82,7 +82,7 @@ def _docstrings(node: ast.AST) -> Iterator[str]:
     if isinstance(node, _DOCUMENTED):
         text = ast.get_docstring(node) or ""
         # A few docstrings hold lone surrogates, which no tokenizer takes.
-        if len(text) >= _SHORTEST_DOCSTRING:
+        if len(text) >= _MIN_DOCSTRING_LENGTH:
             yield text.encode(errors="backslashreplace").decode().strip()
         for child in node.body:
             yield from _docstrings(child)

@@ -28,12 +28,12 @@ class Corpus:
 
     @property
     def prefix(self) -> str:
-        """What Megatron's `--data-path` takes."""
+        """The path without `.bin` or `.idx`, as Megatron's `--data-path` takes it."""
         return str(self.folder / Path(TOKENS_FILE).stem)
 
 
 def read_corpus(folder: Path) -> Corpus:
-    """Checks that every file has its recorded size. It does not read the tokens."""
+    """Open a corpus, and check that every file has its recorded size. No token is read."""
     folder = Path(folder)
     manifest = folder / MANIFEST
     if not folder.is_dir():

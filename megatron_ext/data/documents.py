@@ -8,6 +8,8 @@ import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from more_itertools import spy
+
 from megatron_ext.data import lines as reader
 from megatron_ext.data.parquet import is_parquet, read_parquet
 from megatron_ext.util.errors import UsageError
@@ -25,7 +27,7 @@ Lines = Iterator[tuple[int, str]]
 
 
 def extension(path: Path) -> str:
-    """In lower case, and looking past that of a compressor."""
+    """Return the extension in lower case, looking past that of a compressor."""
     name = Path(path.name.lower())
     return Path(name.stem).suffix if name.suffix in _COMPRESSED else name.suffix
 
@@ -36,19 +38,18 @@ def read_documents(
     json_key: str = "text",
     advance: Callable[[int], object] = lambda size: None,
 ) -> Iterator[str]:
-    """Empty documents too, for the caller to count. Blank lines between documents are not any."""
+    """Yield a file's documents, with the empty ones for the caller to count."""
     if is_parquet(path):
         return read_parquet(path, json_key, advance)
     lines = itertools.dropwhile(lambda line: line[1].isspace(), reader.read_lines(path, advance))
-    start = list(itertools.islice(lines, 1))
-    all_lines = itertools.chain(start, lines)
+    start, all_lines = spy(lines)
     if FORMATS.get(extension(path)) == "json" or (start and _is_record(start[0][1], json_key)):
         return _json_documents(path, all_lines, json_key)
     return _text_documents(path, all_lines, split) if start else iter([""])
 
 
 def _is_record(line: str, key: str) -> bool:
-    """Read as text, JSON Lines under another name would train the model on its braces."""
+    """Recognise JSON Lines under another name, which as text would train on its braces."""
     try:
         return line.lstrip().startswith("{") and key in json.loads(line)
     except (ValueError, RecursionError):
@@ -96,7 +97,7 @@ def _how_to_fix(line: str) -> str:
 
 
 def _text_documents(path: Path, lines: Lines, split: str) -> Iterator[str]:
-    """A document runs from its first line that is not blank to its last, less the newline."""
+    """Split text into documents, each without its outer blank lines and its last newline."""
     document = io.StringIO()
     end = size = 0
     for number, line in lines:

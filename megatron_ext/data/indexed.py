@@ -32,7 +32,7 @@ def token_dtype(vocab_size: int) -> np.dtype:
 
 
 def pack(documents: Sequence[np.ndarray], eod_id: int, dtype: np.dtype) -> Block:
-    """Documents without tokens are left out."""
+    """Join documents, each followed by `eod_id`. Those without tokens are left out."""
     lengths = np.fromiter(map(len, documents), np.int32, len(documents))
     lengths = lengths[lengths > 0]
     tokens = np.concatenate(documents).astype(dtype)
@@ -40,7 +40,7 @@ def pack(documents: Sequence[np.ndarray], eod_id: int, dtype: np.dtype) -> Block
 
 
 def write_indexed(folder: Path, blocks: Iterable[Block], dtype: np.dtype) -> None:
-    """Each document is one sequence, as Megatron's GPT preprocessing makes it."""
+    """Write both files, with one sequence a document as in Megatron's GPT preprocessing."""
     with (
         open(folder / TOKENS_FILE, "wb") as tokens,
         open(folder / INDEX_FILE, "wb") as index,

@@ -13,7 +13,7 @@ from megatron_ext.util.errors import UsageError
 
 
 def find_files(inputs: Sequence[str | Path]) -> tuple[list[Path], list[Path]]:
-    """The files to read, and the files of unknown kind that the folders also hold."""
+    """List the files to read, and the files of unknown kind that the folders also hold."""
     files: list[Path] = []
     ignored: list[Path] = []
     for name in inputs:
@@ -36,7 +36,7 @@ def find_files(inputs: Sequence[str | Path]) -> tuple[list[Path], list[Path]]:
 
 
 def _distinct(files: list[Path]) -> dict[Path, Path]:
-    """A pattern such as `data/**` matches a file and also each folder above it."""
+    """Drop repeats: a pattern such as `data/**` matches a file and each folder above it."""
     return {file.resolve(): file for file in files}
 
 

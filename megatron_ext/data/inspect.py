@@ -18,6 +18,7 @@ DOCUMENTS_SAMPLED = 100
 
 
 def fingerprint(prefix: str) -> str:
+    """Hash the sizes of both files and their sampled windows."""
     digest = hashlib.sha256()
     for path in (Path(f"{prefix}.idx"), Path(f"{prefix}.bin")):
         if not path.is_file():
@@ -29,7 +30,7 @@ def fingerprint(prefix: str) -> str:
 
 
 def check_tokens(prefix: str, vocab_size: int, eod_id: int | None) -> None:
-    """`eod_id`, if given, must be what documents end with, or masks would be silently wrong."""
+    """Check sampled ids against the vocabulary, and that documents end with `eod_id` if given."""
     try:
         dataset = IndexedDataset(prefix)
         index = dataset.index
@@ -60,7 +61,7 @@ def check_ids(ids: np.ndarray, vocab_size: int, where: str) -> None:
 
 
 def unigram_entropy(prefix: str) -> float:
-    """In nats a token, like the loss."""
+    """Estimate the entropy of the token frequencies, in nats a token like the loss."""
     dtype = IndexedDataset(prefix).index.dtype
     counts = np.bincount(np.frombuffer(b"".join(_windows(Path(f"{prefix}.bin"))), dtype))
     shares = counts[counts > 0] / counts.sum()

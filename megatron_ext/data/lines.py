@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
+import gzip
 import io
-import itertools
 import json
 import re
 import zlib
@@ -18,10 +18,10 @@ from megatron_ext.util.errors import UsageError
 
 DOCUMENT_LIMIT = 64_000_000  # characters; War and Peace has 3 million
 
-_CHUNK = 1 << 16
-_COMPRESSED_CHUNK = 1 << 12  # small, since a decompressor returns all that its input expands to
-_GZIP = re.compile(rb"\x1f\x8b")
+_LINES_PER_REPORT = 256
+_ZSTD_CHUNK = 1 << 12  # small, since the decompressor returns all that its input expands to
 _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # a frame, or a skippable one
+_DAMAGE = (EOFError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError, UnicodeError)
 _UNSUPPORTED = {
     rb"PAR1[\x00-\x1f]": "a Parquet file inside gzip or zstd: unpack it",
     rb"PK\x03\x04|.{257}ustar(\x00|  \x00)": "a zip or tar archive: unpack it",
@@ -31,30 +31,32 @@ _UNSUPPORTED = {
 
 
 def read_lines(path: Path, advance: Callable[[int], object]) -> Iterator[tuple[int, str]]:
-    """Numbered from 1, with any line ending as `\\n`. `advance` is told of the bytes read.
+    """Yield numbered lines, with any line ending as `\\n`. `advance` is told of the bytes read.
 
     Bytes that are not UTF-8 arrive as surrogates, so that `check_unicode` can name their line.
     """
-    number = 0
-    with open(path, "rb") as file:
-        chunks = _decompressed(file, advance)
-        try:
-            head = _take(chunks, 1024)
-            _refuse_other_formats(path, head)
-            stream = io.BufferedReader(_Stream(itertools.chain([head], chunks)), _CHUNK)
-            text = io.TextIOWrapper(stream, _encoding(head), errors="surrogateescape")
+    number = position = 0
+    try:
+        encoding = _encoding(path)
+        with path.open("rb") as file:
+            text = io.TextIOWrapper(_decompressed(file), encoding, errors="surrogateescape")
             lines = iter(functools.partial(text.readline, DOCUMENT_LIMIT + 1), "")
             for number, line in enumerate(lines, 1):
                 if len(line) > DOCUMENT_LIMIT and line[-1] != "\n":
                     raise too_long(path, number, "break it into shorter lines")
+                if number % _LINES_PER_REPORT == 0:
+                    advance(file.tell() - position)
+                    position = file.tell()
                 yield number, line
-        except (EOFError, zlib.error, zstandard.ZstdError, UnicodeError) as error:
-            raise UsageError(
-                f"{path} is truncated or damaged after line {number} ({error}): copy it again"
-            ) from None
+            advance(file.tell() - position)
+    except _DAMAGE as error:
+        raise UsageError(
+            f"{path} is truncated or damaged after line {number} ({error}): copy it again"
+        ) from None
 
 
 def check_unicode(text: str, path: Path, number: int) -> None:
+    """Refuse surrogates, which stand for undecodable bytes or for half of a JSON escape."""
     try:
         if not text.isascii():
             text.encode()
@@ -76,62 +78,43 @@ def too_long(path: Path, number: int, fix: str) -> UsageError:
     )
 
 
-def _decompressed(file: io.BufferedReader, advance: Callable[[int], object]) -> Iterator[bytes]:
-    def chunks(size: int) -> Iterator[bytes]:
-        while chunk := file.read(size):
-            advance(len(chunk))
-            yield chunk
-
-    if _GZIP.match(file.peek(4)):
-        return _frames(chunks(_COMPRESSED_CHUNK), lambda: zlib.decompressobj(wbits=31))
-    if _ZSTD.match(file.peek(4)):
-        decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)  # for `zstd --long`
-        return _frames(chunks(_COMPRESSED_CHUNK), decompressor.decompressobj)
-    return chunks(_CHUNK)
-
-
-def _frames(chunks: Iterator[bytes], start_frame: Callable[[], Any]) -> Iterator[bytes]:
-    """zstandard's own reader takes a truncated file for a complete one."""
-    frame = None
-    for chunk in chunks:
-        while chunk:
-            frame = frame or start_frame()
-            yield frame.decompress(chunk)
-            chunk, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
-    if frame is not None:
-        raise EOFError("the compressed data ends early")
-
-
-def _take(chunks: Iterator[bytes], at_least: int) -> bytes:
-    head = b""
-    while len(head) < at_least and (chunk := next(chunks, None)) is not None:
-        head += chunk
-    return head
-
-
-def _refuse_other_formats(path: Path, head: bytes) -> None:
+def _encoding(path: Path) -> str:
+    """Name the text's Unicode encoding, and refuse a file that is not text."""
+    with path.open("rb") as file:
+        head = _decompressed(file).read(1024)
     for signature, problem in _UNSUPPORTED.items():
         if re.match(signature, head, re.DOTALL):
             raise UsageError(f"{path} is {problem}")
-
-
-def _encoding(head: bytes) -> str:
-    """By the byte-order mark, or else by the zero bytes that UTF-16 has among Latin letters."""
     guess = json.detect_encoding(head)
-    unmarked = guess.endswith(("-le", "-be"))
-    return "utf-8" if unmarked and 8 * head.count(0) < len(head) else guess
+    # Without a byte-order mark, one stray zero byte must not turn UTF-8 into UTF-16.
+    return "utf-8" if guess.endswith(("-le", "-be")) and 8 * head.count(0) < len(head) else guess
 
 
-class _Stream(io.RawIOBase):
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks = filter(None, chunks)
-        self._rest = memoryview(b"")
+def _decompressed(file: io.BufferedReader) -> io.BufferedReader | gzip.GzipFile:
+    if file.peek(2).startswith(b"\x1f\x8b"):
+        return gzip.GzipFile(fileobj=file)
+    return io.BufferedReader(_ZstdReader(file)) if _ZSTD.match(file.peek(4)) else file
+
+
+class _ZstdReader(io.RawIOBase):
+    """Decompresses zstd. zstandard's own reader takes a truncated file for a complete one."""
+
+    def __init__(self, file: io.BufferedReader) -> None:
+        self._file, self._output = file, io.BytesIO()
+        self._zstd = zstandard.ZstdDecompressor(max_window_size=1 << 31)  # for `zstd --long`
+        self._frame = self._zstd.decompressobj()
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        rest = self._rest or memoryview(next(self._chunks, b""))
-        size = min(len(buffer), len(rest))
-        buffer[:size], self._rest = rest[:size], rest[size:]
+        while not (size := self._output.readinto(buffer)):
+            chunk = self._frame.unused_data or self._file.read(_ZSTD_CHUNK)
+            if self._frame.eof:
+                if not chunk:
+                    break
+                self._frame = self._zstd.decompressobj()
+            elif not chunk:
+                raise EOFError("the compressed data ends early")
+            self._output = io.BytesIO(self._frame.decompress(chunk))
         return size

@@ -1,4 +1,4 @@
-"""Text and JSON Lines files to a corpus."""
+"""Text, JSON Lines and Parquet files to a corpus."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tqdm import tqdm
 from megatron_ext.data.corpus import Corpus
 from megatron_ext.data.documents import SPLITS, read_documents
 from megatron_ext.data.inputs import find_files
-from megatron_ext.data.writer import check_output, locked, write_corpus
+from megatron_ext.data.writer import check_output, corpus_output, write_corpus
 from megatron_ext.tokenizers import Tokenizer
 from megatron_ext.tokenizers.sentence_piece import check_vocab_size, short_parts, train_tokenizer
 from megatron_ext.util.errors import UsageError
@@ -45,8 +45,9 @@ def prepare(
     workers: int | None = None,
     progress: bool = False,
 ) -> Prepared:
-    """Without a `tokenizer`, a first pass draws `sample_size` characters to train one on."""
-    workers = _usable_cores() if workers is None else workers
+    """Tokenize files into a corpus. Without a `tokenizer`, first train one on a sample of them."""
+    if workers is None:
+        workers = len(os.sched_getaffinity(0))  # Slurm gives a job only some of the cores
     _check_options(vocab_size, sample_size, split, workers)
     files, ignored = find_files(inputs)
     seen = 0
@@ -61,7 +62,7 @@ def prepare(
                     if text and not text.isspace():
                         yield text
 
-    with locked(output, wait=False):
+    with corpus_output(output, wait=False):
         check_output(output, tokenizer)
         if tokenizer is None:
             with closing(texts("Sampling")) as first_pass:
@@ -72,7 +73,7 @@ def prepare(
 
 
 def draw_sample(texts: Iterable[str], characters: int) -> list[str]:
-    """Drawn evenly from all of `texts`: each part gets a random rank, and the highest stay."""
+    """Sample evenly from all of `texts`: each part gets a random rank, and the highest stay."""
     ranks = random.Random(0)
     kept: list[tuple[float, str]] = []
     size, lowest = 0, -1.0
@@ -96,13 +97,8 @@ def _check_options(vocab_size: int, sample_size: int, split: str, workers: int) 
             raise UsageError(f"{flag} must be at least 1, not {value}")
 
 
-def _usable_cores() -> int:
-    """Slurm and taskset give a process fewer cores than the machine has."""
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
 def _progress_bar(task: str, files: list[Path], shown: bool) -> tqdm:
-    """In a log file, it appears only now and then."""
+    """Make a bar over the bytes read. In a log file, it appears only now and then."""
     pause = 0 if sys.stderr.isatty() else _LOG_SECONDS
     return tqdm(
         desc=task,

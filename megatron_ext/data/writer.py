@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import fcntl
 import hashlib
 import shutil
 from collections import deque
@@ -12,40 +11,35 @@ from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+from more_itertools import constrained_batches
+
 from megatron_ext.data.corpus import FILES, MANIFEST, Corpus, has_manifest, write_manifest
 from megatron_ext.data.indexed import Block, pack, token_dtype, write_indexed
 from megatron_ext.tokenizers import Tokenizer
 from megatron_ext.tokenizers.sentence_piece import SENTENCEPIECE_FILE
 from megatron_ext.util.errors import UsageError
-from megatron_ext.util.files import flush_to_disk
+from megatron_ext.util.files import drafted, flush_to_disk, locked
 
 DRAFT = ".corpus.partial"
 READY = ".corpus.ready"
-_LOCK = ".corpus.lock"
 _BATCH_CHARACTERS = 1 << 18
 _BATCH_DOCUMENTS = 4096
 _CHARACTERS_IN_FLIGHT = 1 << 27  # matters only where many workers meet huge documents
 
 
 @contextlib.contextmanager
-def locked(folder: Path, *, wait: bool) -> Iterator[None]:
-    """Create `folder`, and be its only writer. The system frees the lock of a killed process."""
+def corpus_output(folder: Path, *, wait: bool) -> Iterator[None]:
+    """Lock `folder`, and clear up after an interrupted run, both on entering and on leaving."""
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file: the output must be a folder")
-    folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / _LOCK, "w") as lock:
-        try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except (BlockingIOError, PermissionError):
-            raise UsageError(
-                f"another process is writing a corpus to {folder}: "
-                "wait for it, or choose another output"
-            ) from None
-        _settle(folder)
+    with locked(folder, wait=wait, advice=", or choose another output") as warnings:
+        if warnings:  # two writers would delete each other's drafts
+            raise UsageError(f"{folder} is on a file system without locks: choose another output")
+        _finish_or_discard(folder)
         try:
             yield
         finally:
-            _settle(folder)
+            _finish_or_discard(folder)
 
 
 def check_output(folder: Path, tokenizer: Tokenizer | None) -> None:
@@ -64,12 +58,11 @@ def check_output(folder: Path, tokenizer: Tokenizer | None) -> None:
 
 
 def write_corpus(texts: Iterable[str], tokenizer: Tokenizer, folder: Path, workers: int) -> Corpus:
-    """Call it with the folder `locked`. An earlier corpus stays until the new one is on disk."""
-    draft = folder / DRAFT
-    draft.mkdir()
-    corpus = _write_draft(texts, tokenizer, draft, workers)
-    draft.rename(folder / READY)
-    _settle(folder)
+    """Write a corpus, inside `corpus_output`. An earlier one stays until the new one is on disk."""
+    with drafted(folder / READY, folder / DRAFT) as draft:
+        draft.mkdir()
+        corpus = _write_draft(texts, tokenizer, draft, workers)
+    _finish_or_discard(folder)
     return dataclasses.replace(corpus, folder=folder)
 
 
@@ -94,14 +87,11 @@ def _write_draft(texts: Iterable[str], tokenizer: Tokenizer, draft: Path, worker
     token_hash.update(length_hash.digest())
     fingerprint = token_hash.hexdigest()[:32]
     corpus = Corpus(draft, tokenizer.vocab_size, tokenizer.eod_id, tokens, documents, fingerprint)
-    files = sorted(draft.iterdir())
-    for file in files:
-        flush_to_disk(file)
-    write_manifest(corpus, files)
+    write_manifest(corpus, sorted(draft.iterdir()))
     return corpus
 
 
-def _settle(folder: Path) -> None:
+def _finish_or_discard(folder: Path) -> None:
     """Drop an unfinished draft, and move a finished one into place, from wherever a run stopped."""
     ready = folder / READY
     if (ready / MANIFEST).exists():
@@ -119,17 +109,18 @@ def _settle(folder: Path) -> None:
 
 
 def _encode(texts: Iterable[str], tokenizer: Tokenizer, workers: int) -> Generator[Block]:
-    """In the order of `texts`, reading only as far ahead as keeps the workers busy."""
+    """Encode on threads, in order, reading only as far ahead as keeps the workers busy."""
     dtype = token_dtype(tokenizer.vocab_size)
 
-    def encode(batch: list[str]) -> Block:
+    def encode(batch: tuple[str, ...]) -> Block:
         return pack(tokenizer.encode_batch(batch), tokenizer.eod_id, dtype)
 
     pending: deque[tuple[Future[Block], int]] = deque()
     in_flight = 0
     pool = ThreadPoolExecutor(workers)
     try:
-        for batch, size in _batches(texts):
+        for batch in constrained_batches(texts, _BATCH_CHARACTERS, _BATCH_DOCUMENTS, strict=False):
+            size = sum(map(len, batch))
             pending.append((pool.submit(encode, batch), size))
             in_flight += size
             while len(pending) > 2 * workers or in_flight > _CHARACTERS_IN_FLIGHT:
@@ -140,16 +131,3 @@ def _encode(texts: Iterable[str], tokenizer: Tokenizer, workers: int) -> Generat
             yield pending.popleft()[0].result()
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def _batches(texts: Iterable[str]) -> Iterator[tuple[list[str], int]]:
-    batch: list[str] = []
-    size = 0
-    for text in texts:
-        batch.append(text)
-        size += len(text)
-        if size >= _BATCH_CHARACTERS or len(batch) == _BATCH_DOCUMENTS:
-            yield batch, size
-            batch, size = [], 0
-    if batch:
-        yield batch, size

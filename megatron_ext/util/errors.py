@@ -12,18 +12,18 @@ from pathlib import Path
 
 
 class UsageError(ValueError):
-    """Commands show it as one message, with exit status 2 and no traceback."""
+    """A user's mistake. Commands show it as one message, with exit status 2 and no traceback."""
 
 
 def describe(error: Exception) -> str:
-    """Without the "[Errno 2]" of a system error."""
+    """Word an error for the user, without the "[Errno 2]" of a system error."""
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     return str(error)
 
 
 def tell_torchrun(message: str) -> None:
-    """Its own report of the failure is long, and ends with what it finds in this file."""
+    """Write `message` to torchrun's error file, so that its long report ends with the cause."""
     if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         details = {"py_callstack": message, "timestamp": str(int(time.time()))}
         report = {"message": {"message": message, "extraInfo": details}}
@@ -32,6 +32,6 @@ def tell_torchrun(message: str) -> None:
 
 
 def did_you_mean(typed: str, known: Iterable[str]) -> str:
-    """The end of a message, or nothing where no name is close."""
+    """Suggest the closest name as the end of a message, or nothing if none is close."""
     close = difflib.get_close_matches(typed, list(known), n=1)
     return f": did you mean {close[0]}?" if close else ""

@@ -10,6 +10,7 @@ from megatron_ext.util.errors import UsageError
 
 
 def require(module: str, extra: str) -> ModuleType:
+    """Import an optional module, or name the extra that installs it."""
     package = module.partition(".")[0]
     if importlib.util.find_spec(package) is None:
         raise UsageError(

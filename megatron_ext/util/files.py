@@ -64,9 +64,10 @@ def drafted(path: Path, draft: Path | None = None) -> Iterator[Path]:
         draft.replace(path)
         flush_to_disk(path.parent)
     finally:
-        shutil.rmtree(draft, ignore_errors=True) if draft.is_dir() else draft.unlink(
-            missing_ok=True
-        )
+        if draft.is_dir():
+            shutil.rmtree(draft, ignore_errors=True)
+        else:
+            draft.unlink(missing_ok=True)
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -76,7 +77,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """`drafted`, for an output folder that must not hold anything yet."""
+    """Draft an output folder, which must not hold anything yet."""
     path = path.resolve()
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise UsageError(f"{path} exists and is not empty: choose another --output")

@@ -17,7 +17,7 @@ def stop_file(run_dir: Path) -> Path | None:
 
 
 class JobMarkers:
-    """Of the Slurm job that this process is in. The folder exists only under `sagpt launch`."""
+    """The marker files of this process's Slurm job. They exist only under `sagpt launch`."""
 
     def __init__(self, run_dir: Path) -> None:
         self.folder = run_dir / "slurm" / os.environ.get("SLURM_JOB_ID", "none")

@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: one JSON object a line. Standard library only."""
+"""`metrics.jsonl`: one JSON object a line."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def read_metrics(path: Path) -> list[Record]:
 
 
 def iter_metrics(path: Path) -> Iterator[Record]:
-    """A last line that is still being written, or was cut off by a crash, is left out."""
+    """Yield the records, except a last one that is still being written or was cut by a crash."""
     if not path.exists():
         return
     with path.open("rb") as file:
@@ -37,8 +37,7 @@ def iter_metrics(path: Path) -> Iterator[Record]:
                 step = record.get("step")
                 is_valid = type(step) is int or (type(step) is float and step.is_integer())
             except (ValueError, TypeError, AttributeError):
-                # A whole file in another encoding, or with other line ends, is no cut line.
-                if not line.endswith(b"\n") and b"\r" not in text and (number > 1 or _opens(text)):
+                if _is_cut_short(line, text, number):
                     return
                 is_newer = is_valid = False
             if is_newer:
@@ -51,9 +50,10 @@ def iter_metrics(path: Path) -> Iterator[Record]:
             yield record
 
 
-def _opens(text: bytes) -> bool:
-    """Whether this can be the start of a line. A crash may leave zeros in place of the data."""
-    return text.startswith((b"{", b"\0"))
+def _is_cut_short(line: bytes, text: bytes, number: int) -> bool:
+    """Tell an unfinished last line from a whole file in another format or with other line ends."""
+    starts_well = number > 1 or text.startswith((b"{", b"\0"))  # a crash may leave zeros
+    return starts_well and not line.endswith(b"\n") and b"\r" not in text
 
 
 def append_metrics(path: Path, record: Record) -> None:
@@ -69,7 +69,7 @@ def cut_metrics(path: Path, step: int) -> list[Record]:
 
 
 def _line(record: Record) -> str:
-    """JSON has no NaN or infinity, so those become null."""
+    """Serialise a record. JSON has no NaN or infinity, so those become null."""
     finite = {
         name: None if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in record.items()

@@ -12,7 +12,7 @@ STDOUT, STDERR = 1, 2
 
 @contextmanager
 def redirected(descriptor: int, to: int) -> Iterator[int]:
-    """Yields a descriptor for where it pointed before."""
+    """Point `descriptor` at `to` for a while, and yield a copy of the original."""
     _flush()
     original = os.dup(descriptor)
     os.dup2(to, descriptor)
@@ -26,7 +26,7 @@ def redirected(descriptor: int, to: int) -> Iterator[int]:
 
 @contextmanager
 def without_gloo_banners() -> Iterator[None]:
-    """In torch 2.10, gloo's C++ prints a line on standard output for every new group."""
+    """Hide the line that gloo's C++ prints for every new process group in torch 2.10."""
     with open(os.devnull, "w") as nowhere, redirected(STDOUT, nowhere.fileno()):
         yield
 

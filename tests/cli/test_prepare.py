@@ -78,7 +78,7 @@ def test_a_stopped_run_leaves_the_earlier_corpus(capsys, sent, status):
         while process.poll() is None and not Path("out", DRAFT, "corpus.idx").exists():
             time.sleep(0.01)
         assert sagpt("in/a.txt --output out") == 2
-        assert "another process is writing" in capsys.readouterr().err
+        assert "out is in use by another job" in capsys.readouterr().err
         process.send_signal(sent)
         assert process.communicate()[1] == b""
     assert process.returncode == status
