@@ -70,14 +70,13 @@ def _passes(
     timing.require_agreement(steps, max(8 * torch.finfo(dtype).eps, 1e-3))
     times = timing.median_milliseconds(steps, device, rounds)
     memory = {name: peak_bytes(steps[name], device) / 2**20 for name in ("ours", "megatron")}
+    work = Workload(device, dtype, ours.shape.kv_channels, queries=length)
     targets = int(batch.loss_mask.sum())
     flops = ours.shape.training_flops(rows * length, targets, int(batch.spans.diff().sum()))
     return {
         "shape": [rows, length],
         "dtype": timing.DTYPE_NAMES[dtype],
-        "kernel": rank_kernels(
-            "auto", Workload(device, dtype, ours.shape.kv_channels, queries=length)
-        )[0][0],
+        "kernel": rank_kernels("auto", work)[0][0],
         "scored_share": targets / (rows * length),
         "milliseconds": times,
         "speedups": {name: time / times["ours"] for name, time in times.items() if name != "ours"},

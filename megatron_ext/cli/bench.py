@@ -82,15 +82,8 @@ def _add_step(benchmarks: argparse._SubParsersAction) -> None:
 
 
 def _add_shape(parser: argparse.ArgumentParser, **sizes: int) -> None:
-    default = tuple(sizes.values())
-    parser.add_argument(
-        "--shape",
-        type=int,
-        nargs=4,
-        default=default,
-        metavar=tuple(sizes),
-        help=f"default: {default}",
-    )
+    add, shape = parser.add_argument, tuple(sizes.values())
+    add("--shape", type=int, nargs=4, default=shape, metavar=tuple(sizes), help=f"default: {shape}")
 
 
 def _measure_attention(args: argparse.Namespace) -> Figures:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 
-class ParameterBytes(NamedTuple):
+class StateBytes(NamedTuple):
     """The bytes that training keeps for each parameter, beside the weight itself."""
 
     gradient: int
@@ -19,8 +19,8 @@ class ParameterBytes(NamedTuple):
 @dataclass(frozen=True)
 class Framework:
     name: str
-    state: Mapping[str, ParameterBytes]  # by dtype
-    fully_sharded_state: Mapping[str, ParameterBytes]
+    state: Mapping[str, StateBytes]  # by dtype
+    fully_sharded_state: Mapping[str, StateBytes]
     fragmentation: float  # cache that the allocator cannot give back, over what is allocated
     overlaps_gradients: bool = False  # full sharding always prefetches
     overlaps_tensor_parallel: bool = False
@@ -38,19 +38,15 @@ class Framework:
     gradient_buckets: int = 1  # whole layers' gradients that await their reduce-scatter
 
 
-FP32 = ParameterBytes(4, 8, 4, 4)
-MIXED = ParameterBytes(4, 12, 0, 4)
-ZERO_3 = {"fp32": FP32, "fp16": ParameterBytes(4, 12, 0, 2), "bf16": ParameterBytes(4, 12, 0, 2)}
+FP32 = StateBytes(4, 8, 4, 4)
+MIXED = StateBytes(4, 12, 0, 4)
+ZERO_3 = {"fp32": FP32, "fp16": StateBytes(4, 12, 0, 2), "bf16": StateBytes(4, 12, 0, 2)}
 # Megatron-FSDP accumulates in fp32 and sends fp16 as it is. torch's Adam needs 4 bytes of scratch.
-MEGATRON_FSDP = {
-    "fp32": FP32,
-    "fp16": ParameterBytes(4, 12, 4, 2),
-    "bf16": ParameterBytes(4, 12, 4, 4),
-}
+MEGATRON_FSDP = {"fp32": FP32, "fp16": StateBytes(4, 12, 4, 2), "bf16": StateBytes(4, 12, 4, 4)}
 
 OURS = Framework(
     "megatron-ext",
-    {"fp32": FP32, "fp16": ParameterBytes(2, 12, 8, 2), "bf16": ParameterBytes(4, 12, 4, 4)},
+    {"fp32": FP32, "fp16": StateBytes(2, 12, 8, 2), "bf16": StateBytes(4, 12, 4, 4)},
     MEGATRON_FSDP,
     fragmentation=0.12,
     overlaps_gradients=True,
@@ -67,7 +63,7 @@ OURS = Framework(
 # As of 2021 and 2022: fp32 gradients stay allocated, and the fp16 ones are flattened into a copy.
 MEGATRON_LM = Framework(
     "Megatron-LM",
-    {"fp32": FP32, "fp16": ParameterBytes(2, 16, 2, 2), "bf16": MIXED},
+    {"fp32": FP32, "fp16": StateBytes(2, 16, 2, 2), "bf16": MIXED},
     ZERO_3,
     fragmentation=0.04,
 )
@@ -84,7 +80,7 @@ MEGATRON_CORE = Framework(
 # In fp16 the update flattens fp32 copies of the gradients. bf16 keeps 16- and 32-bit gradients.
 MEGATRON_DEEPSPEED = Framework(
     "Megatron-DeepSpeed",
-    {"fp32": FP32, "fp16": ParameterBytes(2, 12, 7, 2), "bf16": ParameterBytes(6, 12, 0, 4)},
+    {"fp32": FP32, "fp16": StateBytes(2, 12, 7, 2), "bf16": StateBytes(6, 12, 0, 4)},
     ZERO_3,
     fragmentation=0.15,
     embeddings_take_layer_slots=True,

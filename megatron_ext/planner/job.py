@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from megatron_ext.config.layout import Layout
 from megatron_ext.config.shape import Shape
-from megatron_ext.planner.frameworks import OURS, Framework, ParameterBytes
+from megatron_ext.planner.frameworks import OURS, Framework, StateBytes
 from megatron_ext.planner.hardware import Cluster
 
 DTYPE_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
@@ -44,7 +44,7 @@ class Job:
         return DTYPE_BYTES[self.dtype]
 
     @cached_property
-    def state(self) -> ParameterBytes:
+    def state(self) -> StateBytes:
         is_full = self.layout.sharding == "full"
         return (self.framework.fully_sharded_state if is_full else self.framework.state)[self.dtype]
 

@@ -128,7 +128,7 @@ def smallest_jobs(question: Question, nodes: int) -> Iterator[Job]:
     """Yield each valid layout with its smallest micro-batch. TP stays in a node unless set."""
     shape, length, cluster = question.shape, question.length, question.cluster
     world, micro = nodes * cluster.gpus_per_node, question.micro_batch_size or 1
-    is_fused = length >= SHORTEST_TILED
+    is_fused, dtype = length >= SHORTEST_TILED, question.precision
     # Selective recomputation saves only the scores, which a fused kernel never keeps.
     useful = [name for name in RECOMPUTATIONS if name != "selective" or not is_fused]
     is_megatron, framework = question.engine == "megatron", ENGINES[question.engine]
@@ -144,19 +144,10 @@ def smallest_jobs(question: Question, nodes: int) -> Iterator[Job]:
             if layout is None or layout.problems(shape, length):
                 continue
             shardings = SHARDINGS if layout.dp > 1 else ["none"]
+            job = Job(cluster, shape, length, layout, dtype, "none", is_fused, framework)
             for sharding in [question.sharding] if question.sharding else shardings:
-                sharded = replace(layout, sharding=sharding)
                 for name in [question.recompute] if question.recompute else useful:
-                    yield Job(
-                        cluster,
-                        shape,
-                        length,
-                        sharded,
-                        question.precision,
-                        name,
-                        is_fused,
-                        framework,
-                    )
+                    yield replace(job, layout=replace(layout, sharding=sharding), recompute=name)
 
 
 def _growing(question: Question, job: Job) -> Iterator[Job]:

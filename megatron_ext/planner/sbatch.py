@@ -68,15 +68,9 @@ def rehearsal_script(plan: Plan) -> str:
 def rehearsal_command(plan: Plan) -> str:
     """Build a torchrun command that rehearses on the CPU, since GPUs may be fewer than ranks."""
     small = _scaled_down(plan.job)
-    launcher = [
-        "env",
-        "CUDA_VISIBLE_DEVICES=",
-        "torchrun",
-        "--nproc-per-node",
-        str(small.layout.world_size),
-    ]
+    launcher = f"env CUDA_VISIBLE_DEVICES= torchrun --nproc-per-node {small.layout.world_size}"
     program = ["-m", "megatron_ext.pretrain", "--run-dir", f"runs/{_rehearsal_name(small)}-local"]
-    return shlex.join([*launcher, *program, *_rehearsal_flags(small)])
+    return shlex.join([*launcher.split(), *program, *_rehearsal_flags(small)])
 
 
 def _scaled_down(job: Job) -> Job:

@@ -7,15 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from megatron_ext.config.presets import nearest_preset
+from megatron_ext.planner import layouts
 from megatron_ext.planner.job import Job
-from megatron_ext.planner.layouts import (
-    Question,
-    anything_fits,
-    rank,
-    search,
-    smallest_jobs,
-    why_no_layout,
-)
+from megatron_ext.planner.layouts import Question, anything_fits, search
 from megatron_ext.planner.plan import Plan
 from megatron_ext.util.errors import UsageError
 
@@ -56,18 +50,15 @@ def scaling(question: Question, node_counts: Sequence[int] | None = None) -> lis
     fewest = fewest_nodes(question)
     round_counts = sorted(factor * 2**power for factor in (1, 3) for power in range(12))
     more = [nodes for nodes in round_counts if nodes > fewest.job.nodes][:5]
-    return [
-        fewest,
-        *(search(question, nodes)[0] for nodes in more if anything_fits(question, nodes)),
-    ]
+    return [fewest, *(search(question, n)[0] for n in more if anything_fits(question, n))]
 
 
 def strategies(question: Question, nodes: int) -> dict[str, Plan | None]:
     """Plan full sharding and a pipeline across the nodes. None means no valid layout."""
-    jobs = list(smallest_jobs(question, nodes))
-    sharded = list(smallest_jobs(replace(question, sharding="full"), nodes))
+    jobs = list(layouts.smallest_jobs(question, nodes))
+    sharded = list(layouts.smallest_jobs(replace(question, sharding="full"), nodes))
     if not jobs:
-        raise UsageError(why_no_layout(question, nodes))
+        raise UsageError(layouts.why_no_layout(question, nodes))
 
     def spans_nodes(job: Job) -> bool:
         return job.layout.pp > 1 and job.layout.tp * job.layout.pp > job.cluster.gpus_per_node
@@ -76,4 +67,4 @@ def strategies(question: Question, nodes: int) -> dict[str, Plan | None]:
         "full sharding": [job for job in sharded if not spans_nodes(job)],
         "pipeline": [job for job in jobs if spans_nodes(job) and job.layout.sharding != "full"],
     }
-    return {name: rank(question, own)[0] if own else None for name, own in rivals.items()}
+    return {name: layouts.rank(question, own)[0] if own else None for name, own in rivals.items()}

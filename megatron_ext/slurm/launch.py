@@ -86,13 +86,10 @@ def _run_node(plan: dict[str, Any], encoded: str) -> int:
         run.main([*plan["torchrun"], *place, "-m", __spec__.name, "rank", encoded])
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
-        how = (
-            f"signal {failure.signal_name()}"
-            if failure.exitcode < 0
-            else f"status {failure.exitcode}"
-        )
+        code = failure.exitcode
+        how = f"signal {failure.signal_name()}" if code < 0 else f"status {code}"
         print(f"rank {rank} on {socket.gethostname()} ended with {how}", file=sys.stderr)
-        return failure.exitcode if failure.exitcode > 0 else 128 - failure.exitcode
+        return code if code > 0 else 128 - code
     return 0
 
 

@@ -39,11 +39,8 @@ def supervise(
     outcome = markers.outcome.read_text()
     if outcome == "refused":
         return _skip_requeue("this needs a person's attention", 2)
-    if (
-        outcome in ("finished", "stopped")
-        or stop_file(run_dir)
-        or (status, outcome) == (0, "crashed")
-    ):
+    ended_cleanly = (status, outcome) == (0, "crashed")
+    if outcome in ("finished", "stopped") or stop_file(run_dir) or ended_cleanly:
         return _skip_requeue(
             "the run is finished" if outcome == "finished" else "it was stopped", 0
         )
@@ -65,9 +62,8 @@ def _run_dir(flags: Sequence[str]) -> Path:
 def _count_crash(markers: JobMarkers, run_dir: Path) -> int:
     """Count crashes since the run last got further, so that rare faults never end a long run."""
     step = max((line["step"] for line in metrics.read_metrics(run_dir / metrics.FILE)), default=0)
-    furthest, count = (
-        map(int, markers.crashes.read_text().split()) if markers.crashes.exists() else (0, 0)
-    )
+    recorded = markers.crashes.read_text() if markers.crashes.exists() else "0 0"
+    furthest, count = map(int, recorded.split())
     count = 1 if step > furthest else count + 1
     markers.crashes.write_text(f"{max(step, furthest)} {count}")
     return count
