@@ -64,7 +64,7 @@ def build_batch(
 
 
 def visible_length(position: torch.Tensor, prefix: torch.Tensor, block_size: int) -> torch.Tensor:
-    """How many of its document's tokens a position sees. This is the whole mask family."""
+    """Count the tokens of its document that a position sees. This rule defines every mask."""
     block_end = prefix + block_size * ((position - prefix) // block_size + 1)
     return torch.where(position < prefix, prefix, block_end)
 
@@ -83,10 +83,24 @@ def causal_spans(batch_size: int, length: int) -> torch.Tensor:
     return torch.stack([torch.zeros_like(end), end], dim=-1).repeat(batch_size, 1, 1)
 
 
+def with_causal_prefix(spans: torch.Tensor, block_size: int) -> torch.Tensor:
+    """Narrow the spans of a prefix to causal ones, and leave those of scored positions alone."""
+    position = torch.arange(spans.shape[1], dtype=torch.int32)
+    start, end = spans.unbind(-1)
+    sees_label = position + block_size < end  # true only inside a prefix
+    return torch.stack([start, torch.where(sees_label, position + 1, end)], dim=-1)
+
+
 def visible_keys(spans: torch.Tensor, keys: int) -> torch.Tensor:
-    """The dense form, `[b, queries, keys]`, True where visible. For references and pictures."""
+    """Expand spans to a dense mask, `[b, queries, keys]`, True where visible."""
     key = torch.arange(keys, device=spans.device)
     return (key >= spans[..., :1]) & (key < spans[..., 1:])
+
+
+def additive_mask(spans: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """Expand spans to the `[b, 1, s, s]` float mask of transformers, which misreads a boolean."""
+    hidden = ~visible_keys(spans, spans.shape[1])[:, None]
+    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)
 
 
 def _checked_tokens(tokens: torch.Tensor) -> torch.Tensor:
@@ -117,7 +131,7 @@ def _prefix_at_each_position(prefix_lengths: PrefixLengths, document: torch.Tens
     entries = _as_python(prefix_lengths)
     if not isinstance(entries, Sequence) or len(entries) != rows:
         raise ValueError(f"prefix_lengths needs one entry for each of the {rows} rows")
-    table = torch.zeros(rows, length, dtype=torch.int64)  # [row, document]
+    lengths = torch.zeros(rows, length, dtype=torch.int64)  # [row, document]
     for row, last_document in enumerate(document[:, -1].tolist()):
         entry, count = _as_python(entries[row]), last_document + 1
         if not isinstance(entry, Sequence):
@@ -128,8 +142,8 @@ def _prefix_at_each_position(prefix_lengths: PrefixLengths, document: torch.Tens
                 "documents with an input position"
             )
         checked = (_whole_number(p, f"prefix_lengths[{row}]", minimum=0) for p in entry)
-        table[row, :count] = torch.tensor([min(p, length) for p in checked])
-    return table.to(document.device).gather(1, document)
+        lengths[row, :count] = torch.tensor([min(p, length) for p in checked])
+    return lengths.to(document.device).gather(1, document)
 
 
 def _as_python(value: object) -> object:

@@ -13,7 +13,7 @@ from torch.nn.attention import flex_attention as flex
 from megatron_ext.bench import stock, timing
 from megatron_ext.bench.cases import MASKS, benchmark_spans, visible_share
 from megatron_ext.bench.memory import peak_bytes
-from megatron_ext.convert.gpt2 import additive_mask
+from megatron_ext.masks import additive_mask
 from megatron_ext.models import build_model
 from megatron_ext.ops import attention
 from megatron_ext.ops.kernels import KERNELS, Workload, rank_kernels

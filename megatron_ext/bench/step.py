@@ -13,8 +13,7 @@ from megatron_ext.bench import stock, timing, whole_step
 from megatron_ext.bench.cases import training_batch
 from megatron_ext.bench.memory import peak_bytes
 from megatron_ext.config.presets import find_preset
-from megatron_ext.convert.gpt2 import additive_mask
-from megatron_ext.masks import Batch
+from megatron_ext.masks import Batch, additive_mask
 from megatron_ext.models import build_model
 from megatron_ext.models.layer import use_fast_paths
 from megatron_ext.ops.kernels import Workload, rank_kernels

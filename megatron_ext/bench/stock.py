@@ -1,4 +1,4 @@
-"""The other ways to train under the mask, which the benchmarks compare against."""
+"""The benchmarks' baselines: stock Megatron's GPT and transformers' GPT-2."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer.enums import AttnMaskType
 
 from megatron_ext.checkpoint.shards import model_shards
-from megatron_ext.convert.gpt2 import gpt2_config, name_of, to_gpt2
+from megatron_ext.convert.gpt2 import GPT2
 from megatron_ext.masks import visible_keys
 from megatron_ext.models.decoder import SemiAutoregressiveGPT
 from megatron_ext.util.extras import require
 
 
 def stock_megatron(ours: SemiAutoregressiveGPT, causal: bool) -> GPTModel:
-    """With the same weights. Unless causal, it takes a dense mask that is True where hidden."""
+    """Build Megatron's GPT with our weights. Unless causal, it takes the mask of `hidden_keys`."""
     spec = get_gpt_layer_local_spec()
     if not causal:
         spec.submodules.self_attention.params["attn_mask_type"] = AttnMaskType.arbitrary
@@ -33,14 +33,15 @@ def stock_megatron(ours: SemiAutoregressiveGPT, causal: bool) -> GPTModel:
 
 
 def transformers_gpt2(ours: SemiAutoregressiveGPT) -> Any:
-    transformers = require("transformers", "hf")
-    settings = gpt2_config(ours.shape) | {"bos_token_id": 0, "eos_token_id": 0, "use_cache": False}
+    """Build transformers' GPT-2 with our weights."""
+    transformers, converter = require("transformers", "hf"), GPT2(ours.shape)
+    settings = converter.to_config() | {"bos_token_id": 0, "eos_token_id": 0, "use_cache": False}
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**settings))
-    for piece in model_shards(ours):
-        name = name_of(piece)
-        model.get_parameter(name).data.copy_(to_gpt2(name, piece.data, ours.shape))
+    for name, tensor in converter.export_weights(model_shards(ours)).items():
+        model.get_parameter(name).data.copy_(tensor)
     return model.to(ours.device, ours.config.params_dtype)
 
 
 def hidden_keys(spans: torch.Tensor) -> torch.Tensor:
+    """Megatron's dense mask, `[b, 1, s, s]`, True where hidden."""
     return ~visible_keys(spans, spans.shape[1])[:, None]

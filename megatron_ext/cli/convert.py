@@ -10,7 +10,7 @@ from megatron_ext.cli.output import Figures, add_json_flag, report
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
     for name, source, summary in (
-        ("import", "NAME_OR_DIR", "bring in a GPT-2-family model from Hugging Face"),
+        ("import", "NAME_OR_DIR", "bring in a model from Hugging Face"),
         ("export", "RUN", "write a model that transformers loads"),
     ):
         parser = subparsers.add_parser(name, help=summary)

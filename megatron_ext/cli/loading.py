@@ -20,7 +20,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 def load(args: argparse.Namespace) -> Any:
     from megatron_ext.models import load_model
 
-    # About how Megatron's tensor parallelism calls torch.
+    # Megatron's tensor parallelism calls deprecated collectives, which a user cannot change.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     names = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "fp16", "bf16")
     return load_model(args.folder, **{name: getattr(args, name) for name in names})

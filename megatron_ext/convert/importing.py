@@ -1,4 +1,4 @@
-"""From transformers' GPT-2 to a checkpoint of ours."""
+"""Import a transformers model as a checkpoint."""
 
 from __future__ import annotations
 
@@ -10,9 +10,11 @@ import torch
 from megatron_ext.checkpoint.manifest import Manifest, write_manifest
 from megatron_ext.checkpoint.shards import model_shards
 from megatron_ext.checkpoint.tensors import write_tensors
-from megatron_ext.convert import gpt2
+from megatron_ext.convert.base import families
+from megatron_ext.convert.check import require_same_logits
+from megatron_ext.convert.model_card import OBJECTIVE_KEY
 from megatron_ext.models.build import empty_model
-from megatron_ext.objectives.prefix import PrefixLM
+from megatron_ext.objectives.base import find_objective
 from megatron_ext.tokenizers import Tokenizer, has_tokenizer, read_tokenizer
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.extras import require
@@ -21,20 +23,14 @@ from megatron_ext.util.files import new_folder
 
 @torch.no_grad()
 def import_model(source: str, output: Path) -> dict[str, Any]:
-    """`source` is a folder or a name on the Hub. Only safetensors are read, never a pickle."""
+    """Convert a folder or a model on the Hub. Only safetensors are read, never a pickle."""
     with new_folder(output) as draft:
         theirs = _open(source)
-        config = theirs.config.to_dict()
-        shape = gpt2.shape_of_gpt2(config)
+        config, family = theirs.config.to_dict(), families()[theirs.config.model_type]
+        shape = family.to_shape(config)
         ours = empty_model(shape, "cpu").eval()
-        for piece in model_shards(ours):
-            name = gpt2.name_of(piece)
-            piece.data.copy_(gpt2.from_gpt2(name, theirs.get_parameter(name), shape))
-        batch, mask = gpt2.probe(shape)
-        difference = gpt2.require_same_logits(
-            ours(batch.tokens, batch.position_ids, batch.spans)[..., : shape.vocab_size],
-            theirs(batch.tokens, attention_mask=mask).logits,
-        )
+        family(shape).import_weights(model_shards(ours), theirs.get_parameter)
+        difference = require_same_logits(ours, theirs)
         write_tensors(draft, model_shards(ours))
         end_token_id = config.get("eos_token_id")
         if tokenizer := _tokenizer(source):
@@ -42,7 +38,9 @@ def import_model(source: str, output: Path) -> dict[str, Any]:
             end_token_id = tokenizer.eod_id
         if not (isinstance(end_token_id, int) and end_token_id < shape.vocab_size):
             end_token_id = None
-        objective = PrefixLM.from_record(config.get(gpt2.OBJECTIVE_KEY, {"prefix_length": "none"}))
+        # Other people's models are causal, and the first release's exports name no objective.
+        record = config.get(OBJECTIVE_KEY, {"prefix_length": "none"})
+        objective = find_objective(record.get("name", "prefix")).from_record(record)
         write_manifest(draft, Manifest(shape, objective, end_token_id))
     return {
         "output": str(output),
@@ -57,11 +55,9 @@ def _open(source: str) -> Any:
     transformers.logging.disable_progress_bar()
     try:
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-        if config.model_type != "gpt2":
-            raise UsageError(
-                f"it is a {config.model_type} model, and only the GPT-2 family is imported"
-            )
-        model, loading = transformers.GPT2LMHeadModel.from_pretrained(
+        if config.model_type not in families():
+            raise UsageError(f"it is a {config.model_type} model, not {' or '.join(families())}")
+        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
             source, use_safetensors=True, dtype=torch.float32, output_loading_info=True
         )
     except Exception as error:  # transformers, the Hub and safetensors each have their own

@@ -2,44 +2,49 @@
 
 from __future__ import annotations
 
-from megatron_ext.checkpoint.manifest import Manifest
+import inspect
 
+from megatron_ext.checkpoint.manifest import Manifest
+from megatron_ext.masks import visible_length
+
+OBJECTIVE_KEY = "sagpt_objective"  # in config.json
 CARD = """---
 library_name: transformers
 pipeline_tag: text-generation
-tags: [gpt2, megatron-ext]
+tags: [{family}, megatron-ext]
 ---
 
 # A semi-autoregressive GPT
 
 {parameters:,} parameters, trained with megatron-ext. Objective: {objective}.
-`config.json` records it as `sagpt_objective`.
+`config.json` records it as `{key}`.
 
-{advice} The mask must be a float tensor: a boolean one is misread without an error.
+transformers reads every prompt causally, unless it is given the mask below.{warning}
+The mask must be a float tensor: a boolean one is misread without an error.
 
 ```python
 import torch
 
+{rule}
 def logits_with_prefix(model, ids, prefix, block={block}):
     '''`ids` is [1, s]. Position i predicts token i + block, from position prefix - block on.'''
-    i, prefix = torch.arange(ids.shape[1]), max(prefix, block)
-    end = torch.where(i < prefix, prefix, prefix + block * ((i - prefix) // block + 1))
+    i = torch.arange(ids.shape[1])
+    end = visible_length(i, torch.tensor(max(prefix, block)), block)
     mask = torch.where(i < end[:, None], 0, torch.finfo(model.dtype).min)
     return model(ids, attention_mask=mask.to(model.device, model.dtype)[None, None]).logits
 ```
 """
 
 
-def model_card(manifest: Manifest) -> str:
-    objective = manifest.objective
-    advice = "transformers reads every prompt causally, unless it is given the mask below."
-    if objective.block_size > 1:
-        advice += (
-            " Its `generate` gives nonsense here, since this model predicts a block at a time."
-        )
+def model_card(manifest: Manifest, family: str) -> str:
+    block = manifest.objective.block_size
+    warning = " Its `generate` gives nonsense here, since this model predicts a block at a time."
     return CARD.format(
+        family=family,
         parameters=manifest.shape.parameter_count(),
-        objective=objective,
-        advice=advice,
-        block=objective.block_size,
+        objective=manifest.objective,
+        key=OBJECTIVE_KEY,
+        warning=warning if block > 1 else "",
+        rule=inspect.getsource(visible_length),
+        block=block,
     )

@@ -1,7 +1,8 @@
-"""From Megatron's rows of tokens to masked samples, in an order fixed by the seed alone."""
+"""The datasets: an objective's samples of Megatron's token rows, ordered by the seed alone."""
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 import multiprocessing
@@ -10,6 +11,7 @@ import random
 import signal
 import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,15 +20,15 @@ from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegat
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, MockGPTDataset
 from megatron.core.datasets.utils import Split
 
-from megatron_ext.masks import Batch
-from megatron_ext.objectives.prefix import PrefixLM
+from megatron_ext.masks import Batch, build_batch
+from megatron_ext.objectives.base import Objective
 from megatron_ext.util.errors import UsageError
 
 ENDLESS = 2**48
 
 
 class Rows(GPTDataset):
-    """Rows of `s + 1` tokens. Every epoch has the same rows, in an order of its own.
+    """Rows of the corpus's tokens. Every epoch has the same rows, in an order of its own.
 
     Megatron shuffles all epochs together, so a longer run would reorder its earlier samples.
     """
@@ -54,7 +56,7 @@ class MockRows(Rows, MockGPTDataset):
 
 
 def _epoch_offset(index: int, size: int, seed: str) -> int:
-    """Later epochs take a random stride through the shuffled rows, which needs no table."""
+    """Map an index to a row. Later epochs take a random stride, which needs no stored order."""
     epoch, offset = divmod(index, size)
     if not epoch:
         return offset
@@ -65,42 +67,37 @@ def _epoch_offset(index: int, size: int, seed: str) -> int:
     return (offset * stride + shift) % size
 
 
+@dataclass(eq=False)
 class Samples(torch.utils.data.Dataset):
-    """Sample `i` is row `i` under the prefixes drawn for `i`. It repeats after `period` samples."""
+    """An endless dataset whose sample `i` is what the objective makes of row `i`."""
 
-    def __init__(
-        self, rows: Any, split: Split, objective: PrefixLM, seed: int, period: int
-    ) -> None:
-        self.rows, self.split, self.objective = rows, split, objective
-        self.seed, self.period = seed, period
+    rows: Any
+    split: Split
+    objective: Objective
+    length: int
+    seed: int
+    period: int  # samples after which it repeats
 
     def __len__(self) -> int:
         return ENDLESS
 
     def __getitems__(self, indices: Sequence[int]) -> list[Batch]:
         if torch.utils.data.get_worker_info() is not None:
-            _obey_only_the_parent()
+            _ignore_outside_sigterm()
         indices = [index % self.period for index in indices]
         rows = torch.from_numpy(np.stack([self._row(index) for index in indices]))
-        prefixes = [
-            self.objective.draw_prefixes(row, self.seed, index)
-            for row, index in zip(rows, indices, strict=True)
-        ]
-        return [
-            Batch(*fields) for fields in zip(*self.objective.batch(rows, prefixes), strict=True)
-        ]
+        batch = self.objective.samples(rows, self.length, self.seed, indices)
+        return [Batch(*fields) for fields in zip(*batch, strict=True)]
 
     def _row(self, index: int) -> np.ndarray:
-        """Megatron ends a blend without weights after one epoch."""
-        if self.split == Split.train:
+        if self.split == Split.train:  # Megatron ends a blend without weights after one epoch
             index = _epoch_offset(index, len(self.rows), f"{self.seed}/blend")
         return self.rows[index % len(self.rows)]["row"]
 
 
 @functools.cache
-def _obey_only_the_parent() -> None:
-    """Slurm and torchrun send TERM to loader workers too, whose rank must still finish its step."""
-
+def _ignore_outside_sigterm() -> None:
+    """Ignore the TERM that Slurm and torchrun send a loader worker: its rank still needs it."""
     parent: Any = multiprocessing.parent_process()
 
     def wait() -> None:
@@ -113,9 +110,11 @@ def _obey_only_the_parent() -> None:
 
 
 def build_samples(
-    config: GPTDatasetConfig, objective: PrefixLM, train_size: int, eval_size: int
+    config: GPTDatasetConfig, objective: Objective, train_size: int, eval_size: int
 ) -> list[Samples | None]:
-    """Training, validation and test samples, on every rank. Each evaluation sees the same ones."""
+    """Build the training, validation and test sets. Every evaluation sees the same samples."""
+    length, config = config.sequence_length, copy.copy(config)
+    config.sequence_length = objective.row_length(length) - 1  # Megatron adds one token
     sizes = [train_size, max(1, eval_size), max(1, eval_size)]
     builder = BlendedMegatronDatasetBuilder(
         MockRows if config.mock else Rows, sizes, lambda: True, config
@@ -129,7 +128,28 @@ def build_samples(
             f"the training data is shorter than one sample of {config.sequence_length + 1} tokens: "
             "add text, or lower --seq-length"
         )
+    seed = config.random_seed
+    _check_sample(Samples(splits[0], Split.train, objective, length, seed, ENDLESS))
     return [
-        Samples(rows, split, objective, config.random_seed, period) if rows else None
+        Samples(rows, split, objective, length, seed, period) if rows else None
         for rows, split, period in zip(splits, Split, [ENDLESS, *sizes[1:]], strict=True)
     ]
+
+
+def _check_sample(samples: Samples) -> None:
+    """Refuse an objective whose first sample is malformed, or plainly shows its own labels."""
+    sample, objective, length = samples.__getitems__([0])[0], samples.objective, samples.length
+    model = build_batch(torch.zeros(1, length + 1, dtype=torch.int64))
+    for name, given, (wanted,) in zip(Batch._fields, sample, model, strict=True):
+        if (given.dtype, given.shape) != (wanted.dtype, wanted.shape):
+            raise UsageError(
+                f"the {objective.name} objective gives a sample's {name} as {given.dtype} "
+                f"{list(given.shape)}: make it {wanted.dtype} {list(wanted.shape)}"
+            )
+    block = objective.block_size
+    leaks = (torch.arange(length) + block < sample.spans[:, 1]) & (sample.loss_mask != 0)
+    if leaks.any() and torch.equal(sample.labels[:-block], sample.tokens[block:]):
+        raise UsageError(
+            f"the {objective.name} objective lets position {int(leaks.nonzero()[0])} see its "
+            "label: end its span earlier, or do not score it"
+        )

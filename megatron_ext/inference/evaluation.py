@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from megatron_ext.inference.stages import forward_everywhere
+from megatron_ext.inference.stages import pipeline_forward
+from megatron_ext.masks import Batch, with_causal_prefix
 from megatron_ext.models.decoder import SemiAutoregressiveGPT
+from megatron_ext.objectives.base import Objective
 from megatron_ext.util.errors import UsageError
 
 
@@ -26,35 +29,20 @@ def evaluate(
     prefix_length: int | str | None = None,
     seed: int = 0,
 ) -> dict[str, Any]:
-    """`tokens` is cut into consecutive rows. Row `i`'s prefixes depend on `seed` and `i` alone.
-
-    By default they are drawn as in training, and uniformly for a model that was trained without.
-    """
-    trained = model.objective.prefix_length
-    prefix_length = prefix_length or ("uniform" if trained == "none" else trained)
-    objective = replace(model.objective, prefix_length=prefix_length, causal_fraction=0.0)
+    """Score `tokens` in consecutive rows. Row `i`'s sample depends on `seed` and `i` alone."""
+    objective = model.objective.for_evaluation(prefix_length)
     if batch_size < 1 or not 1 <= seq_length <= model.max_sequence_length:
         raise UsageError(
             f"the batch size must be positive, and the length from 1 to {model.max_sequence_length}"
         )
     replicas = model.pg_collection.dp
     sums = torch.zeros(3, dtype=torch.float64, device=model.device)  # targets, then the two losses
-    for turn, (first, rows) in enumerate(_batches(tokens, seq_length, batch_size)):
-        if turn % replicas.size() != replicas.rank():
-            continue
-        prefixes = [objective.draw_prefixes(row, seed, first + n) for n, row in enumerate(rows)]
-        batch = objective.batch(rows, prefixes)
+    batches = _batches(tokens, objective, seq_length, batch_size)
+    for first, length, rows in itertools.islice(batches, replicas.rank(), None, replicas.size()):
+        batch = objective.samples(rows, length, seed, range(first, first + len(rows)))
         sums[0] += batch.loss_mask.count_nonzero().item()
-        for place, spans in enumerate([batch.spans, _causal(batch.spans, objective.block_size)], 1):
-            losses = forward_everywhere(
-                model,
-                batch.tokens,
-                batch.position_ids,
-                spans,
-                labels=batch.labels,
-                loss_mask=batch.loss_mask,
-            )
-            sums[place] += losses.sum(dtype=torch.float64)
+        sums[1] += _total_loss(model, batch, batch.spans)
+        sums[2] += _total_loss(model, batch, with_causal_prefix(batch.spans, objective.block_size))
     if replicas.size() > 1:
         dist.all_reduce(sums, group=replicas)
     targets, both_ways, causal = sums.tolist()
@@ -72,18 +60,21 @@ def _figures(loss: float) -> dict[str, float]:
     return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
 
 
-def _causal(spans: torch.Tensor, block_size: int) -> torch.Tensor:
-    """The positions that can see their own label are exactly those that read the prefix."""
-    position = torch.arange(spans.shape[1], dtype=torch.int32)
-    start, end = spans.unbind(-1)
-    return torch.stack([start, torch.where(position + block_size < end, position + 1, end)], dim=-1)
+def _total_loss(model: SemiAutoregressiveGPT, batch: Batch, spans: torch.Tensor) -> torch.Tensor:
+    targets = {"labels": batch.labels, "loss_mask": batch.loss_mask}
+    losses = pipeline_forward(model, batch.tokens, batch.position_ids, spans, **targets)
+    return losses.sum(dtype=torch.float64)
 
 
-def _batches(tokens: np.ndarray, length: int, size: int) -> Iterator[tuple[int, torch.Tensor]]:
-    """Each with the number of its first row. A shorter last row comes alone."""
-    whole = (len(tokens) - 1) // length
+def _batches(
+    tokens: np.ndarray, objective: Objective, length: int, size: int
+) -> Iterator[tuple[int, int, torch.Tensor]]:
+    """Yield (first row's index, sample length, rows). A shorter last row comes alone."""
+    stride = objective.row_length(length) - 1  # rows overlap by one token, as Megatron's do
+    whole = max(0, len(tokens) - 1) // stride
     for first in range(0, whole, size):
-        run = tokens[first * length : min(first + size, whole) * length + 1]
-        yield first, torch.from_numpy(run.astype(np.int64)).unfold(0, length + 1, length)
-    if len(rest := tokens[max(0, whole) * length :]) > 1:
-        yield whole, torch.from_numpy(rest.astype(np.int64))[None]
+        run = tokens[first * stride : min(first + size, whole) * stride + 1]
+        yield first, length, torch.from_numpy(run.astype(np.int64)).unfold(0, stride + 1, stride)
+    rest = torch.from_numpy(tokens[whole * stride :].astype(np.int64))
+    if longest := bisect.bisect(range(1, length), len(rest), key=objective.row_length):
+        yield whole, longest, rest[None, : objective.row_length(longest)]

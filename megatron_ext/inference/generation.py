@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import torch
 
 from megatron_ext.inference.sampling import Sampler
-from megatron_ext.inference.stages import agree, forward_everywhere
+from megatron_ext.inference.stages import broadcast_tokens, pipeline_forward
+from megatron_ext.masks import visible_length
 from megatron_ext.models.attention import KeyValueCache, SpanAttention
 from megatron_ext.models.decoder import SemiAutoregressiveGPT
 from megatron_ext.util.errors import UsageError
@@ -18,6 +19,8 @@ from megatron_ext.util.errors import UsageError
 
 @dataclass
 class _Row:
+    """One prompt's state during decoding."""
+
     tokens: list[int]  # the prompt, then its continuation
     prompt_length: int
     prefix: int
@@ -29,7 +32,7 @@ class _Row:
         return len(self.tokens) >= self.final_length
 
     def accept(self, block: list[int], start: int, stop_ids: set[int | None]) -> None:
-        """`block` is for the places from `start` on, of which the prompt may fill some."""
+        """Append the block predicted for positions `start` on, less those that the prompt fills."""
         for token in block[len(self.tokens) - start :]:
             if token in stop_ids:
                 self.final_length = len(self.tokens)
@@ -48,7 +51,7 @@ def generate(
     top_p: float | None = None,
     seed: int | None = None,
 ) -> list[list[int]]:
-    """The continuation of each prompt. Greedy, unless a sampling option is given.
+    """Return the continuation of each prompt. Greedy, unless a sampling option is given.
 
     The prompt is the prefix, as far as `model.objective` has one: all of it, its first N tokens
     after training with a fixed length N, or none of it after causal training.
@@ -88,28 +91,27 @@ def _row(model: SemiAutoregressiveGPT, prompt: list[int], max_new_tokens: int) -
     if objective.splitting_id in prompt:
         visible = prompt[::-1].index(objective.splitting_id)
     if visible < block:
-        if model.end_token_id is None or objective.reset_attention_mask or objective.eod_mask_loss:
+        if model.end_token_id is None or not objective.predicts_after_end:
             raise UsageError(
                 f"this model needs a prompt of at least {block} token(s) to start a document, "
                 f"not {visible}: lengthen it"
             )
         prompt, visible = [model.end_token_id] * (block - visible) + prompt, block
     prefix = objective.prompt_prefix(visible)
+    # The last whole block ends where the span of the position one block from the end does.
+    boundary = int(visible_length(torch.tensor(visible - block), torch.tensor(prefix), block))
     return _Row(
         tokens=prompt,
         prompt_length=len(prompt),
         prefix=prefix,
-        first_read=len(prompt) - (visible - prefix) % block,
+        first_read=len(prompt) - visible + boundary,
         final_length=min(len(prompt) + max_new_tokens, model.max_sequence_length + 1),
     )
 
 
 def _decode(model: SemiAutoregressiveGPT, rows: list[_Row], sample: Sampler) -> None:
-    """Rows are padded on the left, so that every row's newest block lies in the same columns."""
-    objective, block = model.objective, model.objective.block_size
-    stop_ids = {model.end_token_id}
-    if objective.reset_attention_mask or objective.reset_position_ids:
-        stop_ids.add(objective.eod_id)
+    """Extend the rows in place. Left padding puts every row's newest block in the same columns."""
+    block, stop_ids = model.objective.block_size, {model.end_token_id, *model.objective.stop_ids}
     width = max(row.first_read for row in rows)
     steps = max(-(-(row.final_length - row.first_read) // block) for row in rows)
     columns = width + block * (steps - 1)
@@ -119,15 +121,12 @@ def _decode(model: SemiAutoregressiveGPT, rows: list[_Row], sample: Sampler) -> 
         for step in range(steps):
             stop = width + block * step
             new = slice(stop - len(inputs[0]), stop)
-            logits = forward_everywhere(
-                model,
-                torch.tensor(inputs),
-                position_ids[:, new],
-                spans[:, new],
-                last_positions=block,
-            )
+            step_inputs = torch.tensor(inputs), position_ids[:, new], spans[:, new]
+            logits = pipeline_forward(model, *step_inputs, last_positions=block)
             inputs = []
-            for row, predicted in zip(rows, agree(model, sample(logits)).tolist(), strict=True):
+            for row, predicted in zip(
+                rows, broadcast_tokens(model, sample(logits)).tolist(), strict=True
+            ):
                 start = row.first_read + block * step
                 row.accept(predicted, start, stop_ids)
                 inputs.append((row.tokens[start : start + block] + [0] * block)[:block])
@@ -138,7 +137,7 @@ def _decode(model: SemiAutoregressiveGPT, rows: list[_Row], sample: Sampler) -> 
 def _training_mask(
     model: SemiAutoregressiveGPT, rows: list[_Row], width: int, columns: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Position ids and spans for all steps. Padding, and what outruns the context, sees nothing."""
+    """Build position ids and spans for all steps. Padding and overflow get empty spans."""
     position_ids = torch.zeros(len(rows), columns, dtype=torch.int64)
     spans = torch.zeros(len(rows), columns, 2, dtype=torch.int32)
     for index, row in enumerate(rows):
@@ -154,6 +153,7 @@ def _training_mask(
 
 @contextmanager
 def _decoding(model: SemiAutoregressiveGPT, capacity: int) -> Iterator[None]:
+    """Run in evaluation mode with a key-value cache, then restore the model."""
     layers = [module for module in model.modules() if isinstance(module, SpanAttention)]
     modes = {module: module.training for module in model.modules()}
     try:

@@ -5,13 +5,13 @@ python -m megatron_ext.inference.harness --model sagpt --model_args path=RUN --t
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from megatron_ext.inference import generate
-from megatron_ext.inference.stages import forward_everywhere
-from megatron_ext.masks import build_batch
+from megatron_ext.inference.stages import pipeline_forward
 from megatron_ext.models import load_model, load_tokenizer
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.extras import require
@@ -23,7 +23,7 @@ Base: Any = require("lm_eval.api.model", "eval").LM
 
 @require("lm_eval.api.registry", "eval").register_model("sagpt")
 class SemiAutoregressiveLM(Base):
-    """Runs one request at a time. `options` are those of `load_model`."""
+    """An lm-eval model that runs one request at a time. `options` are those of `load_model`."""
 
     def __init__(
         self, path: str, batch_size: Any = 1, max_batch_size: Any = None, **options: Any
@@ -38,7 +38,7 @@ class SemiAutoregressiveLM(Base):
         return [self._score(*self._encode_pair(*request.args)) for request in requests]
 
     def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
-        """Half a context at a time, with the half before it as the prefix."""
+        """Score each text half a context at a time, with the half before it as the prefix."""
         stride = self._length // 2
         texts = (self.tokenizer.encode(request.args[0]) for request in requests)
         return [
@@ -53,7 +53,7 @@ class SemiAutoregressiveLM(Base):
         return [self._continue(*request.args) for request in requests]
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
-        """A space that ends the context belongs to the next word's token."""
+        """Tokenize a context and its answer. A space that ends the context goes to the answer."""
         prompt = self.tokenizer.encode(context.rstrip())
         whole = self.tokenizer.encode(context + continuation)
         if whole[: len(prompt)] == prompt:
@@ -62,17 +62,18 @@ class SemiAutoregressiveLM(Base):
 
     @torch.no_grad()
     def _score(self, context: list[int], answer: list[int]) -> tuple[float, bool]:
-        """As in the harness's own models, too long a context loses its beginning."""
+        """Return the answer's log-likelihood and whether it is greedy. A long context is cut."""
         room = self._length + 1 - len(answer)
         if room < self._block:
             raise UsageError(f"an answer of {len(answer)} tokens does not fit the model's context")
         if not answer:
             return 0.0, True
         context = ([self.tokenizer.eod_id] * (self._block - len(context)) + context)[-room:]
-        prefix = self.model.objective.prompt_prefix(len(context))
-        batch = build_batch(torch.tensor([context + answer]), [prefix], self._block)
+        objective = replace(self.model.objective, eod_id=None)  # a request is one document
+        prefix = objective.prompt_prefix(len(context))
+        batch = objective.batch(torch.tensor([context + answer]), [prefix])
         positions = len(answer) + self._block - 1
-        logits = forward_everywhere(
+        logits = pipeline_forward(
             self.model, batch.tokens, batch.position_ids, batch.spans, last_positions=positions
         )[0, : len(answer)]
         wanted = torch.tensor(answer, device=logits.device)

@@ -1,4 +1,4 @@
-"""Which tokens `sagpt eval` reads."""
+"""The tokens that `sagpt eval` reads, and its default sequence length."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def trained_length(run: Path) -> int:
 
 
 def held_out_tokens(run: Path, corpus: Path | None) -> np.ndarray:
-    """All of `corpus`, or else the validation share of what the run was trained on."""
+    """Map all of `corpus`, or else the validation split of the run's own corpus, into memory."""
     folder = find_checkpoint(run)
     manifest = read_manifest(folder)
     low, high = 0.0, 1.0

@@ -10,7 +10,7 @@ from megatron_ext.util.errors import UsageError
 
 
 class Sampler:
-    """Greedy at temperature 0. That is the default, unless `top_k` or `top_p` asks for sampling."""
+    """Picks tokens from logits: greedily, unless a temperature, `top_k` or `top_p` is given."""
 
     def __init__(
         self, temperature: float | None, top_k: int | None, top_p: float | None, seed: int | None
@@ -27,7 +27,7 @@ class Sampler:
         self.generator = None if seed is None else torch.Generator().manual_seed(seed % 2**64)
 
     def __call__(self, logits: torch.Tensor) -> torch.Tensor:
-        """One id for each row of `[..., vocabulary]`, on the host."""
+        """Pick one id for each row of `[..., vocabulary]`. The result is on the host."""
         if not logits.amax(dim=-1).isfinite().all():
             raise UsageError("the model's logits are not finite: check its weights and its dtype")
         if self.temperature == 0:

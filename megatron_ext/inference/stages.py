@@ -10,10 +10,10 @@ import torch.distributed as dist
 from megatron_ext.models.decoder import SemiAutoregressiveGPT
 
 
-def forward_everywhere(
+def pipeline_forward(
     model: SemiAutoregressiveGPT, tokens: torch.Tensor, *inputs: torch.Tensor, **options: Any
 ) -> torch.Tensor:
-    """Call it on every rank of the model with the same inputs, and all get the fp32 result."""
+    """Run the model's stages in turn. Collective: all ranks give the same inputs and get fp32."""
     stages = model.pg_collection.pp
     rows, length = tokens.shape
     if not model.pre_process:
@@ -32,8 +32,8 @@ def forward_everywhere(
     return result
 
 
-def agree(model: SemiAutoregressiveGPT, drawn: torch.Tensor) -> torch.Tensor:
-    """The first rank's draw, since the ranks of one model must go on with the same tokens."""
+def broadcast_tokens(model: SemiAutoregressiveGPT, drawn: torch.Tensor) -> torch.Tensor:
+    """Give all ranks of the model its first rank's sampled tokens, so that they stay in step."""
     if model.pg_collection.mp.size() > 1:
         drawn = drawn.to(model.device).contiguous()
         dist.broadcast(drawn, group=model.pg_collection.mp, group_src=0)

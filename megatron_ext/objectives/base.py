@@ -35,19 +35,35 @@ class Objective(ABC):
     @abstractmethod
     def samples(self, rows: torch.Tensor, length: int, seed: int, indices: Sequence[int]) -> Batch:
         """Turn each of `rows`, `[b, row_length(length)]`, into a sample of `length` positions.
-        Whatever is random in one must come from `sample_random(seed, index)`."""
+        Whatever is random in one must come from `sample_random(seed, index)`.
+        Evaluation's last row may have any smaller `length`."""
 
     def row_length(self, length: int) -> int:
         """The tokens of the corpus that a sample of `length` positions takes."""
         return length + 1
+
+    @property
+    def splitting_id(self) -> int | None:
+        """The token after which attention starts afresh, as a prompt's last document does."""
+        return None
+
+    @property
+    def stop_ids(self) -> set[int | None]:
+        """The tokens that end a continuation, besides the model's end token."""
+        return {self.splitting_id}
+
+    @property
+    def predicts_after_end(self) -> bool:
+        """Whether what follows an end token is scored, so that end tokens may pad a prompt."""
+        return self.splitting_id is None
 
     def prompt_prefix(self, prompt_length: int) -> int:
         """How much of a prompt a model trained this way reads in both directions."""
         return max(prompt_length, self.block_size)
 
     def batch(self, rows: torch.Tensor, prefixes: PrefixLengths) -> Batch:
-        """The mask of training, on given rows and prefixes. Generation and lm-eval use it."""
-        return build_batch(rows, prefixes, self.block_size)
+        """Apply the training mask to given rows and prefixes. Generation and lm-eval call it."""
+        return build_batch(rows, prefixes, self.block_size, self.splitting_id)
 
     def for_evaluation(self, prefix_length: int | str | None) -> Objective:
         """The objective that `sagpt eval` scores, given its `--prefix-length`."""

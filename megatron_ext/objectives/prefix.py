@@ -77,11 +77,18 @@ class PrefixLM(Objective):
 
     @property
     def splitting_id(self) -> int | None:
-        """The token after which attention starts afresh."""
         return self.eod_id if self.reset_attention_mask else None
 
+    @property
+    def stop_ids(self) -> set[int | None]:
+        return {self.eod_id if self.reset_position_ids else self.splitting_id}
+
+    @property
+    def predicts_after_end(self) -> bool:
+        return not (self.reset_attention_mask or self.eod_mask_loss)
+
     def draw_prefixes(self, row: torch.Tensor, seed: int, index: int) -> list[int]:
-        """Draw a length for each document of `row` that has an input position."""
+        """Draw a prefix length for each document of `row` that has an input position."""
         draw = sample_random(seed, index)
         document = document_ids(row, self.splitting_id)
         sizes = torch.bincount(document)[: int(document[-2]) + 1].tolist()
@@ -101,18 +108,14 @@ class PrefixLM(Objective):
         return max(prompt_length, self.block_size)
 
     def batch(self, rows: torch.Tensor, prefixes: PrefixLengths) -> Batch:
-        """`build_batch`, with Megatron's three end-of-document switches kept apart."""
-        batch = build_batch(rows, prefixes, self.block_size, self.splitting_id)
+        """Build the batch, giving each of Megatron's end-of-document flags its own effect."""
+        batch = super().batch(rows, prefixes)
         if self.eod_id is None or (self.reset_attention_mask and self.reset_position_ids):
             return batch
-        if not self.reset_attention_mask:
-            split = build_batch(rows, None, self.block_size, self.eod_id)
-            if self.eod_mask_loss:
-                # Without a prefix, exactly the labels inside their own document are scored.
-                batch = batch._replace(loss_mask=batch.loss_mask * split.loss_mask)
-            return (
-                batch._replace(position_ids=split.position_ids)
-                if self.reset_position_ids
-                else batch
-            )
-        return batch._replace(position_ids=torch.arange(rows.shape[1] - 1).repeat(len(rows), 1))
+        if self.reset_attention_mask:
+            return batch._replace(position_ids=torch.arange(rows.shape[1] - 1).repeat(len(rows), 1))
+        # Without a prefix, exactly the labels inside their own document are scored.
+        split = build_batch(rows, None, self.block_size, self.eod_id)
+        if self.eod_mask_loss:
+            batch = batch._replace(loss_mask=batch.loss_mask * split.loss_mask)
+        return batch._replace(position_ids=split.position_ids) if self.reset_position_ids else batch

@@ -11,9 +11,10 @@ from launching import Job, train
 
 from megatron_ext import cli
 from megatron_ext.convert import exporting, gpt2
+from megatron_ext.convert.base import Weight
 from megatron_ext.convert.importing import import_model
 from megatron_ext.data.builtin import builtin_documents
-from megatron_ext.masks import build_batch
+from megatron_ext.masks import additive_mask, build_batch
 from megatron_ext.models import load_model, load_tokenizer
 from megatron_ext.tokenizers import read_tokenizer
 from megatron_ext.tokenizers.hugging_face import convert
@@ -27,7 +28,7 @@ TEXT = "It is a truth universally acknowledged, that a single man in possession 
 def assert_same_model(ours, theirs, ids):
     """Under a causal mask and a prefix."""
     batch = build_batch(torch.tensor([ids, ids]), [1, len(ids) // 2])
-    expected = theirs(batch.tokens, attention_mask=gpt2.additive_mask(batch.spans)).logits
+    expected = theirs(batch.tokens, attention_mask=additive_mask(batch.spans)).logits
     assert not torch.allclose(expected[0], expected[1], atol=1e-2)
     torch.testing.assert_close(theirs(batch.tokens[:1]).logits[0], expected[0], rtol=0, atol=1e-3)
     inputs = (batch.tokens, batch.position_ids, batch.spans)
@@ -106,21 +107,39 @@ def test_a_run_goes_out_and_comes_back(run, tmp_path, corpus, monkeypatch, file_
 
 
 @pytest.mark.parametrize(
-    "wrong",
+    ("key", "wrong"),
     [
-        lambda right, name, tensor, shape: right(name.replace("c_attn", "c_fc"), tensor, shape),
-        lambda right, name, tensor, shape: (
-            tensor if "5.attn.c_proj" in name else right(name, tensor, shape)
-        ),
+        ("self_attention.linear_qkv.", Weight("attn.c_attn", transposed=True)),
+        ("self_attention.linear_proj.", Weight("attn.c_proj")),
     ],
-    ids=["heads left interleaved", "one matrix not transposed"],
+    ids=["heads left interleaved", "a square matrix not transposed"],
 )
-def test_a_wrong_conversion_is_caught(run, tmp_path, monkeypatch, wrong):
-    right = gpt2.to_gpt2
-    monkeypatch.setattr(gpt2, "to_gpt2", lambda *given: wrong(right, *given))
+def test_a_wrong_conversion_is_caught(run, tmp_path, monkeypatch, key, wrong):
+    monkeypatch.setitem(gpt2.GPT2.weights, key, wrong)
     with pytest.raises(UsageError, match="logits differ"):
         exporting.export_model(run, tmp_path / "out")
     assert not list(tmp_path.iterdir())
+
+
+def test_one_wrong_matrix_of_the_last_layer_is_caught(run, tmp_path, monkeypatch):
+    right, name = gpt2.GPT2.export_weights, "transformer.h.5.attn.c_proj.weight"
+
+    def wrong(*given):
+        return {k: v.t().contiguous() if k == name else v for k, v in right(*given).items()}
+
+    monkeypatch.setattr(gpt2.GPT2, "export_weights", wrong)
+    with pytest.raises(UsageError, match="logits differ"):
+        exporting.export_model(run, tmp_path / "out")
+
+
+def test_an_export_that_names_no_objective_is_a_prefix_model(run, tmp_path):
+    exporting.export_model(run, tmp_path / "out")
+    config = json.loads((tmp_path / "out" / "config.json").read_text())
+    assert config["sagpt_objective"].pop("name") == "prefix"
+    assert config["architectures"] == ["GPT2LMHeadModel"]
+    (tmp_path / "out" / "config.json").write_text(json.dumps(config))
+    import_model(str(tmp_path / "out"), tmp_path / "back")
+    assert load_model(tmp_path / "back").objective == load_model(run).objective
 
 
 def test_what_cannot_be_converted_is_refused_by_name(run, tmp_path, corpus):

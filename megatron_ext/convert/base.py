@@ -1,0 +1,117 @@
+"""The converter seam: how a transformers model family names and arranges Megatron's weights."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from itertools import groupby
+from typing import Any, ClassVar
+
+import torch
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
+
+from megatron_ext.config.shape import Shape
+from megatron_ext.util.errors import UsageError
+from megatron_ext.util.registry import members
+
+
+class Weight:
+    """A table entry: the transformers modules whose rows, stacked, make one Megatron tensor."""
+
+    def __init__(self, *modules: str, qkv: bool = False, transposed: bool = False) -> None:
+        self.modules = modules
+        self.qkv = qkv  # Megatron keeps each query group's Q, K and V together
+        self.transposed = transposed  # stored as [in, out]
+
+    def split(self, tensor: torch.Tensor, shape: Shape) -> list[torch.Tensor]:
+        """From Megatron's tensor to one for each module."""
+        parts = tensor.chunk(len(self.modules))
+        if self.qkv:
+            parts = tuple(tensor[rows] for rows in _qkv_rows(shape))
+            parts = parts if len(self.modules) > 1 else (torch.cat(parts),)
+        return [(part.t() if self.transposed else part).contiguous() for part in parts]
+
+    def join(self, parts: list[torch.Tensor], shape: Shape) -> torch.Tensor:
+        """The inverse of `split`."""
+        tensor = torch.cat([part.t() if self.transposed else part for part in parts])
+        return tensor[torch.cat(_qkv_rows(shape)).argsort()] if self.qkv else tensor
+
+
+def _qkv_rows(shape: Shape) -> list[torch.Tensor]:
+    """The rows of Megatron's `linear_qkv` that hold Q, K and V."""
+    head, groups = shape.kv_channels, shape.num_query_groups
+    sizes = [shape.num_attention_heads // groups * head, head, head]
+    rows = torch.arange(groups * sum(sizes)).view(groups, -1)
+    return [part.flatten() for part in rows.split(sizes, dim=1)]
+
+
+class Converter(ABC):
+    """A model family, bound to a shape. A subclass is a weight table and a configuration."""
+
+    name: ClassVar[str]  # transformers' `model_type`
+    layers: ClassVar[str]  # the module that lists the layers
+    # By Megatron's checkpoint key, less "weight" or "bias". A layer's names are relative to it.
+    weights: ClassVar[dict[str, Weight]]
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+
+    @abstractmethod
+    def to_config(self) -> dict[str, Any]:
+        """The arguments of the family's configuration that come closest to the shape."""
+
+    @staticmethod
+    @abstractmethod
+    def to_shape(config: dict[str, Any]) -> Shape:
+        """Read a configuration. Raises `UsageError` for a setting that has no counterpart."""
+
+    def unexpressed(self) -> list[str]:
+        """The shape's settings that a round trip through the configuration loses."""
+        try:
+            kept = vars(self.to_shape(self.to_config()))
+        except UsageError as error:
+            return [f"this shape: {error}"]
+        return [f"{key}={value}" for key, value in vars(self.shape).items() if value != kept[key]]
+
+    def export_weights(self, shards: list[ShardedTensor]) -> dict[str, torch.Tensor]:
+        """Copy one process's shards into tensors under the family's names."""
+        tensors: dict[str, torch.Tensor] = {}
+        for weight, names, blocks in self._entries(shards):
+            parts = weight.split(torch.cat(blocks), self.shape)
+            tensors.update(zip(names, parts, strict=True))
+        return tensors
+
+    def import_weights(self, shards: list[ShardedTensor], read: Callable[[str], Any]) -> None:
+        """Fill one process's shards with the tensors that `read` gives for the family's names."""
+        for weight, names, blocks in self._entries(shards):
+            tensor = weight.join([read(name) for name in names], self.shape)
+            for block, rows in zip(blocks, tensor.chunk(len(blocks)), strict=True):
+                block.copy_(rows)
+
+    def _entries(self, shards: list[ShardedTensor]) -> Iterator[tuple[Weight, list[str], list]]:
+        """Each tensor's entry, its names in the family, and its row blocks (two for SwiGLU)."""
+        for (key, layer), group in groupby(
+            shards, lambda shard: (shard.key, shard.global_offset[: shard.prepend_axis_num])
+        ):
+            kind = "weight" if key.endswith("weight") else "bias"
+            weight = self.weights[key.removeprefix("decoder.layers.").removesuffix(kind)]
+            parent = f"{self.layers}.{layer[0]}." if layer else ""
+            names = [f"{parent}{module}.{kind}" for module in weight.modules]
+            yield weight, names, [shard.data for shard in group]
+
+
+def families() -> dict[str, type[Converter]]:
+    return members(Converter)  # type: ignore[type-abstract]
+
+
+def export_family(shape: Shape) -> str | None:
+    """Name the first family that can express `shape`, if any. Does not import transformers."""
+    return next((name for name, cls in families().items() if not cls(shape).unexpressed()), None)
+
+
+def converter_for(shape: Shape) -> Converter:
+    """The converter of `export_family`, or an error that names what the nearest family lacks."""
+    nearest = min((cls(shape) for cls in families().values()), key=lambda c: len(c.unexpressed()))
+    if lost := nearest.unexpressed():
+        raise UsageError(f"transformers' {nearest.name} cannot express {', '.join(lost)}")
+    return nearest
