@@ -9,7 +9,7 @@ from megatron_ext.convert.base import Converter, Weight
 from megatron_ext.util.errors import UsageError
 
 TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")
-SUPPORTED = {
+SUPPORTED: dict[str, list[Any]] = {
     "scale_attn_weights": [True],
     "scale_attn_by_inverse_layer_idx": [False],
     "add_cross_attention": [False],
