@@ -7,13 +7,20 @@ writer. Delete this when one stock format serves every layout.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 from . import require_tested_megatron
 
 
 def apply(save: Callable[[int], None]) -> None:
-    """`save` gets the step, on every rank."""
+    """Have `save` called with the step, on every rank."""
     from megatron.training import training
 
     require_tested_megatron()
-    training.save_checkpoint = lambda step, *_, **__: save(step)
+
+    def save_checkpoint(step: int, *_: Any, on_saved: Any = None, **__: Any) -> None:
+        save(step)
+        if on_saved is not None:
+            on_saved()
+
+    training.save_checkpoint = save_checkpoint

@@ -9,12 +9,37 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 
 VOCABULARY_KEYS = ("embedding.word_embeddings.weight", "output_layer.weight")
+
+
+class MasterShard(NamedTuple):
+    """This rank's part of one parameter's fp32 master weights."""
+
+    blocks: list[ShardedTensor]  # the parameter's places, from `locate_parameters`
+    vocab_size: int
+    master: torch.Tensor  # the values that the optimizer steps
+    start: int = 0  # where they begin in the flattened parameter
+    window: slice = slice(None)  # this parameter's part of `master`, where several share one
+
+    def cut(self, values: torch.Tensor, prefix: str = "") -> Iterator[ShardedTensor]:
+        """Cut `values`, which lie as `master` does, into shards whose keys begin with `prefix`."""
+        own = local_tensor(values).detach().view(-1)[self.window]
+        for shard in cut_shards(self.blocks, own, self.start, self.vocab_size):
+            yield replace(shard, key=prefix + shard.key)
+
+
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def unreplicated(blocks: list[ShardedTensor]) -> list[ShardedTensor]:
+    """Mark places as having no copy on another data-parallel rank. Only replica 0 is saved."""
+    return [replace(block, replica_id=(*block.replica_id[:-1], 0)) for block in blocks]
 
 
 def locate_parameters(model: Any) -> dict[str, list[ShardedTensor]]:

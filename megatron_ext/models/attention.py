@@ -31,7 +31,7 @@ class KeyValueCache:
 
 
 class SpanAttention(MegatronModule):
-    """Takes spans where Megatron's attention takes a dense mask. `None` means causal."""
+    """Attention that takes spans where Megatron's takes a dense mask. `None` means causal."""
 
     def __init__(
         self,
@@ -74,3 +74,9 @@ class SpanAttention(MegatronModule):
                 q, k, v, spans, scale=self.scale, dropout_p=dropout_p, kernel=self.kernel
             )
         return out.permute(2, 0, 1, 3).flatten(2).contiguous()
+
+
+def use_kernel(model: torch.nn.Module, name: str) -> None:
+    for module in model.modules():
+        if isinstance(module, SpanAttention):
+            module.kernel = name

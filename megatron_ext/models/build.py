@@ -17,7 +17,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron_ext.checkpoint.shards import model_shards
 from megatron_ext.config.presets import find_preset
 from megatron_ext.config.shape import SHAPE_FIELDS, Shape
-from megatron_ext.models.decoder import SemiAutoregressiveGPT
+from megatron_ext.models.architecture import model_class
 from megatron_ext.models.initialize import initialize
 from megatron_ext.models.spec import refuse_mask_breaking_options
 from megatron_ext.patches import cpu_device, cpu_training
@@ -36,7 +36,7 @@ SHAPE_ALIASES = {
 Device = torch.device | str | None
 
 
-def build_model(preset: str, *, device: Device = None, **overrides: Any) -> SemiAutoregressiveGPT:
+def build_model(preset: str, *, device: Device = None, **overrides: Any) -> Any:
     """A new model, called as `model(tokens, position_ids, spans)`.
 
     Overrides are fields of Megatron's `TransformerConfig` and `GPTModel`, plus `vocab_size`,
@@ -59,7 +59,7 @@ def build_model(preset: str, *, device: Device = None, **overrides: Any) -> Semi
     return model
 
 
-def empty_model(shape: Shape, device: Device, **options: Any) -> SemiAutoregressiveGPT:
+def empty_model(shape: Shape, device: Device, **options: Any) -> Any:
     """This rank's part of a model, with all weights zero."""
     _refuse_unknown(options)
     refuse_mask_breaking_options(options)
@@ -74,13 +74,13 @@ def empty_model(shape: Shape, device: Device, **options: Any) -> SemiAutoregress
         torch.random.fork_rng(devices=[]),
         torch.device("meta" if device.type == "meta" else "cpu"),
     ):
-        model = SemiAutoregressiveGPT(
+        model = model_class(shape)(
             config,
             shape,
             pre_process=parallel_state.is_pipeline_first_stage(),
             post_process=parallel_state.is_pipeline_last_stage(),
             pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
-            **model_options,  # type: ignore[arg-type]
+            **model_options,
         )
     model.to(device, config.params_dtype)
     for parameter in model.parameters():
@@ -95,8 +95,11 @@ def default_device() -> torch.device:
 
 
 def activation_fields(shape: Shape) -> dict[str, Any]:
-    """Megatron's fused GELU is the tanh form and its unfused one is exact. Left to a fusion
-    switch, the same weights would compute different functions on different machines."""
+    """The activation's fields of `TransformerConfig`, from the shape alone.
+
+    Megatron's fused GELU is the tanh form and its unfused one is exact. Left to a fusion switch,
+    the same weights would compute different functions on different machines.
+    """
     activation: Any = F.gelu
     if shape.swiglu:
         activation = F.silu
@@ -192,8 +195,8 @@ def _join_or_create_group() -> None:
     atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
 
 
-def _common_seed(model: SemiAutoregressiveGPT) -> int:
-    """Ranks that hold parts of one model must draw them from one seed."""
+def _common_seed(model: Any) -> int:
+    """The first rank's seed, since ranks that hold parts of one model must draw from one."""
     seed = [torch.initial_seed()]
     if model.pg_collection.mp.size() > 1:
         dist.broadcast_object_list(seed, group=model.pg_collection.mp, group_src=0)

@@ -11,17 +11,18 @@ from megatron.core.transformer import TransformerConfig
 
 from megatron_ext.checkpoint.shards import locate_parameters
 from megatron_ext.config.shape import Shape
+from megatron_ext.models.architecture import Architecture
 from megatron_ext.models.head import Head, check_token_ids
 from megatron_ext.models.spec import short_layer_spec
-from megatron_ext.objectives.prefix import PrefixLM
 from megatron_ext.ops.plan import freeze, send
 
 
-class SemiAutoregressiveGPT(GPTModel):
-    """One pipeline chunk, or the whole model. Its weights are not filled yet."""
+class SemiAutoregressiveGPT(GPTModel, Architecture):
+    """The decoder: one stack of layers, which reads the prefix and predicts the rest."""
 
-    objective = PrefixLM()
-    end_token_id: int | None = None  # where generation stops
+    name = "decoder"
+    parameter_count = staticmethod(Shape.parameter_count)
+    training_flops = staticmethod(Shape.training_flops)
 
     def __init__(
         self,
@@ -62,8 +63,9 @@ class SemiAutoregressiveGPT(GPTModel):
         last_positions: int | None = None,
         **kwargs: Any,
     ) -> torch.Tensor:
-        """Inputs may stay on the host, which saves waiting for the device to hand them back.
+        """Return logits `[b, s, vocabulary]`, or with `labels` the losses `[b, s]`.
 
+        Inputs may stay on the host, which saves waiting for the device to hand them back.
         With `last_positions`, only that many positions at the end of each row get logits.
         """
         for name in ("inference_context", "inference_params"):
@@ -81,10 +83,6 @@ class SemiAutoregressiveGPT(GPTModel):
             attention_mask = freeze(attention_mask)
         kwargs.setdefault("output_processor", partial(_logits_or_losses, last_positions))
         return super().forward(input_ids, position_ids, attention_mask, *args, **kwargs)
-
-    @property
-    def device(self) -> torch.device:
-        return next(self.parameters()).device
 
     def _preprocess(self, input_ids: Any, position_ids: Any, **kwargs: Any) -> tuple[Any, ...]:
         on_device = None if position_ids is None else send(position_ids, self.device)

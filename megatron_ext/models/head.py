@@ -37,8 +37,8 @@ class Head(HasFastPaths, tensor_parallel.ColumnParallelLinear):
     ) -> tuple[torch.Tensor, None]:
         """Logits `[s, b, vocabulary]`, or with labels the losses `[b, s]`."""
         if labels is not None:
-            table = self.weight if weight is None else weight
-            return self._losses(hidden, table, labels, loss_mask), None
+            weight = self.weight if weight is None else weight
+            return self._losses(hidden, weight, labels, loss_mask), None
         logits, _ = super().forward(hidden, weight, **options)
         is_whole = logits.shape[-1] == self.output_size
         first_id = 0 if is_whole else self.tp_group.rank() * logits.shape[-1]
@@ -77,7 +77,7 @@ class Head(HasFastPaths, tensor_parallel.ColumnParallelLinear):
 
 
 def check_token_ids(ids: torch.Tensor, limit: int, name: str) -> None:
-    """Only where the ids are on the host: reading them from a device would stall it."""
+    """Refuse ids outside `[0, limit)`, if they are on the host: a device would be stalled."""
     if ids.device.type == "cpu" and ids.numel():
         low, high = (int(bound) for bound in ids.aminmax())
         if low < 0 or high >= limit:

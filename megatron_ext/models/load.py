@@ -12,12 +12,11 @@ from megatron_ext.checkpoint.tensors import read_tensors
 from megatron_ext.config.layout import Layout
 from megatron_ext.config.shape import SHAPE_FIELDS
 from megatron_ext.models.build import Device, empty_model
-from megatron_ext.models.decoder import SemiAutoregressiveGPT
 from megatron_ext.tokenizers import Tokenizer, has_tokenizer, read_tokenizer
 from megatron_ext.util.errors import UsageError
 
 
-def load_model(path: str | Path, *, device: Device = None, **options: Any) -> SemiAutoregressiveGPT:
+def load_model(path: str | Path, *, device: Device = None, **options: Any) -> Any:
     """The latest weights under `path`, whatever layout wrote them, in evaluation mode.
 
     `options` say how to run the model, such as `bf16`, `attention_kernel` or

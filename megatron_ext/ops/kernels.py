@@ -110,9 +110,7 @@ KERNELS = {
     "softmax": Kernel(_on_a_plan(unfused.softmax_attention), _softmax_obstacle, keeps_scores=True),
     "tiled": Kernel(functools.partial(fused_attention, "tiled"), _tiled_obstacle),
     "flex": Kernel(_on_a_plan(flex.flex_attention), _flex_obstacle),
-    "reference": Kernel(
-        _on_a_plan(unfused.reference_attention), lambda _: None, keeps_scores=True
-    ),
+    "reference": Kernel(_on_a_plan(unfused.reference_attention), lambda _: None, keeps_scores=True),
 }
 KERNEL_NAMES = ("auto", *KERNELS)
 

@@ -31,8 +31,8 @@ class Console:
         self._terminal.flush()
         print(text, flush=True)
 
-    def progress(self, step: int, steps: int, status: str, seconds_left: float) -> None:
-        status = f"{status}  {timedelta(seconds=round(seconds_left))} left"
+    def progress(self, step: int, steps: int, status: str, step_seconds: float) -> None:
+        status = f"{status}  {timedelta(seconds=round(step_seconds * (steps - step)))} left"
         if self._terminal.isatty():
             if self._bar is None:
                 layout = "step {n}/{total} |{bar}| {desc}"
@@ -72,7 +72,7 @@ def output_to(log: Path) -> Iterator[Console]:
 
 @contextmanager
 def _megatron_logging() -> Iterator[None]:
-    """What stock Megatron sets up on import and for good, here for the length of the run."""
+    """Log as stock Megatron does from its import on, but only for the length of the run."""
     root, handler = logging.getLogger(), CustomHandler()
     level = root.level
     logging.basicConfig(handlers=[handler], level=logging.INFO)

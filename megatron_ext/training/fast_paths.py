@@ -19,7 +19,7 @@ from megatron_ext.models.build import activation_fields
 from megatron_ext.models.layer import split_qkv
 from megatron_ext.ops import fusions
 from megatron_ext.ops.cross_entropy import linear_cross_entropy
-from megatron_ext.ops.kernels import compiler_obstacle
+from megatron_ext.ops.kernels import Workload, compiler_obstacle
 from megatron_ext.ops.linear import Options, linear
 from megatron_ext.ops.selfcheck import fault_of, find_difference
 from megatron_ext.training.ranks import Ranks
@@ -63,6 +63,11 @@ class LayerSizes:
     def qkv_width(self) -> int:
         heads = self.shape.num_attention_heads // self.tp + 2 * self.groups
         return heads * self.shape.kv_channels
+
+    @property
+    def workload(self) -> Workload:
+        dropout = self.attention_dropout > 0
+        return Workload(self.device, self.dtype, self.shape.kv_channels, dropout, self.length)
 
     @cached_property
     def _generator(self) -> torch.Generator:

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import argparse
+import copy
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NoReturn
 
 from megatron.training.arguments import add_megatron_arguments
 
 from megatron_ext.config.layout import SHARDINGS
 from megatron_ext.config.presets import PRESETS
+from megatron_ext.models.architecture import architectures
 from megatron_ext.models.spec import refuse_mask_breaking_options
-from megatron_ext.objectives.prefix import parse_prefix_length
+from megatron_ext.objectives.base import add_objective_flags
 from megatron_ext.ops.kernels import KERNEL_NAMES
+from megatron_ext.optimizers.base import optimizer_kinds
 from megatron_ext.training.fast_paths import FAST_PATHS
 from megatron_ext.util.errors import UsageError, did_you_mean
 
@@ -56,28 +61,50 @@ UNSUPPORTED = {
     "a step is never run twice, and a restart is a new process": """
         rerun_mode check_for_spiky_loss inprocess_.* fake_process_group""",
 }
+POSITIVE = """tensor_model_parallel_size pipeline_model_parallel_size micro_batch_size
+    global_batch_size num_layers_per_virtual_pipeline_stage num_virtual_stages_per_pipeline_rank
+    seq_length seed log_interval keep_checkpoints train_iters train_samples vocab_size
+    eval_global_batch_size eval_micro_batch_size distributed_timeout_minutes"""
 CHOICES = {
     "transformer_impl": ("local",),
     "dataloader_type": ("single",),
-    "optimizer": ("adam", "sgd"),
+    "optimizer": tuple(optimizer_kinds()),
     "ckpt_format": ("torch_dist",),
 }
 
 
-class Flags(argparse.Namespace):
-    """Megatron's `args`, which also knows which flags the user gave."""
+@dataclass(frozen=True)
+class Flags:
+    """The value of every flag, as an attribute under Megatron's name, and which ones were given."""
 
-    given: dict[str, str]  # from the stored name to the flag as typed
+    values: Mapping[str, Any]
+    given: Mapping[str, str]  # from the stored name to the flag as typed
 
-    def prefer(self, **values: Any) -> None:
-        """Set those that the user left open."""
-        vars(self).update({name: value for name, value in values.items() if name not in self.given})
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return vars(self)["values"][name]
+        except KeyError:
+            raise AttributeError(name) from None
 
-    def force(self, **values: Any) -> None:
-        vars(self).update(values)
+    @property
+    def precision(self) -> str:
+        return "fp16" if self.fp16 else "bf16" if self.bf16 else "fp32"
 
     def chosen(self, *names: str) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in names if name in self.given}
+        """The values of those of `names` that the user gave."""
+        return {name: self.values[name] for name in names if name in self.given}
+
+    def typed(self) -> dict[str, str]:
+        return {flag: str(self.values[name]) for name, flag in self.given.items()}
+
+    def filled(self, defaults: Mapping[str, Any], decided: Mapping[str, Any]) -> Flags:
+        """A copy, where `defaults` yield to the flags that were given, and `decided` do not."""
+        values = {**self.values, **defaults, **self.chosen(*defaults), **decided}
+        return Flags(MappingProxyType(values), self.given)
+
+    def namespace(self) -> argparse.Namespace:
+        """A copy for Megatron's functions, which change theirs."""
+        return argparse.Namespace(**copy.deepcopy(dict(self.values)))
 
 
 class _Parser(argparse.ArgumentParser):
@@ -86,26 +113,32 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_flags(argv: Sequence[str]) -> Flags:
+    """Parse the command line, and refuse what can be told to be wrong from it alone."""
     parser = full_parser()
     if {"-h", "--help", "--help-all"} & set(argv):
         (parser if "--help-all" in argv else _own_parser()).print_help()
         raise SystemExit(0)
-    flags, unknown = parser.parse_known_args(argv, Flags())
+    parsed, unknown = parser.parse_known_args(argv)
     actions = parser._option_string_actions
     if unknown:
         hint = did_you_mean(unknown[0].partition("=")[0], actions)
         raise UsageError(f"unknown flag {unknown[0]}{hint}")
     typed = (word.partition("=")[0] for word in argv)
-    flags.given = {actions[flag].dest: flag for flag in typed if flag in actions}
-    changed = {name for name in flags.given if getattr(flags, name) != parser.get_default(name)}
+    given = {actions[flag].dest: flag for flag in typed if flag in actions}
+    flags = Flags(MappingProxyType(vars(parsed)), MappingProxyType(given))
+    changed = {name for name in given if flags.values[name] != parser.get_default(name)}
     refuse_mask_breaking_options(flags.chosen(*changed))
     _refuse_unsupported(flags, changed)
+    _check_values(flags, changed)
     return flags
 
 
 @functools.cache
 def full_parser() -> argparse.ArgumentParser:
-    return add_megatron_arguments(_own_parser())
+    parser = add_megatron_arguments(_own_parser())
+    optimizer = parser._option_string_actions["--optimizer"]
+    optimizer.choices = sorted({*optimizer.choices, *optimizer_kinds()})
+    return parser
 
 
 def _own_parser() -> argparse.ArgumentParser:
@@ -115,15 +148,8 @@ def _own_parser() -> argparse.ArgumentParser:
     add("--preset", choices=PRESETS, metavar="NAME", help=f"{', '.join(PRESETS)} (default: tiny)")
     add("--corpus", type=Path, metavar="DIR", help="from `sagpt prepare` (default: built in)")
     add("--run-dir", type=Path, metavar="DIR", help="resumed if used again (default: runs/PRESET)")
-    add(
-        "--prefix-length",
-        type=parse_prefix_length,
-        default="uniform",
-        metavar="uniform|none|N",
-        help="tokens read in both directions (default: uniform over the document)",
-    )
-    add("--block-size", type=int, default=1, metavar="K", help="tokens predicted in one step")
-    add("--causal-fraction", type=float, default=0.0, metavar="F", help="samples with no prefix")
+    add("--architecture", choices=architectures(), default="decoder", help="default: decoder")
+    add_objective_flags(parser)
     add("--sharding", choices=SHARDINGS, default="optimizer", help="default: optimizer")
     add("--engine", choices=("megatron", "deepspeed"), default="megatron", help="default: megatron")
     add("--deepspeed-config", type=Path, metavar="FILE", help="the rest of DeepSpeed's settings")
@@ -156,3 +182,14 @@ def _refuse_unsupported(flags: Flags, changed: set[str]) -> None:
             raise UsageError(
                 f"{flags.given[name]} {value} is not supported: use {' or '.join(CHOICES[name])}"
             )
+
+
+def _check_values(flags: Flags, changed: set[str]) -> None:
+    for name, value in flags.chosen(*POSITIVE.split()).items():
+        if value < 1:
+            raise UsageError(f"{flags.given[name]} must be at least 1, not {value}")
+    if flags.fp16 and flags.bf16:
+        raise UsageError("choose one of --fp16 and --bf16")
+    for name, objectives in add_objective_flags(_Parser()).items():
+        if name in changed and flags.objective not in objectives:
+            raise UsageError(f"{flags.given[name]} does not apply to --objective {flags.objective}")

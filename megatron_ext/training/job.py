@@ -1,4 +1,4 @@
-"""One process's whole life: join the others, settle the run, train, and report a mistake once."""
+"""One process's whole life: join the others, resolve the settings, train, report a mistake once."""
 
 from __future__ import annotations
 
@@ -8,41 +8,54 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
+from megatron.training.callbacks import CallbackManager
 
-from megatron_ext.training import settings
-from megatron_ext.training.console import output_to
-from megatron_ext.training.engines import megatron as engine
-from megatron_ext.training.engines.deepspeed.config import check_flags
-from megatron_ext.training.engines.deepspeed.loop import Loop
+from megatron_ext.training.callbacks.checkpoints import Checkpoints
+from megatron_ext.training.callbacks.data import Datasets
+from megatron_ext.training.callbacks.progress import Progress
+from megatron_ext.training.callbacks.tuning import Tuning
+from megatron_ext.training.console import Console, output_to
+from megatron_ext.training.engines.deepspeed.config import with_file_settings
+from megatron_ext.training.engines.deepspeed.steps import DeepSpeedEngine
+from megatron_ext.training.engines.megatron import MegatronEngine, prepare_environment
 from megatron_ext.training.flags import Flags, parse_flags
 from megatron_ext.training.folder import RunFolder
-from megatron_ext.training.loop import train
+from megatron_ext.training.micro_batch import describe_card
 from megatron_ext.training.ranks import Ranks, SharedError
 from megatron_ext.training.record import Recorder
+from megatron_ext.training.resolve import resolve
+from megatron_ext.training.settings import Settings
 from megatron_ext.training.source import find_source
 from megatron_ext.training.start import find_start
-from megatron_ext.training.stopping import signal_handlers_restored
-from megatron_ext.training.summary import placement_warnings
+from megatron_ext.training.step import ForwardStep
+from megatron_ext.training.stopping import StopRequests, signal_handlers_restored
+from megatron_ext.training.summary import placement_warnings, summarize
+from megatron_ext.training.watchdog import Watchdog
 from megatron_ext.util.errors import UsageError, describe, tell_torchrun
 from megatron_ext.util.markers import JobMarkers, stop_file
 from megatron_ext.util.streams import without_gloo_banners
 
+ENGINES = {"megatron": MegatronEngine, "deepspeed": DeepSpeedEngine}
+
 
 def run_job(argv: Sequence[str], callbacks: Sequence[Any]) -> int:
-    """Returns the exit status."""
-    minutes = 10
-    with contextlib.suppress(UsageError):  # reported below, once the ranks can agree on who does
-        flags = parse_flags(argv)
-        engine.prepare_environment(flags)
-        minutes = max(1, flags.distributed_timeout_minutes)
+    """Train under the flags in `argv`, and return the exit status."""
+    flags, mistake, minutes = None, None, 10
+    try:
+        flags = with_file_settings(parse_flags(argv))
+        prepare_environment(flags)
+        minutes = flags.distributed_timeout_minutes
+    except (UsageError, OSError) as error:  # reported once the ranks can agree on who does
+        mistake = describe(error)
     with without_gloo_banners():
         ranks = Ranks(timedelta(minutes=minutes))
     status = 0
     try:
-        _run(ranks.together(lambda: parse_flags(argv)), ranks, callbacks)
+        ranks.raise_if_any(mistake)
+        assert flags
+        _run(flags, ranks, callbacks)
     except SharedError as error:
         tell_torchrun(str(error))
         if ranks.rank == 0:
@@ -58,42 +71,61 @@ def run_job(argv: Sequence[str], callbacks: Sequence[Any]) -> int:
 
 
 def _run(flags: Flags, ranks: Ranks, callbacks: Sequence[Any]) -> None:
-    device = ranks.together(lambda: _check_machine(flags, ranks))
-    folder = settings.run_folder(flags)
+    card = describe_card(ranks, ranks.together(ranks.claim_device))
+    folder = RunFolder.from_flags(flags)
     if stop := ranks.first(lambda: None if flags.skip_train else stop_file(folder.path)):
         ranks.first(lambda: print(f"{stop} exists: delete it to go on training"))
         return
     with contextlib.ExitStack() as stack:
-        stack.callback(folder.unlock)
         stack.enter_context(signal_handlers_restored())
-        warnings = ranks.first(folder.lock)
+        warnings = ranks.first(lambda: stack.enter_context(folder.lock()))
         ranks.together(lambda: _require_shared(folder))
         console = stack.enter_context(output_to(folder.log))
         start = ranks.first(lambda: find_start(flags, folder.checkpoints))
         source = ranks.first(lambda: find_source(flags, folder.path, start))
-        run = ranks.together(lambda: settings.settle(flags, ranks, device, folder, start, source))
-        run.warnings += warnings + placement_warnings(run)
-        stack.enter_context(run.watchdog)
-        config = ranks.together(lambda: engine.configure(run))
-        recorder = Recorder(run, console)
-        if flags.engine == "deepspeed":
-            outcome = Loop(run, config, recorder, callbacks).train()
-        else:
-            outcome = train(run, config, recorder, callbacks)
+        settings = ranks.together(lambda: resolve(flags, folder, start, source, ranks.size, card))
+        watchdog = stack.enter_context(Watchdog(ranks.rank, 60 * flags.distributed_timeout_minutes))
+        outcome = _train(settings, ranks, console, watchdog, warnings, callbacks)
         ranks.first(lambda: JobMarkers(folder.path).report(outcome))
 
 
-def _check_machine(flags: Flags, ranks: Ranks) -> torch.device:
-    if flags.engine == "deepspeed":
-        check_flags(flags)
-    elif flags.deepspeed_config:
-        raise UsageError("--deepspeed-config needs --engine deepspeed")
-    settings.check_ranges(flags)
-    device = ranks.claim_device()
-    engine.check_precision(
-        flags, torch.cuda.get_device_capability(device) if ranks.on_gpu else None
+def _train(
+    settings: Settings,
+    ranks: Ranks,
+    console: Console,
+    watchdog: Watchdog,
+    warnings: list[str],
+    callbacks: Sequence[Any],
+) -> str:
+    """Give each part its share of the settings, run the engine, and return how the run ended."""
+    folder, schedule, manifest = settings.folder, settings.schedule, settings.saving.manifest
+    device = settings.candidates.sizes.device
+    forward = ForwardStep(schedule.step_tokens, manifest.shape.vocab_size, device, watchdog.beat)
+    engine = ranks.together(lambda: ENGINES[settings.flags.engine](settings, forward, ranks))
+    recorder = Recorder(folder, schedule, manifest.shape, ranks, console)
+    owns_index = "data_cache_path" not in settings.flags.given
+    data = Datasets(engine.config, manifest.objective, settings.train_samples, owns_index, ranks)
+    tuning = Tuning(settings.candidates, engine.config.model.transformer, data, ranks, watchdog)
+    tokenizer = settings.source.tokenizer()  # read now: pruning may delete its folder
+    checkpoints = Checkpoints(
+        settings.saving, folder, settings.start, tokenizer, ranks, engine.state, tuning.choices
     )
-    return device
+    requests = StopRequests(folder.path, ranks.rank, device)
+    progress = Progress(schedule, forward, recorder, requests, watchdog, engine.save_and_exit)
+
+    def begin(_: Any) -> None:
+        summary = summarize(settings, ranks, tuning.summary())
+        found = warnings + placement_warnings(settings.layout, ranks) + data.warnings
+        ranks.together(
+            lambda: recorder.begin(summary, found + tuning.warnings, settings.flags.typed())
+        )
+
+    manager = CallbackManager()
+    manager.add([data, tuning, checkpoints, progress])
+    manager.register("on_setup_start", begin)
+    manager.add(list(callbacks))
+    engine.train(data, manager)
+    return progress.outcome()
 
 
 def _require_shared(folder: RunFolder) -> None:

@@ -31,8 +31,8 @@ def choose_kernel(
     asked: str,
     sizes: LayerSizes,
     spans: Sequence[Tensor],
-    ranks: Ranks,
     scores_fit: bool,
+    ranks: Ranks,
     beat: Callable[[], None],
 ) -> KernelChoice:
     """Check the candidates on `spans`, a few real micro-batches, and on a GPU time them.
@@ -40,7 +40,7 @@ def choose_kernel(
     Collective: every rank gets the same answer. `beat` tells the watchdog of progress.
     """
     shape, dropout = sizes.shape, sizes.attention_dropout
-    work = Workload(sizes.device, sizes.dtype, shape.kv_channels, dropout > 0, sizes.length)
+    work = sizes.workload
     reasons = dict(ranks.gather(ranks.together(lambda: rank_kernels(asked, work)))[0])
     values = _inputs(sizes) if sizes.device.type == "cuda" else []
     notes, failures = {}, {}
@@ -81,7 +81,7 @@ def choose_kernel(
             listed = ", ".join(f"{other} {text}" for other, text in (timings | notes).items())
             reason = f"timed for one layer: {listed}" if seconds else reasons[name]
             warnings = [f"{failure}; using {name} instead" for failure in failures.values()]
-            return KernelChoice(name, f"{reason} (checked against the reference)", warnings)
+            return KernelChoice(name, reason, warnings)
     advice = "try another --attention-kernel, and `sagpt doctor`"
     raise SharedError("; ".join([*failures.values(), advice]))
 

@@ -20,7 +20,7 @@ class SharedError(UsageError):
 
 
 class Ranks:
-    """Small messages travel over gloo, which needs no GPU memory and works before NCCL does."""
+    """The job's processes. They talk over gloo, which needs no GPU memory and no NCCL."""
 
     def __init__(self, timeout: timedelta) -> None:
         self.on_gpu = torch.cuda.is_available()
@@ -60,9 +60,13 @@ class Ranks:
             result = work()
         except (UsageError, OSError) as error:
             message = describe(error)
-        if first := next(filter(None, self.gather(message)), None):
-            raise SharedError(first)
+        self.raise_if_any(message)
         return result
+
+    def raise_if_any(self, mistake: str | None) -> None:
+        """Raise the first rank's mistake on all, if any has one."""
+        if first := next(filter(None, self.gather(mistake)), None):
+            raise SharedError(first)
 
     def first[T](self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 alone, and give everyone its result."""

@@ -2,45 +2,52 @@
 
 from __future__ import annotations
 
+import shutil
 import time
 from datetime import UTC, datetime
 
+from megatron_ext.checkpoint import folders
+from megatron_ext.config.shape import Shape
+from megatron_ext.models.architecture import model_class
 from megatron_ext.training.console import Console
-from megatron_ext.training.settings import Run
+from megatron_ext.training.folder import RunFolder
+from megatron_ext.training.ranks import Ranks
+from megatron_ext.training.settings import Schedule
 from megatron_ext.training.step import Totals
 from megatron_ext.util import metrics
-from megatron_ext.util.files import flush_to_disk, read_versioned, write_versioned
+from megatron_ext.util.files import read_versioned, write_versioned
+
+RUN_FORMAT_VERSION = 1  # of run.json
 
 
 class Recorder:
-    def __init__(self, run: Run, console: Console) -> None:
-        self._run, self._console = run, console
-        self._acts = run.ranks.rank == 0
-        self._path = run.folder.path / metrics.FILE
+    def __init__(
+        self, folder: RunFolder, schedule: Schedule, shape: Shape, ranks: Ranks, console: Console
+    ) -> None:
+        self._folder, self._schedule, self._shape = folder, schedule, shape
+        self._ranks, self._console, self._acts = ranks, console, ranks.rank == 0
         self._evaluated: set[tuple[str, int]] = set()
-        self._began = (time.monotonic(), run.first_step)
-        flags = run.flags
-        self.last_step = flags.train_iters or flags.train_samples // flags.global_batch_size
+        self._began = time.monotonic()
 
-    def begin(self, summary: dict[str, str]) -> None:
-        """Nothing in the run folder is changed before this, so a refused run loses nothing."""
-        if not self._acts:
-            return
-        run = self._run
+    def begin(self, summary: dict[str, str], warnings: list[str], given: dict[str, str]) -> None:
+        """Print the summary and take over the run folder, which nothing has changed before this."""
         for name, text in summary.items():
             self.say(f"{name:<10} {text}")
-        for warning in run.warnings:
+        for warning in warnings:
             self.say(f"warning: {warning}")
-        if run.flags.skip_train:
+        if not (self._acts and self._schedule.trains):
             return
-        run.folder.remove_drafts()
-        if aside := run.folder.go_back_to(run.first_step):
+        folder, step = self._folder, self._schedule.first_step
+        folders.remove_drafts(folder.checkpoints)
+        if aside := folders.set_aside_after(folder.checkpoints, step):
+            if folder.metrics.exists():
+                shutil.copy(folder.metrics, aside)
             self.say(f"later checkpoints were moved to {aside}")
-        for record in metrics.cut_metrics(self._path, run.first_step):
+        for record in metrics.cut_metrics(folder.metrics, step):
             self._evaluated |= {(name, record["step"]) for name in record}
-        self._note_start(summary)
-        if run.first_step >= self.last_step:
-            self.say(f"step {run.first_step} is already reached: raise --train-iters to go on")
+        self._note_start(summary, given)
+        if step >= self._schedule.last_step:
+            self.say(f"step {step} is already reached: raise --train-iters to go on")
 
     def say(self, text: str) -> None:
         if self._acts:
@@ -49,52 +56,45 @@ class Recorder:
     def stepped(
         self, step: int, totals: Totals, seconds: float, **figures: float | None
     ) -> metrics.Record:
-        run = self._run
-        tokens = run.layout.global_batch_size * run.flags.seq_length
-        flops = run.shape.training_flops(tokens, totals.targets, totals.visible_pairs)
+        """Log a training step, and return its line of metrics."""
+        schedule, tokens = self._schedule, self._schedule.step_tokens
+        work = (tokens, totals.targets, totals.visible_pairs)
+        flops = model_class(self._shape).training_flops(self._shape, *work)
         record: metrics.Record = {
             "step": step,
             "loss": totals.loss,
             **figures,
             "target_tokens": totals.targets,
             "tokens_per_second": tokens / seconds,
-            "tflops_per_rank": flops / seconds / run.ranks.size / 1e12,
+            "tflops_per_rank": flops / seconds / self._ranks.size / 1e12,
         }
         if self._acts:
-            if step % run.flags.log_interval == 0 or step == self.last_step:
-                metrics.append_metrics(self._path, record)
-            if step == run.first_step + 1:  # start-up and the first step are no guide to the rest
-                self._began = (time.monotonic() - seconds, run.first_step)
-            pace = (time.monotonic() - self._began[0]) / (step - self._began[1])
+            if step % schedule.log_interval == 0 or step == schedule.last_step:
+                metrics.append_metrics(self._folder.metrics, record)
+            if step == schedule.first_step + 1:  # start-up is no guide to the rest
+                self._began = time.monotonic() - seconds
+            pace = (time.monotonic() - self._began) / (step - schedule.first_step)
             status = f"loss {totals.loss:.4f}  {tokens / seconds:,.0f} tokens/s"
-            self._console.progress(step, self.last_step, status, pace * (self.last_step - step))
+            self._console.progress(step, schedule.last_step, status, pace)
         return record
 
     def evaluated(self, step: int, name: str, loss: float) -> None:
-        """Megatron evaluates the last step twice when it falls on the interval."""
+        """Log a validation or test loss, once: Megatron may evaluate the last step twice."""
         if self._acts and (name, step) not in self._evaluated:
             self._evaluated.add((name, step))
-            if not self._run.flags.skip_train:
-                metrics.append_metrics(self._path, {"step": step, name: loss})
-            self.say(
-                f"step {step}  {'validation' if name == 'valid_loss' else 'test'} loss {loss:.4f}"
-            )
+            if self._schedule.trains:
+                metrics.append_metrics(self._folder.metrics, {"step": step, name: loss})
+            kind = "validation" if name == "valid_loss" else "test"
+            self.say(f"step {step}  {kind} loss {loss:.4f}")
 
-    def saved(self, step: int) -> None:
-        self.say(f"step {step}  saved")
-
-    def flush(self) -> None:
-        flush_to_disk(self._path)
-
-    def _note_start(self, summary: dict[str, str]) -> None:
-        run, path = self._run, self._run.folder.path / "run.json"
-        starts = read_versioned(path, 1)["starts"] if path.exists() else []
-        given = {flag: str(getattr(run.flags, name)) for name, flag in run.flags.given.items()}
+    def _note_start(self, summary: dict[str, str], given: dict[str, str]) -> None:
+        path = self._folder.path / "run.json"
+        starts = read_versioned(path, RUN_FORMAT_VERSION)["starts"] if path.exists() else []
         start = {
             "time": datetime.now(UTC).isoformat(timespec="seconds"),
-            "step": run.first_step,
+            "step": self._schedule.first_step,
             "summary": summary,
             "flags": given,
-            "hosts": [host for host, _ in run.ranks.nodes],
+            "hosts": [host for host, _ in self._ranks.nodes],
         }
-        write_versioned(path, 1, {"starts": [*starts, start]})
+        write_versioned(path, RUN_FORMAT_VERSION, {"starts": [*starts, start]})

@@ -16,7 +16,7 @@ from megatron_ext.data.corpus import read_corpus
 from megatron_ext.data.inspect import check_tokens, fingerprint
 from megatron_ext.tokenizers import Tokenizer, has_tokenizer, read_tokenizer, require_same_tokenizer
 from megatron_ext.training.flags import Flags
-from megatron_ext.training.start import Start
+from megatron_ext.training.start import StartingPoint
 from megatron_ext.util.errors import UsageError
 
 BUILTIN_VOCAB_SIZE = 2048
@@ -43,8 +43,8 @@ class Source:
         return read_tokenizer(self.tokenizer_path) if self.tokenizer_path else None
 
 
-def find_source(flags: Flags, run_dir: Path, start: Start | None) -> Source:
-    """On one rank, since it may prepare the built-in corpus and reads samples of the data."""
+def find_source(flags: Flags, run_dir: Path, start: StartingPoint | None) -> Source:
+    """Find and check the data, on one rank. It may prepare the built-in corpus."""
     named = [flags.given[name] for name in DATA_FLAGS if name in flags.given]
     if flags.corpus and named:
         raise UsageError(f"--corpus and {named[0]} both name the data: keep one")
@@ -62,7 +62,7 @@ def find_source(flags: Flags, run_dir: Path, start: Start | None) -> Source:
     if not flags.chosen("split", *PER_SPLIT_FLAGS):
         derived["split"] = DEFAULT_SPLIT
 
-    blend, per_split = get_blend_and_blend_per_split(Flags(**vars(flags) | derived))
+    blend, per_split = get_blend_and_blend_per_split(flags.filled({}, derived).namespace())
     blends = per_split or [blend]
     if blends[0] is None and not flags.mock_data:
         raise UsageError(f"{named[0]} needs --train-data-path beside it")
@@ -80,7 +80,7 @@ def find_source(flags: Flags, run_dir: Path, start: Start | None) -> Source:
     return Source(name, vocab_size, eod_id, tokenizer_path, digest.hexdigest()[:16], derived)
 
 
-def _tokenizer_path(flags: Flags, prefixes: list[str], start: Start | None) -> Path | None:
+def _tokenizer_path(flags: Flags, prefixes: list[str], start: StartingPoint | None) -> Path | None:
     """The tokenizer that the data was made with, which must be that of the weights too."""
     paths = [Path(p).parent for p in prefixes if Path(p).with_suffix(".json").name == "corpus.json"]
     paths = [path for path in paths if has_tokenizer(path)]
@@ -95,7 +95,9 @@ def _tokenizer_path(flags: Flags, prefixes: list[str], start: Start | None) -> P
     return paths[0] if paths else None
 
 
-def _vocabulary(flags: Flags, tokenizer_path: Path | None, start: Start | None) -> tuple[int, int]:
+def _vocabulary(
+    flags: Flags, tokenizer_path: Path | None, start: StartingPoint | None
+) -> tuple[int, int]:
     """The model's vocabulary size, which may exceed the tokenizer's, and the end token."""
     size = flags.vocab_size or (start.manifest.shape.vocab_size if start else 0)
     needed, eod_id = 1, start.manifest.end_token_id if start else None
@@ -104,7 +106,7 @@ def _vocabulary(flags: Flags, tokenizer_path: Path | None, start: Start | None) 
         needed, eod_id = tokenizer.vocab_size, tokenizer.eod_id
     elif flags.tokenizer_type not in (None, "NullTokenizer"):
         try:
-            megatrons = build_tokenizer(flags)
+            megatrons = build_tokenizer(flags.namespace())
         except Exception as error:  # each of Megatron's tokenizers fails in its own way
             raise UsageError(
                 f"cannot build --tokenizer-type {flags.tokenizer_type}: {error}"

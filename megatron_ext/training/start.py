@@ -13,13 +13,19 @@ from megatron_ext.checkpoint.folders import (
     saved_steps,
     step_folder,
 )
-from megatron_ext.checkpoint.manifest import Lineage, Manifest, open_checkpoint, read_manifest
+from megatron_ext.checkpoint.manifest import (
+    Lineage,
+    Manifest,
+    TrainingRecord,
+    open_checkpoint,
+    read_manifest,
+)
 from megatron_ext.training.flags import Flags
 from megatron_ext.util.errors import UsageError
 
 
 @dataclass(frozen=True)
-class Start:
+class StartingPoint:
     folder: Path
     manifest: Manifest
     resumes: bool  # False where only the weights are taken
@@ -30,12 +36,12 @@ class Start:
         return self.manifest.step if self.resumes else 0
 
     @property
-    def training(self) -> dict[str, Any]:
-        return vars(self.manifest.training) if self.resumes else {}
+    def training(self) -> TrainingRecord | None:
+        return self.manifest.training if self.resumes else None
 
 
-def find_start(flags: Flags, own: Path) -> Start | None:
-    """The run's own checkpoints win, so that a requeued job goes on where it stopped."""
+def find_start(flags: Flags, own: Path) -> StartingPoint | None:
+    """Find the checkpoint to start from. The run's own win, so that a requeued job goes on."""
     latest = latest_checkpoint(own)
     source = flags.load or flags.pretrained_checkpoint
     origin, step = _asked(flags, own)
@@ -71,7 +77,7 @@ def _asked(flags: Flags, own: Path) -> tuple[str | None, int | None]:
     return None if own in (path, path / "checkpoints") else str(path), flags.ckpt_step
 
 
-def refuse_differences(start: Start, stored: dict[str, Any], asked: dict[str, Any]) -> None:
+def refuse_differences(start: StartingPoint, stored: dict[str, Any], asked: dict[str, Any]) -> None:
     differences = [
         f"{name.replace('_', '-')} is {stored[name]} there and {value} here"
         for name, value in asked.items()
@@ -102,8 +108,8 @@ def _at_step(folder: Path, step: int | None) -> Path:
     return step_folder(folder.parent, step)
 
 
-def _open(folder: Path, resumes: bool, lineage: Lineage) -> Start:
+def _open(folder: Path, resumes: bool, lineage: Lineage) -> StartingPoint:
     _, manifest = open_checkpoint(folder)
     if resumes and manifest.training is None:
         raise UsageError(f"{folder} holds weights alone: pass it as --pretrained-checkpoint")
-    return Start(folder, manifest, resumes, lineage)
+    return StartingPoint(folder, manifest, resumes, lineage)

@@ -13,11 +13,10 @@ from megatron.core.distributed import finalize_model_grads
 
 from megatron_ext.data.inspect import check_ids
 from megatron_ext.masks import Batch
-from megatron_ext.training.settings import Run
 
 
 class Totals(NamedTuple):
-    """Over all ranks."""
+    """A step's loss and token counts, summed over all ranks."""
 
     loss_sum: float
     targets: int
@@ -28,26 +27,30 @@ class Totals(NamedTuple):
         return self.loss_sum / max(1, self.targets)
 
 
-class Step:
-    """The count of targets is known only once a step is over, but fp16 gradients of a summed loss
-    would overflow before that. So each loss is divided by the step's number of positions, and the
-    gradients are corrected afterwards."""
+class ForwardStep:
+    """Megatron's `forward_step_func`, which also sums the losses and counts of a step.
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self.positions = run.layout.global_batch_size * run.flags.seq_length
-        self._loss_sum = torch.zeros((), dtype=torch.float64, device=run.device)
+    The count of targets is known only once a step is over, but fp16 gradients of a summed loss
+    would overflow before that. So each loss is divided by the step's number of positions, and the
+    gradients are corrected afterwards.
+    """
+
+    def __init__(
+        self, positions: int, vocab_size: int, device: torch.device, beat: Callable[[], None]
+    ) -> None:
+        self.positions, self._vocab_size, self._beat = positions, vocab_size, beat
+        self._loss_sum = torch.zeros((), dtype=torch.float64, device=device)
         self._targets = self._visible_pairs = 0
         self.totals = Totals(0.0, 0, 0)  # of the latest training step
 
-    def forward(
+    def __call__(
         self, batches: Iterator[Batch], model: Any
     ) -> tuple[torch.Tensor, Callable[..., Any]]:
-        """Every stage reads the batch itself: the middle ones need the spans too."""
-        self._run.watchdog.beat()
+        """Run one micro-batch. Every stage reads it itself: the middle ones need the spans too."""
+        self._beat()
         batch = next(batches)
         for ids in (batch.tokens, batch.labels):
-            check_ids(ids.numpy(), self._run.shape.vocab_size, "the data")
+            check_ids(ids.numpy(), self._vocab_size, "the data")
         output = model(
             batch.tokens,
             batch.position_ids,
@@ -58,7 +61,7 @@ class Step:
         return output, partial(self._loss, batch)
 
     def _loss(self, batch: Batch, losses: torch.Tensor) -> tuple[Any, ...]:
-        """Called on the last stage alone. Unscored positions have a loss of 0 already."""
+        """Sum the losses, on the last stage. Unscored positions have a loss of 0 already."""
         total, targets = losses.float().sum(), int(batch.loss_mask.count_nonzero())
         if parallel_state.get_tensor_model_parallel_rank() == 0:
             self._loss_sum += total.detach()
@@ -73,10 +76,10 @@ class Step:
         self.totals = self.collect()
         correction = self.positions / (self.totals.targets or self.positions)
         for chunk in chunks:
-            chunk.scale_gradients(torch.full((), correction, device=self._run.device))
+            chunk.scale_gradients(torch.full((), correction, device=self._loss_sum.device))
 
     def collect(self) -> Totals:
-        """On every rank: the sums since the last call."""
+        """Return the sums since the last call. Collective."""
         sums = self._loss_sum.new_tensor([0, self._targets, self._visible_pairs])
         sums[0] = self._loss_sum
         dist.all_reduce(sums)

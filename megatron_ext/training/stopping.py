@@ -6,16 +6,16 @@ import resource
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from megatron_ext.training.settings import Run
 from megatron_ext.util.markers import JobMarkers, stop_file
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
-REQUESTS = (None, "paused", "stopped")  # a later one wins
+REQUESTS = (None, "paused", "stopped")  # a later one wins; only a paused job is requeued
 
 
 @contextmanager
@@ -28,26 +28,24 @@ def signal_handlers_restored() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-class Status(NamedTuple):
-    request: str | None  # to save and leave: "paused" may come back, "stopped" may not
-    peak_memory: int  # bytes on the fullest rank: allocated on a GPU, resident on a CPU
+class StopRequests:
+    """Signals and marker files that ask a run to save and leave."""
 
-
-class Watch:
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run_dir: Path, rank: int, device: torch.device) -> None:
+        self._run_dir, self._device, self._markers = run_dir, device, JobMarkers(run_dir)
+        self._reads_files = rank == 0  # one rank looks at the shared file system, not hundreds
         self._signalled = False
-        self._markers = JobMarkers(run.folder.path)
 
     def listen(self) -> None:
-        """Until now a signal ends the process, which loses nothing: no step has run."""
+        """Catch signals from now on. Until now one ends the process, which loses no step."""
         for number in SIGNALS:
             signal.signal(number, self._note)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)  # `sagpt launch` holds them back
 
-    def poll(self) -> Status:
-        """The same answer on every rank."""
-        device = self._run.device
+    def poll(self) -> tuple[str | None, int]:
+        """Check whether the run should stop, and get the fullest rank's peak memory in bytes:
+        allocated on a GPU, resident on a CPU. Collective: every rank gets the same answer."""
+        device = self._device
         if device.type == "cuda":
             memory = torch.cuda.max_memory_allocated(device)
         else:
@@ -55,14 +53,13 @@ class Watch:
         figures = torch.tensor([REQUESTS.index(self._request()), memory], device=device)
         dist.all_reduce(figures, dist.ReduceOp.MAX)
         request, memory = figures.tolist()
-        return Status(REQUESTS[request], memory)
+        return REQUESTS[request], memory
 
     def _request(self) -> str | None:
-        """One rank looks at the shared file system, not hundreds."""
-        looks = self._run.ranks.rank == 0
-        if looks and stop_file(self._run.folder.path):
+        if self._reads_files and stop_file(self._run_dir):
             return "stopped"
-        return "paused" if self._signalled or (looks and self._markers.pause.exists()) else None
+        is_paused = self._signalled or (self._reads_files and self._markers.pause.exists())
+        return "paused" if is_paused else None
 
     def _note(self, *_: Any) -> None:
         self._signalled = True

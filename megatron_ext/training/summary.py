@@ -6,17 +6,19 @@ from collections.abc import Callable
 
 import torch
 
+from megatron_ext.config.layout import Layout
+from megatron_ext.models.architecture import model_class
 from megatron_ext.ops import native
-from megatron_ext.training.settings import Run
+from megatron_ext.training.ranks import Ranks
+from megatron_ext.training.settings import Settings
 
 
-def summarize(run: Run, kernel: str, fast_paths: list[str]) -> dict[str, str]:
-    flags, shape, layout, start = run.flags, run.shape, run.layout, run.start
-    if run.device.type == "cuda":
-        device = torch.cuda.get_device_name(run.device)
-    else:
-        device = f"CPU ({native.cpu_instruction_set()})"
-    precision = "fp16" if flags.fp16 else "bf16" if flags.bf16 else "fp32"
+def summarize(settings: Settings, ranks: Ranks, tuned: dict[str, str]) -> dict[str, str]:
+    flags, layout, start = settings.flags, settings.layout, settings.start
+    shape, folder = settings.saving.manifest.shape, settings.folder
+    device = (
+        torch.cuda.get_device_name() if ranks.on_gpu else f"CPU ({native.cpu_instruction_set()})"
+    )
     extras = [f"sharding {layout.sharding}"]
     extras += ["under DeepSpeed"] * (flags.engine == "deepspeed")
     extras += [f"{layout.chunks} chunks a stage"] * (layout.chunks > 1)
@@ -26,46 +28,44 @@ def summarize(run: Run, kernel: str, fast_paths: list[str]) -> dict[str, str]:
         origin = f"resuming at step {start.step} from" if start.resumes else "the weights of"
         origin += f" {start.folder}"
     return {
-        "model": f"{flags.preset}: {shape.parameter_count():,} parameters, {shape.num_layers} "
-        f"layers of width {shape.hidden_size}, vocabulary {shape.vocab_size}",
-        "objective": str(run.objective),
-        "data": run.source.name,
+        "model": f"{flags.preset}: {model_class(shape).parameter_count(shape):,} parameters, "
+        f"{shape.num_layers} layers of width {shape.hidden_size}, vocabulary {shape.vocab_size}",
+        "objective": str(settings.saving.manifest.objective),
+        "data": settings.source.name,
         "batch": f"{layout.global_batch_size} x {flags.seq_length} tokens a step, "
-        f"in micro-batches of {layout.micro_batch_size}{run.micro_batch_reason}",
+        f"in micro-batches of {layout.micro_batch_size}{settings.candidates.micro_batch_reason}",
         "layout": f"TP {layout.tp} x PP {layout.pp} x DP {layout.dp}, {', '.join(extras)}",
-        "placement": _placement(run),
-        "device": f"{run.ranks.size} x {device}, {precision}, {run.ranks.backend}",
-        "kernel": kernel,
-        "fast paths": ", ".join(fast_paths) or "none",
+        "placement": _placement(layout, ranks),
+        "device": f"{ranks.size} x {device}, {flags.precision}, {ranks.backend}",
+        **tuned,
         "start": origin,
-        "output": f"{run.folder.path} (Megatron's own is in {run.folder.log.name})",
+        "output": f"{folder.path} (Megatron's own is in {folder.log.name})",
     }
 
 
-def placement_warnings(run: Run) -> list[str]:
-    if not _crosses_nodes(run, lambda rank: rank // run.layout.tp):
+def placement_warnings(layout: Layout, ranks: Ranks) -> list[str]:
+    if not _crosses_nodes(ranks, lambda rank: rank // layout.tp):
         return []
     return ["tensor parallelism crosses nodes, which is slow: keep it to the GPUs of one node"]
 
 
-def _placement(run: Run) -> str:
-    """Ranks count through TP first, then PP, then DP."""
-    tp, pp, dp = run.layout.tp, run.layout.pp, run.layout.dp
+def _placement(layout: Layout, ranks: Ranks) -> str:
+    """Say which groups cross nodes. Ranks count through TP first, then PP, then DP."""
+    tp, pp = layout.tp, layout.pp
     groups: dict[str, tuple[int, Callable[[int], object]]] = {
         "TP": (tp, lambda rank: rank // tp),
         "PP": (pp, lambda rank: (rank % tp, rank // (tp * pp))),
-        "DP": (dp, lambda rank: rank % (tp * pp)),
+        "DP": (layout.dp, lambda rank: rank % (tp * pp)),
     }
-    count = len(set(run.ranks.nodes))
+    count = len(set(ranks.nodes))
     parts = [f"{count} node{'s' * (count > 1)}"]
     for name, (size, group_of) in groups.items():
         if size > 1:
-            parts.append(
-                f"{name} {'across nodes' if _crosses_nodes(run, group_of) else 'inside a node'}"
-            )
+            where = "across nodes" if _crosses_nodes(ranks, group_of) else "inside a node"
+            parts.append(f"{name} {where}")
     return ", ".join(parts)
 
 
-def _crosses_nodes(run: Run, group_of: Callable[[int], object]) -> bool:
-    places = {(group_of(rank), node) for rank, node in enumerate(run.ranks.nodes)}
+def _crosses_nodes(ranks: Ranks, group_of: Callable[[int], object]) -> bool:
+    places = {(group_of(rank), node) for rank, node in enumerate(ranks.nodes)}
     return len(places) > len({group for group, _ in places})

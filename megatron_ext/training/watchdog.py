@@ -13,8 +13,11 @@ from typing import Self
 
 
 class Watchdog:
-    """It fires at 80% of the collectives' timeout, because the first rank to fail by that would
-    have the others killed, among them the one whose stack explains the hang."""
+    """A thread that ends the process when `beat` has not been called for too long.
+
+    It fires at 80% of the collectives' timeout, because the first rank to fail by that would have
+    the others killed, among them the one whose stack explains the hang.
+    """
 
     def __init__(self, rank: int, timeout_seconds: float) -> None:
         self._rank = rank

@@ -31,6 +31,8 @@ NEEDED = {
     "fsdp_pipeline": (2, "PP 2 --sharding full", "Error"),
     "fsdp_meta_device": (1, "--sharding full", "reset_parameters"),
     "fsdp_loss_scaling": (2, "--sharding full --fp16", "NoneType"),
+    "engine_hooks": (1, "--engine deepspeed", "_engine|meta"),
+    "deepspeed_cpu": (1, "--engine deepspeed --fp16", "fp16 is not supported|[Nn]inja|shm"),
     "warm_up": (1, "", "fail_on_recompile"),
     "final_norm": (1, "--normalization RMSNorm", "not supported in FusedLayerNorm"),
     "fsdp_adam": (1, "--sharding full", "adam_w_mode"),
@@ -173,7 +175,7 @@ def test_stock_megatron_warns_on_import():
 
 def test_every_patch_is_tested_and_documented():
     others = {"quiet_import", "checkpoint_hook", "checkpoint_path", "gloo_threads"}
-    assert NEEDED.keys() | others | {"foreach_clipping"} == NAMES
+    assert NEEDED.keys() | others | {"foreach_clipping", "deepspeed_stage_0"} == NAMES
     table = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
     assert [name for name in NAMES if f"| `{name}` |" not in table] == []
 

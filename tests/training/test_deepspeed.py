@@ -21,13 +21,14 @@ from launching import (
 
 from megatron_ext import cli
 from megatron_ext.bench.memory import peak_bytes
-from megatron_ext.training.engines.deepspeed.config import check_flags, deepspeed_config
+from megatron_ext.training.engines.deepspeed.config import deepspeed_config, with_file_settings
 from megatron_ext.training.engines.deepspeed.config_file import SECTIONS
 from megatron_ext.training.flags import parse_flags
 from megatron_ext.util.errors import UsageError
 
 slow = pytest.mark.slow
 ZERO = f"{PACKED} --engine deepspeed --micro-batch-size 2"
+DEEPSPEED = "--engine=deepspeed"
 GROWING_SCALE = "--initial-loss-scale 64 --loss-scale-window 2"
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}, "reduce_bucket_size": 10**5}
 
@@ -77,7 +78,8 @@ def test_a_run_moves_between_engines_and_through_stage_two_with_offload(megatron
     assert cli.main(["generate", str(tmp_path), "--prompt=the cat", "--max-new-tokens=2"]) == 0
     assert cli.main(["export", str(tmp_path), f"--output={tmp_path / 'exported'}"]) == 0
     passed_on = deepspeed_config(
-        parse_flags([*stage_two.split(), "--hidden-size=32"]), micro_batches=1
+        with_file_settings(parse_flags([*stage_two.split(), "--hidden-size=32", DEEPSPEED])),
+        micro_batches=1,
     )
     assert passed_on["zero_optimization"] == {"stage": 2, **OFFLOAD}
 
@@ -106,6 +108,46 @@ def test_an_overflow_skips_the_step_and_lowers_the_scale(tmp_path, corpus, shard
     assert torch.equal(first, second)
 
 
+def noting_events(argv):
+    from megatron.training.callbacks import VALID_EVENTS, Callback
+
+    from megatron_ext.pretrain import main
+
+    seen = []
+
+    def noter(event):
+        return lambda self, context: seen.append([event, context.train_state.iteration])
+
+    noting = type("Noting", (Callback,), {event: noter(event) for event in VALID_EVENTS})
+    assert main(argv, callbacks=[noting()]) == 0
+    print(json.dumps([seen, sorted(VALID_EVENTS)]))
+
+
+def test_a_callback_sees_the_same_events_under_both_engines(tmp_path, corpus):
+    def events(engine):
+        flags = f"--engine {engine} --train-iters 4 --save-interval 3 --split 70,15,15"
+        job = start(tmp_path / engine, flags, corpus=corpus, main=noting_events)
+        return json.loads(job.wait().check().output.splitlines()[-1])
+
+    seen, every_event = events("megatron")
+    assert sorted({event for event, _ in seen}) == every_event
+    assert events("deepspeed")[0] == seen
+
+
+def without_the_stage_0_patch(argv):
+    from megatron_ext.patches import deepspeed_stage_0
+
+    deepspeed_stage_0.apply = lambda *_: None
+    return pretrain(argv)
+
+
+@slow
+def test_stock_deepspeed_takes_wrong_steps_at_stage_0(megatron, tmp_path, corpus):
+    train(tmp_path, f"{ZERO} --sharding none --fp16", corpus=corpus, main=without_the_stage_0_patch)
+    with pytest.raises(AssertionError, match=r"loss|grad_norm"):
+        assert_same_run(records(tmp_path), records(megatron), 2e-3)
+
+
 def allowing_every_setting(argv):
     from megatron_ext.training.engines.deepspeed import config_file
 
@@ -123,15 +165,15 @@ def test_a_setting_that_would_scramble_the_weights_is_caught(tmp_path, corpus):
 
 
 def watching_memory(argv):
-    from megatron_ext.training.engines.deepspeed import loop
+    from megatron_ext.training.engines.deepspeed import engine
 
-    start_engine = loop.start_engine
+    start_engine = engine.start_engine
 
     def watched(*given, **options):
         print(f"\npeak {peak_bytes(lambda: start_engine(*given, **options), torch.device('cpu'))}")
-        raise SystemExit(0)
+        raise SystemExit(3)
 
-    loop.start_engine = watched
+    engine.start_engine = watched
     return pretrain(argv)
 
 
@@ -181,7 +223,7 @@ def test_conflicts_are_named(tmp_path, corpus, flags, content, message):
 def test_a_file_that_cannot_be_honoured_is_refused(tmp_path, text, message):
     (tmp_path / "zero.json").write_text(text)
     with pytest.raises(UsageError, match=message):
-        check_flags(parse_flags([f"--deepspeed-config={tmp_path / 'zero.json'}"]))
+        with_file_settings(parse_flags([DEEPSPEED, f"--deepspeed-config={tmp_path / 'zero.json'}"]))
 
 
 def test_the_files_numbers_count_where_no_flag_is_given(tmp_path):
@@ -190,9 +232,8 @@ def test_the_files_numbers_count_where_no_flag_is_given(tmp_path):
         "gradient_clipping": "auto",
         "fp16": {"initial_scale_power": 9},
     }
-    flags = parse_flags(config_flag(tmp_path, content).split())
-    check_flags(flags)
-    flags.prefer(global_batch_size=8, initial_loss_scale=2)
+    flags = with_file_settings(parse_flags([DEEPSPEED, *config_flag(tmp_path, content).split()]))
+    flags = flags.filled({"global_batch_size": 8, "initial_loss_scale": 2}, {})
     assert (flags.global_batch_size, flags.initial_loss_scale, flags.clip_grad) == (48, 512, 1)
 
 
@@ -203,10 +244,9 @@ SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_f
 @settings(derandomize=True, deadline=None, database=None, max_examples=200)
 @given(st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(KEYS, inner)))
 def test_any_json_is_taken_or_refused_by_name(tmp_path_factory, content):
-    flags = parse_flags(config_flag(tmp_path_factory.getbasetemp(), content).split())
-    flags.force(hidden_size=32)
+    file = config_flag(tmp_path_factory.getbasetemp(), content).split()
     try:
-        check_flags(flags)
+        flags = with_file_settings(parse_flags([DEEPSPEED, "--hidden-size=32", *file]))
         assert deepspeed_config(flags, 1)["zero_optimization"]["stage"] in (0, 1, 2, 3)
     except UsageError as error:
         assert "zero.json" in str(error)

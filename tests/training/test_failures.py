@@ -35,7 +35,7 @@ def copy(whole, tmp_path):
 
 def killed_in_the_second_save(argv):
     """KILL just before the n-th call that changes or flushes the disk. n is the last argument."""
-    from megatron_ext.training.checkpoints import Checkpoints
+    from megatron_ext.training.callbacks.checkpoints import Checkpoints
 
     calls_left, save = int(argv.pop()), Checkpoints.save
 

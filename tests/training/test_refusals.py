@@ -7,8 +7,8 @@ import pytest
 from launching import refusal, start, train
 from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
-from megatron_ext.training.engines.megatron import check_precision
 from megatron_ext.training.flags import parse_flags
+from megatron_ext.training.micro_batch import check_precision
 from megatron_ext.util.errors import UsageError
 
 

@@ -19,15 +19,15 @@ def first_step_in_plain_torch(argv):
 
     from megatron_ext.masks import Batch, visible_keys
     from megatron_ext.models import build_model
-    from megatron_ext.training.step import Step
+    from megatron_ext.training.step import ForwardStep
 
-    seen, forward = [], Step.forward
+    seen, forward = [], ForwardStep.__call__
 
     def recording(self, batches, model):
         seen.append(next(batches))
         return forward(self, iter(seen[-1:]), model)
 
-    Step.forward = recording
+    ForwardStep.__call__ = recording
     assert pretrain(argv) == 0
     batch = Batch(*map(torch.cat, zip(*seen, strict=True)))
     sizes = {"num_layers": 6, "hidden_size": 32, "seq_length": 32, "vocab_size": 384}

@@ -1,4 +1,4 @@
-"""Megatron's configuration for a run: the switches that the mask and the machine need."""
+"""The Megatron engine: the settings as Megatron's configuration, and its `pretrain` loop."""
 
 from __future__ import annotations
 
@@ -7,56 +7,70 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
-from megatron.training import argument_utils, arguments, global_vars
+from megatron.core.enums import ModelType
+from megatron.core.utils import get_model_config
+from megatron.training import argument_utils, arguments, global_vars, training
+from megatron.training.callbacks import CallbackContext, CallbackManager
 from megatron.training.config.instantiate_utils import target_allowlist
 from megatron.training.models.gpt import GPTModelBuilder, GPTModelConfig
 
+from megatron_ext import patches
+from megatron_ext.checkpoint.optimizer_state import MegatronState, TrainingState
 from megatron_ext.config.shape import Shape
+from megatron_ext.models.architecture import model_class
 from megatron_ext.models.build import activation_fields
-from megatron_ext.models.decoder import SemiAutoregressiveGPT
-from megatron_ext.patches import (
-    cpu_device,
-    cpu_training,
-    dataset_helpers,
-    fsdp_adam,
-    fsdp_loss_scaling,
-    fsdp_meta_device,
-    fsdp_pipeline,
-    fsdp_random_state,
-    skipped_steps,
-    warm_up,
-)
+from megatron_ext.optimizers.base import optimizer_kinds
 from megatron_ext.training.fast_paths import SWITCHES
 from megatron_ext.training.flags import Flags
-from megatron_ext.training.settings import Run
+from megatron_ext.training.ranks import Ranks
+from megatron_ext.training.settings import Settings
+from megatron_ext.training.step import ForwardStep
 from megatron_ext.util.errors import UsageError
+
+PATCHES = "cpu_training dataset_helpers skipped_steps warm_up"
+FULL_SHARDING_PATCHES = (
+    "fsdp_pipeline fsdp_meta_device fsdp_loss_scaling fsdp_adam fsdp_random_state"
+)
+
+# Megatron's arguments that are the same in every run.
+FIXED = {
+    **dict.fromkeys(SWITCHES, False),  # the fast paths take the place of its fusions
+    "transformer_impl": "local",
+    "masked_softmax_fusion": False,
+    "no_persist_layer_norm": True,
+    "create_attention_mask_in_dataloader": False,
+    "calculate_per_token_loss": True,
+    "perform_initialization": False,
+    "rerun_mode": "disabled",
+    "use_tp_pp_dp_mapping": True,
+    "tokenizer_type": "NullTokenizer",  # it needs the vocabulary's size and end token, never text
+    "check_for_nan_in_loss_and_grad": False,  # checked once a step, on all ranks alike
+    # It must not load checkpoints that it did not write.
+    **dict.fromkeys(("load", "pretrained_checkpoint", "ckpt_step")),
+    **dict.fromkeys(("finetune", "use_checkpoint_args", "exit_on_missing_checkpoint"), False),
+}
+# No rank then ever holds its whole part of the model.
+FROM_THE_META_DEVICE = {"init_model_with_meta_device": True, "use_cpu_initialization": True}
 
 
 @dataclass(kw_only=True)
 class ModelConfig(GPTModelConfig):
     builder: ClassVar[str] = f"{__name__}.ModelBuilder"
     shape: Shape | None = None
-    attention_kernel: str = "auto"
 
 
 class ModelBuilder(GPTModelBuilder):
-    def build_model(self, pg_collection: Any, **stage: Any) -> SemiAutoregressiveGPT:
+    def build_model(self, pg_collection: Any, **stage: Any) -> Any:
         config = self._model_config
-        model = SemiAutoregressiveGPT(
-            config.transformer,
-            config.shape,
-            config.attention_kernel,
-            config.make_vocab_size_divisible_by,
-            pg_collection=pg_collection,
-            **stage,
-        )
+        sizes = (config.transformer, config.shape, "auto", config.make_vocab_size_divisible_by)
+        model = model_class(config.shape)(*sizes, pg_collection=pg_collection, **stage)
         for parameter in model.parameters():
             parameter.data.zero_()  # the vocabulary's padding is never filled
         return model
 
 
 def prepare_environment(flags: Flags) -> None:
-    """Before CUDA starts. Tensor parallelism wants one queue, which full sharding refuses."""
+    """Set CUDA's queues before it starts. Tensor parallelism wants one, full sharding more."""
     is_full = flags.sharding == "full" or flags.use_megatron_fsdp
     if is_full and flags.engine == "megatron" and not flags.skip_train:
         if os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1":
@@ -65,33 +79,95 @@ def prepare_environment(flags: Flags) -> None:
         os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
 
 
-def check_precision(flags: Flags, capability: tuple[int, int] | None) -> None:
-    if flags.bf16 and capability is not None and capability < (8, 0):
-        raise UsageError(
-            "--bf16 needs an A100 or newer, and this GPU is sm_{}{}: use --fp16".format(*capability)
+class MegatronEngine:
+    """Translates the settings once, into `config`, and trains under them."""
+
+    def __init__(self, settings: Settings, forward: ForwardStep, ranks: Ranks) -> None:
+        self._forward, self._kind = forward, optimizer_kinds()[settings.flags.optimizer]
+        defaults, decided = _placement(settings, ranks)
+        more_defaults, sharding = self._sharding(settings)
+        decided |= FIXED | sharding | {"optimizer": self._kind.built_as}
+        is_full = decided.get("use_megatron_fsdp", False)
+        patches.apply(*PATCHES.split(), *FULL_SHARDING_PATCHES.split() * is_full, "cpu_device")
+        self.config = _configure(
+            settings.flags.filled(defaults | more_defaults, decided), settings.saving.manifest.shape
         )
 
+    def train(self, datasets: Any, callbacks: CallbackManager) -> None:
+        def take_over_gradients(context: CallbackContext) -> None:
+            config = get_model_config(context.model[0])
+            config.finalize_model_grads_func = self._forward.finalize_gradients
 
-def configure(run: Run) -> Any:
-    """Megatron's run configuration, validated and installed."""
+        callbacks.register("on_data_init_start", take_over_gradients)
+        self._pretrain(datasets, self._forward, callbacks)
+
+    def state(self, context: CallbackContext) -> TrainingState:
+        return MegatronState(context.model, context.optimizer, self._kind)
+
+    def save_and_exit(self) -> None:
+        """Have the loop do both after this step. It has no other switch for that."""
+        self.config.train.exit_interval = 1
+
+    def _pretrain(self, datasets: Any, forward: Any, callbacks: CallbackManager) -> None:
+        kind = ModelType.encoder_or_decoder
+        try:
+            training.pretrain(self.config, datasets, kind, forward, callbacks=callbacks)
+        except SystemExit as stop:  # how Megatron leaves after it saved early
+            if stop.code:
+                raise
+
+    @staticmethod
+    def _sharding(settings: Settings) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The defaults and the decided arguments for data parallelism."""
+        flags, layout, sizes = settings.flags, settings.layout, settings.candidates.sizes
+        is_sharded = layout.sharding != "none"
+        defaults: dict[str, Any] = {"overlap_grad_reduce": layout.dp > 1}
+        defaults["overlap_param_gather"] = layout.dp > 1 and is_sharded
+        decided: dict[str, Any] = {"use_distributed_optimizer": is_sharded}
+        if layout.sharding == "full" and not flags.skip_train:
+            defaults["megatron_fsdp_grad_comm_dtype"] = sizes.gradient_dtype
+            decided |= FROM_THE_META_DEVICE | {
+                "use_megatron_fsdp": True,
+                "ckpt_format": "fsdp_dtensor",
+            }
+            # Sums over tensor-parallel ranks are made on the optimizer's gradients, and would be
+            # lost on rescaling if those were fp32 copies of a narrower buffer.
+            decided["megatron_fsdp_main_grads_dtype"] = torch.float32
+        return defaults, decided
+
+
+def _placement(settings: Settings, ranks: Ranks) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The defaults and the decided arguments for this machine and this run folder."""
+    if settings.flags.chosen("distributed_backend").get("distributed_backend") not in (
+        None,
+        ranks.backend,
+    ):
+        raise UsageError(f"this machine's backend is {ranks.backend}: drop --distributed-backend")
+    folder = settings.folder
+    defaults = {
+        "tensorboard_dir": str(folder.path / "tensorboard"),
+        "data_cache_path": str(folder.path / "data-index" / settings.source.fingerprint),
+        "pin_memory": ranks.on_gpu,
+        "num_workers": 2 * ranks.on_gpu,
+        "enable_one_logger": False,
+    }
+    decided = {"distributed_backend": ranks.backend, "rank": ranks.rank, "world_size": ranks.size}
+    decided |= {"save": str(folder.checkpoints), "null_tokenizer_eod_id": settings.source.eod_id}
+    return defaults, decided
+
+
+def _configure(flags: Flags, shape: Shape) -> Any:
+    """Build, validate and install Megatron's run configuration."""
     target_allowlist.add_exact(ModelConfig.builder)
-    _apply_patches(run)
-    _switch_for_the_mask(run)
-    _switch_for_the_machine(run)
-    _switch_for_sharding(run)
-    # Megatron rewrites its arguments, and must not load checkpoints that it did not write.
-    args = Flags(**vars(run.flags))
-    args.force(load=None, pretrained_checkpoint=None, ckpt_step=None, finetune=False)
-    args.force(use_checkpoint_args=False, exit_on_missing_checkpoint=False)
-    args.force(save=str(run.folder.checkpoints), rank=run.ranks.rank, world_size=run.ranks.size)
+    args = flags.namespace()
     try:
         arguments.validate_args(args)
         global_vars.set_args(args)
         transformer = argument_utils.core_transformer_config_from_args(args)
-        vars(transformer).update(activation_fields(run.shape))
-        transformer.deallocate_pipeline_outputs = run.layout.sharding != "full"
+        vars(transformer).update(activation_fields(shape))
+        transformer.deallocate_pipeline_outputs = flags.sharding != "full"
         model = argument_utils.gpt_config_from_args(args, transformer, ModelConfig)
-        model.shape = run.shape
+        model.shape = shape
         data = argument_utils.gpt_data_config_from_args(args)
         config = argument_utils.pretrain_cfg_container_from_args(args, model, data_cfg=data)
         config.validate()
@@ -99,77 +175,3 @@ def configure(run: Run) -> Any:
         raise UsageError(f"Megatron refuses these flags: {error}") from error
     global_vars.set_run_config(config)
     return config
-
-
-def _apply_patches(run: Run) -> None:
-    patches = [cpu_training, dataset_helpers, skipped_steps, warm_up]
-    if run.layout.sharding == "full":
-        patches += [
-            fsdp_pipeline,
-            fsdp_meta_device,
-            fsdp_loss_scaling,
-            fsdp_adam,
-            fsdp_random_state,
-        ]
-    for patch in [*patches, cpu_device]:
-        patch.apply()
-
-
-def _switch_for_the_mask(run: Run) -> None:
-    run.flags.force(
-        transformer_impl="local",
-        masked_softmax_fusion=False,
-        create_attention_mask_in_dataloader=False,
-        calculate_per_token_loss=True,
-        perform_initialization=False,
-        rerun_mode="disabled",
-        # Megatron needs the vocabulary's size and its end token, never text.
-        tokenizer_type="NullTokenizer",
-        null_tokenizer_eod_id=run.source.eod_id,
-        check_for_nan_in_loss_and_grad=False,  # checked once a step, on all ranks alike
-    )
-    run.flags.prefer(
-        tensorboard_dir=str(run.folder.path / "tensorboard"),
-        data_cache_path=str(run.folder.path / "data-index" / run.source.fingerprint),
-        initial_loss_scale=2.0**15,
-    )
-
-
-def _switch_for_the_machine(run: Run) -> None:
-    on_gpu = run.device.type == "cuda"
-    if run.flags.chosen("distributed_backend") not in (
-        {},
-        {"distributed_backend": run.ranks.backend},
-    ):
-        raise UsageError(
-            f"this machine's backend is {run.ranks.backend}: drop --distributed-backend"
-        )
-    run.flags.force(distributed_backend=run.ranks.backend, no_persist_layer_norm=True)
-    # The fast paths take the place of Megatron's fusions.
-    run.flags.force(**dict.fromkeys(SWITCHES, False), use_tp_pp_dp_mapping=True)
-    run.flags.prefer(pin_memory=on_gpu, num_workers=2 * on_gpu, enable_one_logger=False)
-
-
-def _switch_for_sharding(run: Run) -> None:
-    flags, layout = run.flags, run.layout
-    if flags.recompute_granularity == "full":
-        flags.prefer(recompute_method="uniform", recompute_num_layers=1)
-    if flags.engine == "deepspeed":
-        flags.force(use_distributed_optimizer=False)
-        flags.force(init_model_with_meta_device=True, use_cpu_initialization=True)
-        return
-    flags.force(use_distributed_optimizer=layout.sharding != "none")
-    flags.prefer(
-        overlap_grad_reduce=layout.dp > 1,
-        overlap_param_gather=layout.dp > 1 and layout.sharding != "none",
-    )
-    if layout.sharding == "full" and not flags.skip_train:
-        flags.force(use_megatron_fsdp=True, ckpt_format="fsdp_dtensor")
-        flags.force(init_model_with_meta_device=True, use_cpu_initialization=True)
-        # Sums over tensor-parallel ranks are made on the optimizer's gradients, and would be lost
-        # on rescaling if those were fp32 copies of a narrower buffer.
-        flags.force(megatron_fsdp_main_grads_dtype=torch.float32)
-        in_fp32 = flags.accumulate_allreduce_grads_in_fp32 or (
-            flags.bf16 and not flags.grad_reduce_in_bf16
-        )
-        flags.prefer(megatron_fsdp_grad_comm_dtype=torch.float32 if in_fp32 else run.dtype)

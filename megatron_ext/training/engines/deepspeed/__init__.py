@@ -1,1 +1,1 @@
-"""The DeepSpeed engine. Nothing outside this package imports DeepSpeed."""
+"""The DeepSpeed engine. Only this package and its two patches import DeepSpeed."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from megatron_ext.training.engines.deepspeed.config_file import read_settings
@@ -46,8 +47,12 @@ STAND_INS: dict[str, Callable[[Any], float]] = {
 }
 
 
-def check_flags(flags: Flags) -> None:
-    """Before the layout is settled, since the file may choose the stage and the batch."""
+def with_file_settings(flags: Flags) -> Flags:
+    """Refuse what this engine cannot do, and take the file's numbers as if they were flags."""
+    if flags.engine != "deepspeed":
+        if flags.deepspeed_config:
+            raise UsageError("--deepspeed-config needs --engine deepspeed")
+        return flags
     for name, value in flags.chosen(*REFUSED_FLAGS.split()).items():
         if value is True or value > 1:
             raise UsageError(f"the DeepSpeed engine does not support {flags.given[name]}")
@@ -56,19 +61,24 @@ def check_flags(flags: Flags) -> None:
     if flags.qk_layernorm and flags.tensor_model_parallel_size > 1:
         raise UsageError("the DeepSpeed engine does not support --qk-layernorm with TP")
     theirs = read_settings(flags.deepspeed_config)
-    stage = theirs.get("zero_optimization.stage", 1)
-    flags.prefer(sharding=next((name for name in STAGES if STAGES[name] == stage), "optimizer"))
+    values: dict[str, Any] = {"deepspeed_settings": theirs}
+    sources = {}
+    for sharding in (
+        name for name in STAGES if STAGES[name] == theirs.get("zero_optimization.stage")
+    ):
+        values["sharding"], sources["sharding"] = sharding, f"the stage in {flags.deepspeed_config}"
     for key in STAND_INS.keys() & theirs.keys():
         name, value = DECIDED_BY[key].removeprefix("--").replace("-", "_"), theirs[key]
         where = f"{key} in {flags.deepspeed_config}"
         if not (isinstance(value, int | float) and 0 <= value < (128 if "power" in key else 2**63)):
             raise UsageError(f"{where} cannot be {json.dumps(value)}: give a number from 0 up")
-        flags.prefer(**{name: STAND_INS[key](value)})
-        flags.given.setdefault(name, where)
+        values[name], sources[name] = STAND_INS[key](value), where
+    return replace(flags.filled(values, {}), given=sources | dict(flags.given))
 
 
 def deepspeed_config(flags: Flags, micro_batches: int) -> dict[str, Any]:
-    theirs = read_settings(flags.deepspeed_config)
+    """Translate the resolved flags, and refuse a setting of the file that contradicts one."""
+    theirs = flags.deepspeed_settings
     is_stage_two = flags.sharding == "optimizer" and theirs.get("zero_optimization.stage") == 2
     ours = {
         "train_batch_size": flags.global_batch_size,

@@ -39,7 +39,7 @@ ONLY = {
 
 
 def read_settings(path: Path | None) -> dict[str, Any]:
-    """With dotted keys, and without the values left to the flags as "auto"."""
+    """Read the file into dotted keys, without the values left to the flags as "auto"."""
     if path is None:
         return {}
     if path.stat().st_size > LARGEST_FILE:

@@ -5,14 +5,15 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from megatron.core import parallel_state
 
+from megatron_ext.patches import deepspeed_cpu, deepspeed_stage_0
 from megatron_ext.patches.fsdp_meta_device import materialize_with_marks
-from megatron_ext.training.engines.deepspeed import unsharded
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.extras import require
 
@@ -29,20 +30,15 @@ GROUPS = SimpleNamespace(
 
 @functools.cache
 def import_deepspeed() -> Any:
-    on_cpu = not torch.cuda.is_available()
-    os.environ.setdefault("DS_ACCELERATOR", "cpu" if on_cpu else "cuda")
+    os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
     os.environ.setdefault("LOCAL_RANK", "0")
-    deepspeed: Any = require("deepspeed", "deepspeed")
-    if on_cpu:
-        # Its shared-memory collectives would be compiled on first use; gloo needs no compiler.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        # torch emulates fp16 on processors that lack it.
-        deepspeed.get_accelerator().is_fp16_supported = lambda: True
+    deepspeed = require("deepspeed", "deepspeed")
+    deepspeed_cpu.apply()
     return deepspeed
 
 
 def start_engine(model: Any, config: dict[str, Any], device: torch.device, **adam: Any) -> Any:
-    """Parameters on the meta device become zeros. Under ZeRO-3, one module is whole at a time."""
+    """Wrap a model on the meta device, as zeros. Under ZeRO-3, one module is whole at a time."""
     deepspeed = import_deepspeed()
     deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
     try:
@@ -62,8 +58,8 @@ def start_engine(model: Any, config: dict[str, Any], device: torch.device, **ada
                 mpu=GROUPS,
             )
     if is_partitioned and model.share_embeddings_and_output_weights:
-        table = model.embedding.word_embeddings.weight
-        deepspeed.zero.register_external_parameter(model.output_layer, table)
+        embedding = model.embedding.word_embeddings.weight
+        deepspeed.zero.register_external_parameter(model.output_layer, embedding)
     # As in Megatron, only matrices decay.
     groups = [
         {
@@ -75,34 +71,40 @@ def start_engine(model: Any, config: dict[str, Any], device: torch.device, **ada
     ]
     optimizer = torch.optim.AdamW(groups, **adam)
     try:
-        return deepspeed.initialize(model=model, optimizer=optimizer, config=config, mpu=GROUPS)[0]
+        engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config, mpu=GROUPS)[
+            0
+        ]
     except NotImplementedError as error:
         raise UsageError(f"DeepSpeed refuses its configuration: {error}") from None
+    if masters := stage_0_masters(engine):
+        deepspeed_stage_0.apply(engine, masters, _clip)
+    return engine
 
 
-def backward(engine: Any, loss: torch.Tensor) -> None:
-    if unsharded.is_wrapped(engine):
-        unsharded.scale_backward(engine, loss)
-    engine.backward(loss, scale_wrt_gas=False)
+def stage_0_masters(engine: Any) -> dict[torch.Tensor, torch.Tensor]:
+    """Each parameter's fp32 copy, in 16 bits without ZeRO. Empty otherwise."""
+    optimizer = engine.optimizer
+    if engine.zero_optimization() or optimizer is engine.basic_optimizer:
+        return {}
+    return dict(zip(chain(*optimizer.fp16_groups), chain(*optimizer.fp32_groups), strict=True))
+
+
+def _clip(parameters: Any, max_norm: float) -> Any:
+    return import_deepspeed().runtime.utils.clip_grad_norm_(parameters, max_norm, mpu=GROUPS)
 
 
 def take_step(engine: Any) -> float | None:
-    """After a step's last backward pass. Returns the gradient's norm, or None on an overflow."""
-    clip = functools.partial(import_deepspeed().runtime.utils.clip_grad_norm_, mpu=GROUPS)
+    """Update the weights, and return the gradient's norm, or None after an overflow."""
     if engine.optimizer is engine.basic_optimizer:  # fp32 without ZeRO, which keeps no norm
-        norm = clip(engine.module.parameters(), torch.inf)
+        norm = _clip(engine.module.parameters(), torch.inf)
         engine.step()
         return float(norm)
-    if unsharded.is_wrapped(engine):
-        unsharded.repair_next_step(engine, clip)
     engine.step()
-    if not engine.was_step_applied():
-        return None
-    return float(engine.get_global_grad_norm())
+    return float(engine.get_global_grad_norm()) if engine.was_step_applied() else None
 
 
 def loss_scaler(engine: Any) -> Any:
-    if unsharded.is_wrapped(engine):
+    if stage_0_masters(engine):
         return engine.optimizer.loss_scale_config
     return getattr(engine.optimizer, "loss_scaler", SimpleNamespace(cur_scale=1.0))
 
@@ -123,7 +125,7 @@ def micro_step(
 
     def step(loss_of: Callable[[Any], torch.Tensor]) -> list[torch.Tensor]:
         loss = loss_of(engine)
-        backward(engine, loss)
+        engine.backward(loss, scale_wrt_gas=False)
         gradient = import_deepspeed().utils.safe_get_local_grad(next(model.parameters()))
         engine.step()
         return [loss.detach(), gradient.norm()]

@@ -7,18 +7,19 @@ from typing import Any
 
 import torch
 
-from megatron_ext.checkpoint.optimizer_state import Shard, TrainingState, unreplicated
-from megatron_ext.training.engines.deepspeed import unsharded
-from megatron_ext.training.engines.deepspeed.engine import GROUPS, loss_scaler
+from megatron_ext.checkpoint.optimizer_state import TrainingState
+from megatron_ext.checkpoint.shards import MasterShard, unreplicated
+from megatron_ext.training.engines.deepspeed.engine import GROUPS, loss_scaler, stage_0_masters
 from megatron_ext.util.errors import UsageError
 
 SCALER_FIELDS = ("cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
 class ZeroState(TrainingState):
-    def __init__(self, engine: Any, vocab_size: int) -> None:
+    def __init__(self, engine: Any, kind: Any) -> None:
         self._engine, self._stage = engine, engine.zero_optimization_stage()
-        super().__init__(list(self._find_shards()), engine.basic_optimizer, "adam", vocab_size)
+        self.masters = list(self._find_masters())
+        self.optimizer = kind(engine.basic_optimizer, self.masters)
 
     @torch.no_grad()
     def publish_weights(self) -> None:
@@ -30,7 +31,7 @@ class ZeroState(TrainingState):
             optimizer.update_lp_params()
             self._check_fragments()
         else:
-            for parameter, master in unsharded.masters(self._engine).items():
+            for parameter, master in stage_0_masters(self._engine).items():
                 parameter.copy_(master)
 
     def loss_scaler(self) -> dict[str, Any]:
@@ -43,7 +44,7 @@ class ZeroState(TrainingState):
         vars(loss_scaler(self._engine)).update(cur_scale=state.pop("scale"), **state)
 
     def _check_fragments(self) -> None:
-        """Some settings reorder DeepSpeed's buffers but not its map, and would scramble weights."""
+        """Refuse settings that reorder DeepSpeed's buffers but not its map of them."""
         for name, parameter in self._engine.module.named_parameters():
             if (fragment := parameter._hp_mapping) is not None:
                 place = fragment.lp_fragment_address
@@ -54,9 +55,9 @@ class ZeroState(TrainingState):
                         "take the unusual settings out of --deepspeed-config"
                     )
 
-    def _find_shards(self) -> Iterator[Shard]:
+    def _find_masters(self) -> Iterator[MasterShard]:
         model, optimizer = self._engine.module, self._engine.optimizer
-        masters = unsharded.masters(self._engine)
+        masters = stage_0_masters(self._engine)
         for name, parameter in model.named_parameters():
             blocks = model.placements[name]
             if self._stage == 3:
@@ -65,11 +66,25 @@ class ZeroState(TrainingState):
                     optimizer.fp32_partitioned_groups_flat[group],
                     size * GROUPS.get_data_parallel_rank(),
                 )
-                yield Shard(unreplicated(blocks), flat, start, slice(offset, offset + size))
+                yield MasterShard(
+                    unreplicated(blocks),
+                    model.shape.vocab_size,
+                    flat,
+                    start,
+                    slice(offset, offset + size),
+                )
             elif not self._stage:
-                yield Shard(blocks, masters.get(parameter, parameter), 0)
+                yield MasterShard(
+                    blocks, model.shape.vocab_size, masters.get(parameter, parameter), 0
+                )
             elif (fragment := parameter._hp_mapping) is not None:
                 group, place = fragment.param_group_index, fragment.hp_fragment_address
                 flat = self._engine.basic_optimizer.param_groups[group]["params"][0]
                 window = slice(place.start, place.start + place.numel)
-                yield Shard(unreplicated(blocks), flat, fragment.lp_fragment_address.start, window)
+                yield MasterShard(
+                    unreplicated(blocks),
+                    model.shape.vocab_size,
+                    flat,
+                    fragment.lp_fragment_address.start,
+                    window,
+                )

@@ -1,0 +1,53 @@
+"""The architecture seam."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import torch
+
+from megatron_ext.config.shape import Shape
+from megatron_ext.objectives.base import Objective
+from megatron_ext.objectives.prefix import PrefixLM
+from megatron_ext.util.errors import UsageError
+from megatron_ext.util.registry import members
+
+
+class Architecture(torch.nn.Module, ABC):
+    """One pipeline chunk of a model, or the whole of it, with its weights not filled yet.
+
+    A subclass is also one of Megatron's models. It is built as `(config, shape, attention_kernel,
+    make_vocab_size_divisible_by, **stage)` and called as `(tokens, position_ids, spans, labels=,
+    loss_mask=)`, and sets `shape`, and `placements` from `locate_parameters`.
+    """
+
+    name: ClassVar[str]
+    shape: Shape
+    placements: dict[str, Any]
+    objective: Objective = PrefixLM()  # what it was trained with
+    end_token_id: int | None = None  # where generation stops
+
+    @staticmethod
+    @abstractmethod
+    def parameter_count(shape: Shape) -> int: ...
+
+    @staticmethod
+    @abstractmethod
+    def training_flops(shape: Shape, tokens: int, targets: int, visible_pairs: int) -> int:
+        """FLOPs of forward plus backward, counting only the work that is really done."""
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+
+def architectures() -> dict[str, Any]:
+    return members(Architecture)  # type: ignore[type-abstract]
+
+
+def model_class(shape: Shape) -> Any:
+    if shape.architecture not in architectures():
+        known = ", ".join(architectures())
+        raise UsageError(f"unknown architecture {shape.architecture!r}: this release has {known}")
+    return architectures()[shape.architecture]

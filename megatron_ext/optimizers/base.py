@@ -1,0 +1,52 @@
+"""The optimizer seam."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+import torch
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
+
+from megatron_ext.checkpoint.shards import MasterShard
+from megatron_ext.config.layout import SHARDINGS
+from megatron_ext.util.registry import members
+
+
+class OptimizerKind(ABC):
+    """One value of `--optimizer`, around the torch optimizer that steps this rank's `masters`."""
+
+    name: ClassVar[str]
+    built_as: ClassVar[str] = "adam"  # what Megatron builds, before `replace` gets it
+    shardings: ClassVar[Sequence[str]] = SHARDINGS
+
+    def __init__(self, optimizer: Any, masters: Sequence[MasterShard]) -> None:
+        self.masters = masters
+        self.optimizer = self.replace(optimizer)
+
+    def replace(self, optimizer: Any) -> Any:
+        """The optimizer to step in place of Megatron's, on the same `param_groups`."""
+        return optimizer
+
+    @abstractmethod
+    def state(self) -> Iterator[ShardedTensor]:
+        """Views of this rank's state, each at its place in the whole model's. Saving reads them
+        and loading fills them, so state that the first step would create is created here."""
+
+    @abstractmethod
+    def set_update_count(self, count: int) -> None:
+        """Tell the optimizer how many updates it has made."""
+
+    def elementwise_state(self, *names: str) -> Iterator[ShardedTensor]:
+        """`state`, where it has a value for each weight."""
+        for shard in self.masters:
+            state = self.optimizer.state[shard.master]
+            for name in names:
+                if state.get(name) is None:
+                    state[name] = torch.zeros_like(shard.master)
+                yield from shard.cut(state[name], prefix=f"optimizer.state.{name}.")
+
+
+def optimizer_kinds() -> dict[str, type[OptimizerKind]]:
+    return members(OptimizerKind)  # type: ignore[type-abstract]

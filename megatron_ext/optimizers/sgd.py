@@ -1,0 +1,20 @@
+"""SGD with momentum."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
+
+from megatron_ext.optimizers.base import OptimizerKind
+
+
+class SGD(OptimizerKind):
+    name = built_as = "sgd"
+    shardings = ("none",)  # Megatron shards Adam alone
+
+    def state(self) -> Iterator[ShardedTensor]:
+        return self.elementwise_state("momentum_buffer")
+
+    def set_update_count(self, count: int) -> None:
+        """Nothing in SGD depends on it."""

@@ -1,0 +1,1 @@
+"""What happens around the steps of Megatron's loop, under either engine."""

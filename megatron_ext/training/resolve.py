@@ -1,0 +1,219 @@
+"""From the flags, a preset, the data and a checkpoint to the settings of one run."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from megatron_ext.checkpoint.manifest import Lineage, Manifest, TrainingRecord
+from megatron_ext.config.layout import Layout
+from megatron_ext.config.presets import PRESETS, Preset, nearest_preset
+from megatron_ext.config.shape import SHAPE_FIELDS, Shape
+from megatron_ext.objectives.base import find_objective
+from megatron_ext.optimizers.base import optimizer_kinds
+from megatron_ext.training.flags import Flags
+from megatron_ext.training.folder import RunFolder
+from megatron_ext.training.micro_batch import Card, choose_for_device
+from megatron_ext.training.settings import Saving, Schedule, Settings
+from megatron_ext.training.source import Source
+from megatron_ext.training.start import StartingPoint, refuse_differences
+from megatron_ext.util.errors import UsageError
+
+UNEVEN_STAGE_FLAGS = """decoder_first_pipeline_num_layers decoder_last_pipeline_num_layers
+    pipeline_model_parallel_layout account_for_embedding_in_pipeline_split
+    account_for_loss_in_pipeline_split"""
+
+
+def resolve(
+    flags: Flags,
+    folder: RunFolder,
+    start: StartingPoint | None,
+    source: Source,
+    ranks: int,
+    card: Card,
+) -> Settings:
+    """Fill in what the user left open, and refuse what cannot work or would break a resume."""
+    stored = start.training if start else None
+    name = flags.preset or (stored.preset if stored else None)
+    name = name or (nearest_preset(start.manifest.shape) if start else "tiny")
+    preset = PRESETS[name]
+    shape, length = _shape(flags, name, start, source.vocab_size)
+    layout = _layout(flags, ranks, preset, shape, length, stored)
+    decided = source.flags | asdict(shape) | {"preset": name, "seq_length": length}
+    decided["group_query_attention"] = shape.num_query_groups != shape.num_attention_heads
+    decided |= {"sharding": layout.sharding, "global_batch_size": layout.global_batch_size}
+    flags = flags.filled(_recipe(flags, preset, layout.global_batch_size * length), decided)
+
+    layout, candidates = choose_for_device(flags, shape, layout, card, stored)
+    flags = flags.filled({}, {"micro_batch_size": layout.micro_batch_size})
+    saving = _saving(flags, shape, folder, start, source)
+    if start and stored:
+        _refuse_another_run(start, saving)
+    schedule = _schedule(flags, start.step if start else 0)
+    return Settings(flags, folder, start, source, layout, schedule, saving, candidates)
+
+
+def _shape(
+    flags: Flags, preset_name: str, start: StartingPoint | None, vocab_size: int
+) -> tuple[Shape, int]:
+    """The model's shape, and the length of a sample."""
+    preset, asked = PRESETS[preset_name], flags.chosen(*SHAPE_FIELDS) | {"vocab_size": vocab_size}
+    if flags.group_query_attention:
+        asked["num_query_groups"] = flags.num_query_groups
+    if flags.use_rotary_position_embeddings:
+        asked["position_embedding_type"] = "rope"
+    if start is None:
+        length = flags.seq_length or min(preset.seq_length, flags.max_position_embeddings or 2**31)
+        return preset.shape(**{"max_position_embeddings": length} | asked), length
+    shape, stored = start.manifest.shape, start.training
+    if stored and stored.preset != preset_name:
+        sizes = ("num_layers", "hidden_size", "num_attention_heads")
+        asked = {name: getattr(preset, name) for name in sizes} | asked
+    refuse_differences(start, asdict(shape), asked)
+    usual = stored.data_order["seq_length"] if stored else shape.max_position_embeddings
+    return shape, flags.seq_length or usual
+
+
+def _sharding(flags: Flags) -> str:
+    possible = optimizer_kinds()[flags.optimizer].shardings
+    implied = "full" if flags.use_megatron_fsdp else "optimizer"
+    sharding = flags.sharding if "sharding" in flags.given else implied
+    if flags.use_megatron_fsdp or flags.use_distributed_optimizer:
+        if sharding not in (implied, "full"):
+            raise UsageError(f"--sharding {sharding} contradicts Megatron's sharding flag")
+    elif "sharding" not in flags.given and sharding not in possible:
+        sharding = possible[0]
+    if sharding not in possible:
+        raise UsageError(f"--optimizer {flags.optimizer} needs --sharding {' or '.join(possible)}")
+    return sharding
+
+
+def _layout(
+    flags: Flags,
+    ranks: int,
+    preset: Preset,
+    shape: Shape,
+    length: int,
+    stored: TrainingRecord | None,
+) -> Layout:
+    if flags.step_batch_size_schedule or flags.rampup_batch_size:
+        raise UsageError(
+            "a batch size schedule is not supported: resume with a new --global-batch-size"
+        )
+    pp, chunks = flags.pipeline_model_parallel_size, flags.num_virtual_stages_per_pipeline_rank or 1
+    if layers := flags.num_layers_per_virtual_pipeline_stage:
+        chunks = max(1, shape.num_layers // pp // layers)
+    rows = flags.global_batch_size or (stored.global_batch_size if stored else 0)
+    layout = Layout(
+        ranks,
+        flags.micro_batch_size or 1,
+        rows,
+        flags.tensor_model_parallel_size,
+        pp,
+        chunks,
+        _sharding(flags),
+        flags.sequence_parallel,
+        even_stages=not flags.chosen(*UNEVEN_STAGE_FLAGS.split()),
+    )
+    if not rows:
+        rows = preset.global_batch_size + -preset.global_batch_size % layout.batch_multiple
+        layout = replace(layout, global_batch_size=rows)
+    if problems := layout.problems(shape, length):
+        raise UsageError("\n".join(problems))
+    return layout
+
+
+def _recipe(flags: Flags, preset: Preset, step_tokens: int) -> dict[str, Any]:
+    """Defaults that differ from Megatron's: Appendix B of the GPT-3 paper, at the preset's rate."""
+    recipe = {
+        "lr": preset.lr,
+        "min_lr": flags.chosen("lr").get("lr", preset.lr) / 10,
+        "lr_decay_style": "cosine",
+        "adam_beta2": 0.95,
+        "weight_decay": 0.1,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "initial_loss_scale": 2.0**15,
+        "eval_iters": 4,
+        "log_interval": preset.log_interval,
+        "eval_interval": preset.eval_interval,
+        "save_interval": preset.save_interval,
+    }
+    if not flags.train_samples:
+        recipe["train_iters"] = max(1, preset.train_tokens // step_tokens)
+    if not flags.chosen("lr_warmup_iters", "lr_warmup_samples"):
+        recipe["lr_warmup_fraction"] = preset.lr_warmup_fraction
+    if flags.recompute_granularity == "full":
+        recipe |= {"recompute_method": "uniform", "recompute_num_layers": 1}
+    return recipe
+
+
+def _schedule(flags: Flags, first_step: int) -> Schedule:
+    last_step = flags.train_iters or flags.train_samples // flags.global_batch_size
+    if last_step in flags.iterations_to_skip:
+        raise UsageError(f"--iterations-to-skip holds the last step, {last_step}: shorten the run")
+    return Schedule(
+        first_step,
+        last_step,
+        flags.global_batch_size,
+        flags.seq_length,
+        flags.seed,
+        flags.log_interval,
+        trains=not flags.skip_train,
+        stops_on_divergence="check_for_nan_in_loss_and_grad" not in flags.given,
+        min_loss_scale=flags.min_loss_scale if flags.fp16 else None,
+        timeout_after_first_step=flags.distributed_timeout_seconds_after_init,
+    )
+
+
+def _saving(
+    flags: Flags, shape: Shape, folder: RunFolder, start: StartingPoint | None, source: Source
+) -> Saving:
+    stored = start.training if start else None
+    objective = find_objective(flags.objective).from_flags(
+        flags.values, source.eod_id, flags.seq_length
+    )
+    loads = bool(stored) and not (flags.no_load_optim or flags.skip_train)
+    if start and stored and loads and stored.optimizer != flags.optimizer:
+        raise UsageError(
+            f"{start.folder} has no state for --optimizer {flags.optimizer}: "
+            "--no-load-optim goes on with a fresh one"
+        )
+    order = {name: getattr(flags, name) for name in ("seed", "seq_length", "split")}
+    training = TrainingRecord(
+        preset=flags.preset,
+        data_order=order | {"corpus": source.fingerprint},
+        corpus=_corpus_path(source, folder),
+        global_batch_size=flags.global_batch_size,
+        consumed_samples=stored.consumed_samples if stored else 0,
+        scheduled_samples=stored.scheduled_samples if stored else 0,
+        optimizer=None if flags.no_save_optim else flags.optimizer,
+        updates=stored.updates if stored and loads else 0,
+        loss_scaler=stored.loss_scaler if stored and loads else {},
+        lineage=start.lineage if start else Lineage(),
+    )
+    manifest = Manifest(shape, objective, source.eod_id, start.step if start else 0, training)
+    milestones = flags.save_retain_interval
+    return Saving(manifest, loads, flags.keep_checkpoints or (milestones and 1), milestones)
+
+
+def _corpus_path(source: Source, folder: RunFolder) -> str | None:
+    """The corpus, for `sagpt eval`. One inside the run folder is relative, and so moves with it."""
+    if "data_path" not in source.flags:
+        return None
+    corpus = Path(source.flags["data_path"][0]).parent.resolve()
+    if corpus.is_relative_to(folder.path.resolve()):
+        return os.path.relpath(corpus, folder.checkpoints.resolve())
+    return str(corpus)
+
+
+def _refuse_another_run(start: StartingPoint, saving: Saving) -> None:
+    """A resume must draw the samples that the stored run would have."""
+    there, here = (
+        {"objective": each.objective.name} | each.objective.record() | each.training.data_order
+        for each in (start.manifest, saving.manifest)
+        if each.training
+    )
+    refuse_differences(start, there, {name: here[name] for name in here if name in there})
