@@ -33,7 +33,7 @@ _SHAPE = _schema(
 )
 _TRAINING = _schema(
     """preset data_order corpus global_batch_size consumed_samples scheduled_samples optimizer
-    updates loss_scaler choices"""
+    updates loss_scaler choices settings"""
 )
 _LINEAGE = _schema("origin origin_step back_to")
 
@@ -60,6 +60,7 @@ class TrainingRecord:
     updates: int  # steps that changed the weights
     loss_scaler: dict[str, Any]
     choices: dict[str, Any] = field(default_factory=dict)  # the micro-batch and kernel of a GPU
+    settings: dict[str, str] = field(default_factory=dict)  # by flag, to list what a resume changes
     lineage: Lineage = field(default_factory=Lineage)
 
 

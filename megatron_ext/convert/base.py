@@ -101,7 +101,7 @@ class Converter(ABC):
 
 
 def families() -> dict[str, type[Converter]]:
-    return members(Converter)  # type: ignore[type-abstract]
+    return members(Converter)
 
 
 def export_family(shape: Shape) -> str | None:

@@ -43,7 +43,7 @@ class Architecture(torch.nn.Module, ABC):
 
 
 def architectures() -> dict[str, Any]:
-    return members(Architecture)  # type: ignore[type-abstract]
+    return members(Architecture)
 
 
 def model_class(shape: Shape) -> Any:

@@ -98,7 +98,7 @@ def sample_random(seed: int, index: int) -> Callable[[], float]:
 
 
 def find_objective(name: str) -> type[Objective]:
-    known = members(Objective)  # type: ignore[type-abstract]
+    known = members(Objective)
     if name not in known:
         raise UsageError(f"unknown objective {name!r}: this release has {', '.join(known)}")
     return known[name]
@@ -106,7 +106,7 @@ def find_objective(name: str) -> type[Objective]:
 
 def add_objective_flags(parser: argparse.ArgumentParser) -> dict[str, set[str]]:
     """Add `--objective` and every objective's options. Returns which objectives take each."""
-    known, takers = members(Objective), dict[str, set[str]]()  # type: ignore[type-abstract]
+    known, takers = members(Objective), dict[str, set[str]]()
     parser.add_argument("--objective", choices=known, default="prefix", help="default: prefix")
     for name, objective in known.items():
         for field in dataclasses.fields(objective)[1:]:  # after `eod_id`

@@ -49,4 +49,4 @@ class OptimizerKind(ABC):
 
 
 def optimizer_kinds() -> dict[str, type[OptimizerKind]]:
-    return members(OptimizerKind)  # type: ignore[type-abstract]
+    return members(OptimizerKind)

@@ -8,14 +8,10 @@ import pkgutil
 from typing import Any
 
 
-def members[T](base: type[T]) -> dict[str, type[T]]:
-    """The subclasses of `base` in the modules of its package, by the `name` that each declares."""
-    return _members(base, base.__module__.rpartition(".")[0])
-
-
 @functools.cache
-def _members(base: Any, package: str) -> dict[str, Any]:
-    found = {}
+def members(base: Any) -> dict[str, Any]:
+    """The subclasses of `base` in the modules of its package, by the `name` that each declares."""
+    package, found = base.__module__.rpartition(".")[0], {}
     for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
         for value in vars(importlib.import_module(f"{package}.{module.name}")).values():
             if isinstance(value, type) and issubclass(value, base) and "name" in vars(value):
