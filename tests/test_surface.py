@@ -45,7 +45,7 @@ def surface():
         for name in module.__all__:
             yield from parameters(f"{module.__name__}.{name}", getattr(module, name))
     yield from arguments("sagpt", cli._parser())
-    yield from arguments("pretrain", flags._own_parser())
+    yield from arguments("pretrain", flags.own_parser())
 
 
 def test_the_public_names_and_flags_are_the_recorded_ones():

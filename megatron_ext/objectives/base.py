@@ -104,14 +104,22 @@ def find_objective(name: str) -> type[Objective]:
     return known[name]
 
 
-def add_objective_flags(parser: argparse.ArgumentParser) -> dict[str, set[str]]:
-    """Add `--objective` and every objective's options. Returns which objectives take each."""
-    known, takers = members(Objective), dict[str, set[str]]()
+def add_objective_flags(parser: argparse.ArgumentParser) -> None:
+    """Add `--objective` and every objective's options."""
+    known = members(Objective)
     parser.add_argument("--objective", choices=known, default="prefix", help="default: prefix")
-    for name, objective in known.items():
+    options = {
+        f.metadata["key"]: f for each in known.values() for f in dataclasses.fields(each)[1:]
+    }
+    for key, field in options.items():
+        if argument := field.metadata["argument"]:
+            parser.add_argument(f"--{key.replace('_', '-')}", default=field.default, **argument)
+
+
+def objective_flags() -> dict[str, list[str]]:
+    """For each option's stored name, the objectives that take it."""
+    takers: dict[str, list[str]] = {}
+    for name, objective in members(Objective).items():
         for field in dataclasses.fields(objective)[1:]:  # after `eod_id`
-            key, argument = field.metadata["key"], field.metadata["argument"]
-            if argument and key not in takers:
-                parser.add_argument(f"--{key.replace('_', '-')}", default=field.default, **argument)
-            takers.setdefault(key, set()).add(name)
+            takers.setdefault(field.metadata["key"], []).append(name)
     return takers

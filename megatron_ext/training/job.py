@@ -16,11 +16,12 @@ from megatron_ext.training.callbacks.checkpoints import Checkpoints
 from megatron_ext.training.callbacks.data import Datasets
 from megatron_ext.training.callbacks.progress import Progress
 from megatron_ext.training.callbacks.tuning import Tuning
+from megatron_ext.training.command_line import read_command_line
 from megatron_ext.training.console import Console, output_to
-from megatron_ext.training.engines.deepspeed.config import with_file_settings
 from megatron_ext.training.engines.deepspeed.steps import DeepSpeedEngine
 from megatron_ext.training.engines.megatron import MegatronEngine, prepare_environment
-from megatron_ext.training.flags import Flags, parse_flags
+from megatron_ext.training.flag_checks import find_warnings
+from megatron_ext.training.flags import Flags
 from megatron_ext.training.folder import RunFolder
 from megatron_ext.training.micro_batch import describe_card
 from megatron_ext.training.ranks import Ranks, SharedError
@@ -44,7 +45,7 @@ def run_job(argv: Sequence[str], callbacks: Sequence[Any]) -> int:
     """Train under the flags in `argv`, and return the exit status."""
     flags, mistake, minutes = None, None, 10
     try:
-        flags = with_file_settings(parse_flags(argv))
+        flags = read_command_line(argv)
         prepare_environment(flags)
         minutes = flags.distributed_timeout_minutes
     except (UsageError, OSError) as error:  # reported once the ranks can agree on who does
@@ -115,7 +116,8 @@ def _train(
 
     def begin(_: Any) -> None:
         summary = summarize(settings, ranks, tuning.summary())
-        found = warnings + placement_warnings(settings.layout, ranks) + data.warnings
+        found = [*find_warnings(settings.flags), *warnings]
+        found += placement_warnings(settings.layout, ranks) + data.warnings
         ranks.together(
             lambda: recorder.begin(summary, found + tuning.warnings, settings.flags.typed())
         )

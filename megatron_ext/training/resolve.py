@@ -12,7 +12,8 @@ from megatron_ext.config.layout import Layout
 from megatron_ext.config.presets import PRESETS, Preset, nearest_preset
 from megatron_ext.config.shape import SHAPE_FIELDS, Shape
 from megatron_ext.objectives.base import find_objective
-from megatron_ext.optimizers.base import optimizer_kinds
+from megatron_ext.training.changes import stored_form
+from megatron_ext.training.flag_checks import choose_sharding, schedule_mistakes
 from megatron_ext.training.flags import Flags
 from megatron_ext.training.folder import RunFolder
 from megatron_ext.training.micro_batch import Card, choose_for_device
@@ -36,16 +37,10 @@ def resolve(
 ) -> Settings:
     """Fill in what the user left open, and refuse what cannot work or would break a resume."""
     stored = start.training if start else None
-    name = flags.preset or (stored.preset if stored else None)
-    name = name or (nearest_preset(start.manifest.shape) if start else "tiny")
-    preset = PRESETS[name]
-    shape, length = _shape(flags, name, start, source.vocab_size)
-    layout = _layout(flags, ranks, preset, shape, length, stored)
-    decided = source.flags | asdict(shape) | {"preset": name, "seq_length": length}
-    decided["group_query_attention"] = shape.num_query_groups != shape.num_attention_heads
-    decided |= {"sharding": layout.sharding, "global_batch_size": layout.global_batch_size}
-    flags = flags.filled(_recipe(flags, preset, layout.global_batch_size * length), decided)
-
+    flags, shape, layout = _fill(flags, start, source.vocab_size, ranks)
+    flags = flags.filled({}, source.flags)
+    if mistakes := _mistakes(flags, shape, layout, is_new=start is None):
+        raise UsageError("\n".join(mistakes))
     layout, candidates = choose_for_device(flags, shape, layout, card, stored)
     flags = flags.filled({}, {"micro_batch_size": layout.micro_batch_size})
     saving = _saving(flags, shape, folder, start, source)
@@ -53,6 +48,42 @@ def resolve(
         _refuse_another_run(start, saving)
     schedule = _schedule(flags, start.step if start else 0)
     return Settings(flags, folder, start, source, layout, schedule, saving, candidates)
+
+
+def mistakes_of_a_new_run(flags: Flags, ranks: int) -> list[str]:
+    """What `resolve` would refuse whatever the data is."""
+    try:
+        return _mistakes(*_fill(flags, None, flags.vocab_size or 1, ranks), is_new=True)
+    except UsageError as error:
+        return [str(error)]
+
+
+def _fill(
+    flags: Flags, start: StartingPoint | None, vocab_size: int, ranks: int
+) -> tuple[Flags, Shape, Layout]:
+    stored = start.training if start else None
+    name = flags.preset or (stored.preset if stored else None)
+    name = name or (nearest_preset(start.manifest.shape) if start else "tiny")
+    shape, length = _shape(flags, name, start, vocab_size)
+    layout = _layout(flags, ranks, PRESETS[name], shape, stored)
+    decided = asdict(shape) | {"preset": name, "seq_length": length}
+    decided["group_query_attention"] = shape.num_query_groups != shape.num_attention_heads
+    decided |= {"sharding": layout.sharding, "global_batch_size": layout.global_batch_size}
+    recipe = _recipe(flags, PRESETS[name], layout.global_batch_size * length)
+    return flags.filled(recipe, decided), shape, layout
+
+
+def _mistakes(flags: Flags, shape: Shape, layout: Layout, is_new: bool) -> list[str]:
+    mistakes = [*layout.problems(shape, flags.seq_length), *schedule_mistakes(flags)]
+    if is_new and shape.apply_residual_connection_post_layernorm:
+        mistakes.append(
+            "--apply-residual-connection-post-layernorm is not supported: no layer reads it"
+        )
+    try:
+        find_objective(flags.objective).from_flags(flags.values, 0, flags.seq_length)
+    except UsageError as error:
+        mistakes.append(str(error))
+    return mistakes
 
 
 def _shape(
@@ -76,32 +107,13 @@ def _shape(
     return shape, flags.seq_length or usual
 
 
-def _sharding(flags: Flags) -> str:
-    possible = optimizer_kinds()[flags.optimizer].shardings
-    implied = "full" if flags.use_megatron_fsdp else "optimizer"
-    sharding = flags.sharding if "sharding" in flags.given else implied
-    if flags.use_megatron_fsdp or flags.use_distributed_optimizer:
-        if sharding not in (implied, "full"):
-            raise UsageError(f"--sharding {sharding} contradicts Megatron's sharding flag")
-    elif "sharding" not in flags.given and sharding not in possible:
-        sharding = possible[0]
-    if sharding not in possible:
-        raise UsageError(f"--optimizer {flags.optimizer} needs --sharding {' or '.join(possible)}")
-    return sharding
-
-
 def _layout(
     flags: Flags,
     ranks: int,
     preset: Preset,
     shape: Shape,
-    length: int,
     stored: TrainingRecord | None,
 ) -> Layout:
-    if flags.step_batch_size_schedule or flags.rampup_batch_size:
-        raise UsageError(
-            "a batch size schedule is not supported: resume with a new --global-batch-size"
-        )
     pp, chunks = flags.pipeline_model_parallel_size, flags.num_virtual_stages_per_pipeline_rank or 1
     if layers := flags.num_layers_per_virtual_pipeline_stage:
         chunks = max(1, shape.num_layers // pp // layers)
@@ -113,15 +125,13 @@ def _layout(
         flags.tensor_model_parallel_size,
         pp,
         chunks,
-        _sharding(flags),
+        choose_sharding(flags),
         flags.sequence_parallel,
         even_stages=not flags.chosen(*UNEVEN_STAGE_FLAGS.split()),
     )
     if not rows:
         rows = preset.global_batch_size + -preset.global_batch_size % layout.batch_multiple
         layout = replace(layout, global_batch_size=rows)
-    if problems := layout.problems(shape, length):
-        raise UsageError("\n".join(problems))
     return layout
 
 
@@ -192,6 +202,7 @@ def _saving(
         optimizer=None if flags.no_save_optim else flags.optimizer,
         updates=stored.updates if stored and loads else 0,
         loss_scaler=stored.loss_scaler if stored and loads else {},
+        settings=stored_form(flags),
         lineage=start.lineage if start else Lineage(),
     )
     manifest = Manifest(shape, objective, source.eod_id, start.step if start else 0, training)

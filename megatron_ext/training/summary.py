@@ -9,6 +9,7 @@ import torch
 from megatron_ext.config.layout import Layout
 from megatron_ext.models.architecture import model_class
 from megatron_ext.ops import native
+from megatron_ext.training.changes import describe_changes
 from megatron_ext.training.ranks import Ranks
 from megatron_ext.training.settings import Settings
 
@@ -27,6 +28,7 @@ def summarize(settings: Settings, ranks: Ranks, tuned: dict[str, str]) -> dict[s
     if start:
         origin = f"resuming at step {start.step} from" if start.resumes else "the weights of"
         origin += f" {start.folder}"
+    changes = describe_changes(start, flags) if start and start.resumes else ""
     return {
         "model": f"{flags.preset}: {model_class(shape).parameter_count(shape):,} parameters, "
         f"{shape.num_layers} layers of width {shape.hidden_size}, vocabulary {shape.vocab_size}",
@@ -39,6 +41,7 @@ def summarize(settings: Settings, ranks: Ranks, tuned: dict[str, str]) -> dict[s
         "device": f"{ranks.size} x {device}, {flags.precision}, {ranks.backend}",
         **tuned,
         "start": origin,
+        **({"changed": changes} if changes else {}),
         "output": f"{folder.path} (Megatron's own is in {folder.log.name})",
     }
 

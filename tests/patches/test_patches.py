@@ -175,7 +175,10 @@ def test_stock_megatron_warns_on_import():
 
 def test_every_patch_is_tested_and_documented():
     others = {"quiet_import", "checkpoint_hook", "checkpoint_path", "gloo_threads"}
-    assert NEEDED.keys() | others | {"foreach_clipping", "deepspeed_stage_0"} == NAMES
+    assert (
+        NEEDED.keys() | others | {"foreach_clipping", "deepspeed_stage_0", "fsdp_weight_decay"}
+        == NAMES
+    )
     table = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
     assert [name for name in NAMES if f"| `{name}` |" not in table] == []
 

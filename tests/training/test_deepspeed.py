@@ -21,9 +21,9 @@ from launching import (
 
 from megatron_ext import cli
 from megatron_ext.bench.memory import peak_bytes
-from megatron_ext.training.engines.deepspeed.config import deepspeed_config, with_file_settings
+from megatron_ext.training.command_line import read_command_line
+from megatron_ext.training.engines.deepspeed.config import deepspeed_config
 from megatron_ext.training.engines.deepspeed.config_file import SECTIONS
-from megatron_ext.training.flags import parse_flags
 from megatron_ext.util.errors import UsageError
 
 slow = pytest.mark.slow
@@ -78,7 +78,7 @@ def test_a_run_moves_between_engines_and_through_stage_two_with_offload(megatron
     assert cli.main(["generate", str(tmp_path), "--prompt=the cat", "--max-new-tokens=2"]) == 0
     assert cli.main(["export", str(tmp_path), f"--output={tmp_path / 'exported'}"]) == 0
     passed_on = deepspeed_config(
-        with_file_settings(parse_flags([*stage_two.split(), "--hidden-size=32", DEEPSPEED])),
+        (read_command_line([*stage_two.split(), "--hidden-size=32", DEEPSPEED])),
         micro_batches=1,
     )
     assert passed_on["zero_optimization"] == {"stage": 2, **OFFLOAD}
@@ -191,8 +191,8 @@ def test_zero_3_partitions_the_model_as_it_is_built(tmp_path, corpus):
 @pytest.mark.parametrize(
     ("flags", "content", "message"),
     [
-        ("PP 2", {}, "does not support --pipeline-model-parallel-size"),
-        ("--sequence-parallel", {}, "does not support --sequence-parallel"),
+        ("PP 2", {}, "--pipeline-model-parallel-size is not supported"),
+        ("--sequence-parallel", {}, "--sequence-parallel is not supported"),
         ("--sharding full", {"zero_optimization": {"stage": 2}}, "conflicts with --sharding"),
         ("", {"fp16": {"enabled": True}}, "conflicts with --fp16"),
         ("", {"optimizer": {"type": "Adam"}}, "conflicts with --lr"),
@@ -223,7 +223,7 @@ def test_conflicts_are_named(tmp_path, corpus, flags, content, message):
 def test_a_file_that_cannot_be_honoured_is_refused(tmp_path, text, message):
     (tmp_path / "zero.json").write_text(text)
     with pytest.raises(UsageError, match=message):
-        with_file_settings(parse_flags([DEEPSPEED, f"--deepspeed-config={tmp_path / 'zero.json'}"]))
+        (read_command_line([DEEPSPEED, f"--deepspeed-config={tmp_path / 'zero.json'}"]))
 
 
 def test_the_files_numbers_count_where_no_flag_is_given(tmp_path):
@@ -232,7 +232,7 @@ def test_the_files_numbers_count_where_no_flag_is_given(tmp_path):
         "gradient_clipping": "auto",
         "fp16": {"initial_scale_power": 9},
     }
-    flags = with_file_settings(parse_flags([DEEPSPEED, *config_flag(tmp_path, content).split()]))
+    flags = read_command_line([DEEPSPEED, *config_flag(tmp_path, content).split()])
     flags = flags.filled({"global_batch_size": 8, "initial_loss_scale": 2}, {})
     assert (flags.global_batch_size, flags.initial_loss_scale, flags.clip_grad) == (48, 512, 1)
 
@@ -246,7 +246,7 @@ SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_f
 def test_any_json_is_taken_or_refused_by_name(tmp_path_factory, content):
     file = config_flag(tmp_path_factory.getbasetemp(), content).split()
     try:
-        flags = with_file_settings(parse_flags([DEEPSPEED, "--hidden-size=32", *file]))
+        flags = read_command_line([DEEPSPEED, "--hidden-size=32", *file])
         assert deepspeed_config(flags, 1)["zero_optimization"]["stage"] in (0, 1, 2, 3)
     except UsageError as error:
         assert "zero.json" in str(error)

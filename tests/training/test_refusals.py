@@ -7,7 +7,7 @@ import pytest
 from launching import refusal, start, train
 from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
-from megatron_ext.training.flags import parse_flags
+from megatron_ext.training.command_line import read_command_line
 from megatron_ext.training.micro_batch import check_precision
 from megatron_ext.util.errors import UsageError
 
@@ -29,7 +29,12 @@ from megatron_ext.util.errors import UsageError
         (1, "--load /no/such/run", "there is no checkpoint in /no/such/run"),
         (1, "--iterations-to-skip 8", "holds the last step"),
         (1, "--mock-data", "--corpus and --mock-data both name the data"),
-        (1, "--max-position-embeddings 8", "Megatron refuses these flags"),
+        (
+            1,
+            "--max-position-embeddings 8",
+            "--seq-length 32 must not exceed --max-position-embeddings 8",
+        ),
+        (1, "--recompute-method uniform", "Megatron refuses these flags"),
     ],
 )
 def test_bad_set_ups(tmp_path, corpus, ranks, flags, message):
@@ -65,17 +70,19 @@ def test_load_of_an_empty_folder_is_no_fresh_start(tmp_path, corpus):
 )
 def test_flags_that_cannot_work_are_refused_by_name(flags):
     with pytest.raises(UsageError, match=flags.split()[0]):
-        parse_flags(flags.split())
+        read_command_line(flags.split())
 
 
 def test_a_refused_flag_may_be_given_its_default():
-    assert parse_flags(["--context-parallel-size=1"]).given.keys() == {"context_parallel_size"}
+    assert read_command_line(["--context-parallel-size=1"]).given.keys() == {
+        "context_parallel_size"
+    }
 
 
 def test_bf16_is_refused_on_v100_alone():
-    check_precision(parse_flags(["--bf16"]), (8, 0))
+    check_precision(read_command_line(["--bf16"]), (8, 0))
     with pytest.raises(UsageError, match="sm_70: use --fp16"):
-        check_precision(parse_flags(["--bf16"]), (7, 0))
+        check_precision(read_command_line(["--bf16"]), (7, 0))
 
 
 def megatron_corpus(prefix, end=99, seed=0):

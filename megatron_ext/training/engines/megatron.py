@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import traceback
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -29,7 +30,7 @@ from megatron_ext.util.errors import UsageError
 
 PATCHES = "cpu_training dataset_helpers skipped_steps warm_up"
 FULL_SHARDING_PATCHES = (
-    "fsdp_pipeline fsdp_meta_device fsdp_loss_scaling fsdp_adam fsdp_random_state"
+    "fsdp_pipeline fsdp_meta_device fsdp_loss_scaling fsdp_adam fsdp_random_state fsdp_weight_decay"
 )
 
 # Megatron's arguments that are the same in every run.
@@ -171,7 +172,8 @@ def _configure(flags: Flags, shape: Shape) -> Any:
         data = argument_utils.gpt_data_config_from_args(args)
         config = argument_utils.pretrain_cfg_container_from_args(args, model, data_cfg=data)
         config.validate()
-    except (AssertionError, ValueError) as error:
-        raise UsageError(f"Megatron refuses these flags: {error}") from error
+    except (AssertionError, ValueError, RuntimeError) as error:
+        reason = str(error) or traceback.extract_tb(error.__traceback__)[-1].line
+        raise UsageError(f"Megatron refuses these flags: {reason}") from error
     global_vars.set_run_config(config)
     return config

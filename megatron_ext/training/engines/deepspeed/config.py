@@ -13,9 +13,6 @@ from megatron_ext.training.flags import Flags
 from megatron_ext.util.errors import UsageError
 
 STAGES = {"none": 0, "optimizer": 1, "full": 3}
-REFUSED_FLAGS = """pipeline_model_parallel_size sequence_parallel use_megatron_fsdp profile
-    overlap_grad_reduce overlap_param_gather accumulate_allreduce_grads_in_fp32
-    use_pytorch_profiler"""
 DECIDED_BY = {
     "optimizer": "--lr, --weight-decay and the --adam flags",
     "scheduler": "--lr-decay-style and the warm-up flags",
@@ -53,9 +50,6 @@ def with_file_settings(flags: Flags) -> Flags:
         if flags.deepspeed_config:
             raise UsageError("--deepspeed-config needs --engine deepspeed")
         return flags
-    for name, value in flags.chosen(*REFUSED_FLAGS.split()).items():
-        if value is True or value > 1:
-            raise UsageError(f"the DeepSpeed engine does not support {flags.given[name]}")
     if flags.optimizer != "adam":
         raise UsageError(f"the DeepSpeed engine does not support --optimizer {flags.optimizer}")
     if flags.qk_layernorm and flags.tensor_model_parallel_size > 1:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from megatron.core import parallel_state
+from megatron.core.optimizer import _get_param_groups, get_standard_config_overrides
 
 from megatron_ext.patches import deepspeed_cpu, deepspeed_stage_0
 from megatron_ext.patches.fsdp_meta_device import materialize_with_marks
@@ -37,7 +38,16 @@ def import_deepspeed() -> Any:
     return deepspeed
 
 
-def start_engine(model: Any, config: dict[str, Any], device: torch.device, **adam: Any) -> Any:
+def parameter_groups(model: Any, config: Any) -> list[dict[str, Any]]:
+    """Megatron's groups for its `OptimizerConfig`, with names in place of the parameters."""
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    groups = _get_param_groups([model], config, get_standard_config_overrides(config))
+    return [group | {"params": [names[each] for each in group["params"]]} for group in groups]
+
+
+def start_engine(
+    model: Any, config: dict[str, Any], device: torch.device, groups: list[Any], **adam: Any
+) -> Any:
     """Wrap a model on the meta device, as zeros. Under ZeRO-3, one module is whole at a time."""
     deepspeed = import_deepspeed()
     deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
@@ -45,7 +55,6 @@ def start_engine(model: Any, config: dict[str, Any], device: torch.device, **ada
         deepspeed.DeepSpeedConfig(config, GROUPS)
     except (ValueError, TypeError, AssertionError) as error:
         raise UsageError(f"DeepSpeed refuses its configuration: {error}") from None
-    is_matrix = {name: parameter.dim() > 1 for name, parameter in model.named_parameters()}
     is_partitioned = config["zero_optimization"]["stage"] == 3
     for module in model.modules():
         materialize_with_marks(module, device)
@@ -60,14 +69,9 @@ def start_engine(model: Any, config: dict[str, Any], device: torch.device, **ada
     if is_partitioned and model.share_embeddings_and_output_weights:
         embedding = model.embedding.word_embeddings.weight
         deepspeed.zero.register_external_parameter(model.output_layer, embedding)
-    # As in Megatron, only matrices decay.
+    parameters = dict(model.named_parameters())
     groups = [
-        {
-            "params": [p for name, p in model.named_parameters() if is_matrix[name] == decays],
-            "wd_mult": float(decays),
-            "default_config": True,
-        }
-        for decays in (True, False)
+        group | {"params": [parameters[name] for name in group["params"]]} for group in groups
     ]
     optimizer = torch.optim.AdamW(groups, **adam)
     try:
@@ -121,7 +125,7 @@ def micro_step(
         "bf16": {"enabled": dtype == torch.bfloat16},
         "fp16": {"enabled": dtype == torch.half, "loss_scale": 1},
     }
-    engine = start_engine(model, config, model.device)
+    engine = start_engine(model, config, model.device, [{"params": dict(model.named_parameters())}])
 
     def step(loss_of: Callable[[Any], torch.Tensor]) -> list[torch.Tensor]:
         loss = loss_of(engine)

@@ -43,13 +43,16 @@ class DeepSpeedEngine(MegatronEngine):
     def _sharding(settings: Settings) -> tuple[dict[str, Any], dict[str, Any]]:
         return {}, FROM_THE_META_DEVICE | {"use_distributed_optimizer": False}
 
-    def _set_up(self, groups: Any) -> tuple[list[Any], Any, Any]:
+    def _set_up(self, process_groups: Any) -> tuple[list[Any], Any, Any]:
         with torch.device("meta"):
-            model = ModelBuilder(self.config.model).build_model(groups).to(self._sizes.dtype)
+            model = (
+                ModelBuilder(self.config.model).build_model(process_groups).to(self._sizes.dtype)
+            )
         own = self.config.optimizer
         adam = {"lr": own.lr, "betas": (own.adam_beta1, own.adam_beta2), "eps": own.adam_eps}
+        groups = zero.parameter_groups(model, own)
         self._engine = engine = self._ranks.together(
-            lambda: zero.start_engine(model, self._zero_config, self._sizes.device, **adam)
+            lambda: zero.start_engine(model, self._zero_config, self._sizes.device, groups, **adam)
         )
         # What Megatron's loop and callbacks ask of an optimizer.
         optimizer = SimpleNamespace(

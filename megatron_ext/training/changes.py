@@ -1,0 +1,54 @@
+"""Listing the settings in which a resumed run differs from the stored one."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+
+from megatron_ext.training.flags import Flags, full_parser
+from megatron_ext.training.start import StartingPoint
+from megatron_ext.util.errors import UsageError
+from megatron_ext.util.files import read_versioned
+
+# They say where a run lies or begins, or may not differ at all.
+UNLISTED = """run_dir save load pretrained_checkpoint finetune ckpt_step exit_on_missing_checkpoint
+    corpus data_path"""
+
+
+def stored_form(flags: Flags) -> dict[str, str]:
+    """The resolved flags that are not at the parser's default, as a checkpoint stores them."""
+    defaults = vars(full_parser().parse_args([]))
+    return {
+        name: str(flags.values[name])
+        for name, default in defaults.items()
+        if flags.values[name] != default and name not in UNLISTED.split()
+    }
+
+
+def describe_changes(start: StartingPoint, flags: Flags) -> str:
+    """Such as "fp16 True -> False; lr 0.0027 -> 0.0015". Empty if nothing differs."""
+    assert start.training
+    there, here = start.training.settings, stored_form(flags)
+    if not there:
+        there = _flags_in_run_json(start)
+        here = {name: str(flags.values[name]) for name in {*there, *flags.given}} if there else {}
+    default = full_parser().get_default
+    pairs = {
+        name: [str(each.get(name, default(name))) for each in (there, here)]
+        for name in sorted({*there, *here} - {*UNLISTED.split()})
+    }
+    return "; ".join(
+        f"{name.replace('_', '-')} {old} -> {new}"
+        for name, (old, new) in pairs.items()
+        if old != new
+    )
+
+
+def _flags_in_run_json(start: StartingPoint) -> Mapping[str, str]:
+    """A checkpoint of version 1 holds no settings, but its run lists the flags that were given."""
+    actions = full_parser()._option_string_actions
+    with contextlib.suppress(UsageError, LookupError, TypeError):
+        starts = read_versioned(start.folder.parent.parent / "run.json", 1)["starts"]
+        given = [each["flags"] for each in starts if each["step"] < start.step][-1]
+        return {actions[flag].dest: value for flag, value in given.items() if flag in actions}
+    return {}

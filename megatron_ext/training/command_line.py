@@ -1,0 +1,33 @@
+"""Reading a command line, and reporting all of its mistakes at once."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from megatron_ext.checkpoint.folders import saved_steps
+from megatron_ext.training.engines.deepspeed.config import with_file_settings
+from megatron_ext.training.flag_checks import find_mistakes, out_of_range
+from megatron_ext.training.flags import Flags, parse_flags
+from megatron_ext.training.folder import RunFolder
+from megatron_ext.training.resolve import mistakes_of_a_new_run
+from megatron_ext.util.errors import UsageError
+
+
+def read_command_line(argv: Sequence[str]) -> Flags:
+    """Parse and check the flags. A value that is wrong counts as not given for later checks."""
+    flags, mistakes = parse_flags(argv)
+    wrong = out_of_range(flags)
+    flags, mistakes = flags.without(*wrong), [*mistakes, *wrong.values()]
+    try:
+        flags = with_file_settings(flags)
+    except UsageError as error:
+        mistakes.append(str(error))
+    mistakes += find_mistakes(flags)
+    if not mistakes:
+        return flags
+    # The rest would be found once the data is known, in a second attempt.
+    is_resumed = saved_steps(RunFolder.from_flags(flags).checkpoints)
+    if not (is_resumed or flags.load or flags.pretrained_checkpoint):
+        mistakes += mistakes_of_a_new_run(flags, int(os.environ.get("WORLD_SIZE", 1)))
+    raise UsageError("\n".join(mistakes))

@@ -1,0 +1,183 @@
+"""The mistakes and the warnings that a command line gives by itself."""
+
+from __future__ import annotations
+
+import importlib.util
+import math
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from megatron_ext.objectives.base import objective_flags
+from megatron_ext.optimizers.base import optimizer_kinds
+from megatron_ext.training.flag_table import classify, matches
+from megatron_ext.training.flags import Flags, full_parser, own_parser
+
+# What a value must be, a test of that, and the flags, as patterns.
+RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
+    (
+        "be at least 1",
+        lambda value: value >= 1,
+        """(tensor|pipeline)_model_parallel_size (eval_)?(micro|global)_batch_size seq_length seed
+        num_layers(_per_virtual_pipeline_stage)? num_virtual_stages_per_pipeline_rank hidden_size
+        num_attention_heads ffn_hidden_size kv_channels num_query_groups max_position_embeddings
+        (log|tensorboard_log|save|save_retain)_interval keep_checkpoints train_(iters|samples)
+        vocab_size distributed_timeout_.* make_vocab_size_divisible_by lr_decay_(iters|samples)
+        recompute_num_layers loss_scale_window hysteresis rotary_base num_dataset_builder_threads
+        ddp_(num_buckets|bucket_size)""",
+    ),
+    (
+        "be finite and at least 0",
+        lambda value: 0 <= value < math.inf,
+        """(decoupled_)?(min_)?lr lr_warmup_(iters|samples|init) (start_|end_)?weight_decay
+        rmsnorm_weight_decay_mult adam_eps sgd_momentum loss_scale eval_(iters|interval) num_workers
+        exit_(interval|duration_in_mins) ckpt_step start_eval_at_iter null_tokenizer_eod_id
+        manual_gc_interval""",
+    ),
+    ("be at least 0", lambda value: value >= 0, "clip_grad"),
+    (
+        "be finite and above 0",
+        lambda value: 0 < value < math.inf,
+        """(embedding_)?init_method_std layernorm_epsilon (initial|min)_loss_scale
+        rope_scaling_factor rotary_seq_len_interpolation_factor""",
+    ),
+    (
+        "lie in [0, 1)",
+        lambda value: 0 <= value < 1,
+        "adam_beta[12] (hidden|attention)_dropout lr_warmup_fraction",
+    ),
+    ("lie in (0, 1]", lambda value: 0 < value <= 1, "rotary_percent"),
+    ("name steps from 1 up", lambda steps: min(steps, default=1) >= 1, "iterations_to_skip"),
+    (
+        "be up to three numbers from 0 up, the first above 0, such as 98,2,0",
+        lambda text: bool(re.fullmatch(r"(?=[\d.]*[1-9])(\d*\.?\d+\.?[,/ ]*){1,3}", text)),
+        "split",
+    ),
+    ("be local", lambda value: value == "local", "transformer_impl"),
+    ("be single", lambda value: value == "single", "dataloader_type"),
+    ("be torch_dist", lambda value: value == "torch_dist", "ckpt_format"),
+    (f"be {' or '.join(optimizer_kinds())}", optimizer_kinds().__contains__, "optimizer"),
+]
+EXCLUSIVE = [
+    "fp16 bf16",
+    "train_iters train_samples",
+    "lr_warmup_fraction lr_warmup_iters lr_warmup_samples",
+    "ddp_num_buckets ddp_bucket_size",
+    "num_layers_per_virtual_pipeline_stage num_virtual_stages_per_pipeline_rank",
+]
+# Flags that act only beside another: what they need, a test of that, and their patterns.
+DEPENDENT: list[tuple[str, Callable[[Flags], bool], str]] = [
+    ("--fp16", lambda flags: flags.fp16, "(initial|min)_loss_scale loss_scale_window hysteresis"),
+    ("--optimizer adam", lambda flags: flags.optimizer == "adam", "adam_.*"),
+    ("--optimizer sgd", lambda flags: flags.optimizer == "sgd", "sgd_momentum"),
+    ("--lr-decay-style WSD", lambda flags: flags.lr_decay_style == "WSD", "lr_wsd_.*"),
+    ("--decoupled-lr", lambda flags: flags.decoupled_lr is not None, "decoupled_min_lr"),
+    ("--wandb-project", lambda flags: flags.wandb_project, "wandb_(?!project).*"),
+    ("tensor parallelism", lambda flags: flags.tensor_model_parallel_size > 1, "sequence_parallel"),
+    (
+        "--position-embedding-type rope",
+        lambda flags: flags.position_embedding_type == "rope",
+        "rotary_(base|percent|interleaved|seq_len_.*) use_rope_scaling rope_scaling_factor",
+    ),
+    ("--qk-layernorm", lambda flags: flags.qk_layernorm, "apply_wd_to_qk_layernorm"),
+    (
+        "--normalization RMSNorm",
+        lambda flags: flags.normalization == "RMSNorm",
+        "rmsnorm_weight_decay_mult",
+    ),
+]
+
+
+def changed(flags: Flags) -> dict[str, str]:
+    """The given flags whose value is not their default, from stored name to flag."""
+    default = full_parser().get_default
+    return {name: flag for name, flag in flags.given.items() if flags.values[name] != default(name)}
+
+
+def out_of_range(flags: Flags) -> dict[str, str]:
+    """A message for each given value that cannot be right, by the flag's stored name."""
+    return {
+        name: f"{flag} must {rule}, not {flags.values[name]}"
+        for name, flag in flags.given.items()
+        for rule, holds, patterns in RANGES
+        if matches(patterns, name) and not holds(flags.values[name])
+    }
+
+
+def choose_sharding(flags: Flags) -> str:
+    """`--sharding`, or else what Megatron's own sharding flags or the optimizer imply."""
+    if "sharding" in flags.given:
+        return flags.sharding
+    if flags.use_megatron_fsdp or flags.use_distributed_optimizer:
+        return "full" if flags.use_megatron_fsdp else "optimizer"
+    possible = optimizer_kinds()[flags.optimizer].shardings
+    return "optimizer" if "optimizer" in possible else possible[0]
+
+
+def find_mistakes(flags: Flags) -> Iterator[str]:
+    """Of flags whose values are in range."""
+    sharding, asked = choose_sharding(flags), changed(flags)
+    for name, flag in asked.items():
+        verdict = classify(name, flags.engine, sharding)
+        if verdict and verdict.kind == "refused":
+            yield f"{flag} is not supported: {verdict.reason}"
+        if flags.objective not in objective_flags().get(name, [flags.objective]):
+            yield f"{flag} does not apply to --objective {flags.objective}"
+    for names in EXCLUSIVE:
+        if len(both := [asked[name] for name in names.split() if name in asked]) > 1:
+            yield f"choose one of {' and '.join(both)}"
+    if (flags.use_megatron_fsdp and sharding != "full") or (
+        flags.use_distributed_optimizer and sharding == "none"
+    ):
+        yield f"--sharding {sharding} contradicts Megatron's sharding flag"
+    if sharding not in (possible := optimizer_kinds()[flags.optimizer].shardings):
+        yield f"--optimizer {flags.optimizer} needs --sharding {' or '.join(possible)}"
+    if flags.wandb_project and not importlib.util.find_spec("wandb"):
+        yield "--wandb-project needs the wandb package: pip install wandb"
+    if flags.wandb_project and not flags.wandb_exp_name:
+        yield "--wandb-project needs --wandb-exp-name"
+
+
+def schedule_mistakes(flags: Flags) -> Iterator[str]:
+    """What Megatron's scheduler and loss scaler would assert, of flags with their defaults."""
+    unit, other = ("samples", "iters") if flags.train_samples else ("iters", "samples")
+    for name in (f"lr_{part}_{other}" for part in ("decay", "warmup", "wsd_decay")):
+        if flags.values[name]:
+            yield f"{flags.given[name]} needs --train-{other}; or use its form in {unit}"
+    decay = f"lr_decay_{unit}" if flags.values[f"lr_decay_{unit}"] else f"train_{unit}"
+    warm_up = flags.values[f"lr_warmup_{unit}"]
+    if warm_up >= flags.values[decay]:
+        yield f"--lr-warmup-{unit} {warm_up} must be below {_spelt(flags, decay)}"
+    ordered = ["min_lr lr", "lr_warmup_init lr", "decoupled_min_lr decoupled_lr"]
+    ordered += ["start_weight_decay end_weight_decay", "seq_length max_position_embeddings"]
+    ordered += ["min_loss_scale initial_loss_scale"] * flags.fp16
+    for low, high in map(str.split, ordered):
+        values = (flags.values[low], flags.values[high])
+        if None not in values and values[0] > values[1]:
+            yield f"{_spelt(flags, low)} must not exceed {_spelt(flags, high)}"
+    if flags.lr_decay_style == "WSD" and not flags.values[f"lr_wsd_decay_{unit}"]:
+        yield f"--lr-decay-style WSD needs --lr-wsd-decay-{unit}"
+    ends = [flags.start_weight_decay, flags.end_weight_decay].count(None)
+    if ends != (2 if flags.weight_decay_incr_style == "constant" else 0):
+        yield "--weight-decay-incr-style, --start-weight-decay and --end-weight-decay go together"
+    if flags.save_retain_interval and flags.save_retain_interval % flags.save_interval:
+        interval = _spelt(flags, "save_interval")
+        yield f"{_spelt(flags, 'save_retain_interval')} must be a multiple of {interval}"
+
+
+def find_warnings(flags: Flags) -> Iterator[str]:
+    """Of the resolved flags: those that were given and have no effect, or were given twice."""
+    own = {action.dest for action in own_parser()._actions}
+    for name, flag in changed(flags).items():
+        verdict = None if name in own else classify(name, flags.engine, flags.sharding)
+        if verdict and verdict.reason:
+            yield f"{flag} has no effect: {verdict.reason}"
+        for needed, is_met, patterns in DEPENDENT:
+            if matches(patterns, name) and not is_met(flags):
+                yield f"{flag} has no effect without {needed}"
+    for name in flags.repeated:
+        yield f"{flags.given[name]} is given twice, and only the last counts: {flags.values[name]}"
+
+
+def _spelt(flags: Flags, name: str) -> str:
+    return f"--{name.replace('_', '-')} {flags.values[name]}"

@@ -1,0 +1,225 @@
+"""What each of Megatron's flags does here: it is honoured, harmless or refused.
+
+Flags go by the names that Megatron stores them under, as patterns. A test fails on a flag that no
+pattern matches, so a new release of Megatron cannot bring one that is silently ignored.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import Literal, NamedTuple
+
+from megatron_ext.models.spec import MASK_BREAKING_OPTIONS
+
+# Under every engine and sharding.
+HONOURED = """
+    tensor_model_parallel_size fp16 bf16 deterministic_mode barrier_with_L1_time num_layers
+    hidden_size num_attention_heads num_query_groups ffn_hidden_size kv_channels hidden_dropout
+    attention_dropout layernorm_epsilon add_bias_linear add_qkv_bias normalization qk_layernorm
+    test_mode (embedding_)?init_method_std recompute_.* distribute_saved_activations
+    clone_scatter_output_in_embedding config_logger_dir mlp_chunks_for_training transformer_impl
+    group_query_attention max_position_embeddings (add_)?position_embedding(_type)?
+    use_rotary_position_embeddings rotary_(base|percent|interleaved|seq_len_interpolation_factor)
+    use_rope_scaling rope_scaling_factor make_vocab_size_divisible_by openai_gelu squared_relu
+    swiglu
+    untie_embeddings_and_output_weights (start_|end_)?weight_decay(_incr_style)?
+    apply_wd_to_qk_layernorm rmsnorm_weight_decay_mult clip_grad adam_.* sgd_momentum optimizer
+    (pytorch_)?profile.* use_pytorch_profiler record_(memory_history|shapes) memory_snapshot_path
+    nvtx_ranges (eval_)?(micro|global)_batch_size gpu_sniff_test_interval train_sync_interval
+    train_(iters|samples) exit_.* manual_gc.* iterations_to_skip check_for_nan_in_loss_and_grad
+    bias_(gelu|swiglu|dropout)_fusion apply_rope_fusion seed max_steps (min_)?lr lr_.*
+    step_lr_rescale_.* decoupled_(min_)?lr save save_(retain_)?interval load finetune
+    pretrained_checkpoint ckpt_step ckpt_format no_(save|load)_optim (initial_|min_)?loss_scale
+    loss_scale_window hysteresis distributed_(backend|timeout_.*) nccl_communicator_config_path
+    use_gloo_process_groups use_sharp sharp_enabled_group high_priority_stream_groups
+    flight_recorder_.* use_distributed_optimizer eval_(iters|interval|empty_cuda_cache)
+    start_eval_at_iter skip_train dataloader_type num_workers pin_memory persistent_workers
+    (train_|valid_|test_)?data_path (per_split_)?data_args_path split data_cache_path mmap_bin_files
+    mock_data seq_length reset_(position_ids|attention_mask) eod_mask_loss
+    num_dataset_builder_threads mid_level_dataset_surplus vocab_(size|file) merge_file tokenizer_.*
+    metadata_path special_tokens tiktoken_.* trust_remote_code null_tokenizer_eod_id
+    log_(interval|throughput|progress|memory_interval|device_memory_used|energy|straggler)
+    log_.*_to_tensorboard timing_log_.* tensorboard_.* wandb_.* logging_level (enable_)?one_logger.*
+    app_tag_.* otel_.* straggler_.* disable_straggler_on_startup run_workload_inspector_server
+    enable_ft_package calc_ft_timeouts ft_num_warmup_iters fault_injector_.*"""
+
+# What they ask for always happens here, or makes no difference.
+HARMLESS = """
+    calculate_per_token_loss attention_softmax_in_fp32 masked_softmax_fusion no_persist_layer_norm
+    create_attention_mask_in_dataloader use_tp_pp_dp_mapping override_opt_param_scheduler
+    use_checkpoint_args use_tokenizer_model_from_checkpoint_args load_main_params_from_ckpt
+    auto_detect_ckpt_format no_(save|load)_rng local_rank deprecated_use_mcore_models
+    (use_dist_ckpt|dist_ckpt_format|ckpt_fully_parallel_save|disable_msc)_deprecated onnx_safe
+    enable_experimental allow_ambiguous_pad_tokens null_tokenizer_pad_id bert_binary_head"""
+
+# Harmless too, but one might expect an effect, so each gets a warning with the reason.
+IGNORED = {
+    "it belongs to a feature that is not supported": """
+        gtp_(expert_)?remat_(nccl_ub|opt_in_modules|reduce_scatter_.*) hierarchical_context_.*
+        tp_comm_(bulk|split|bootstrap)_.* overlap_(moe|dispatch)_.* ep_overlap_.*
+        wgrad_deferral_limit (keep_)?mtp_(?!num_layers).* flash_attention_version
+        qk_clip_.* dsa_.* csa_.* gd[np]_.* linear_.* .*mamba_.* mhc_.* use_fused_mhc
+        use_fused_weighted_squared_relu fused_residual_rmsnorm rmsnorm_impl
+        fp[48]_(?!param_gather).*
+        first_last_layers_bf16 num_layers_at_.*_in_bf16 use_kitchen_attention high_priority_a2a_.*
+        use_grouped_gemm_.* attention_cp_layout cuda_graph_(?!impl).* residual_stream_.*
+        batch_invariant_(?!mode).* symmetric_ar_type mrope_section offload_modules
+        min_offloaded_tensor_size del(ay|ta)_offload_.* activation_offload_fraction
+        window_attn_skip_freq yarn_.* rope_type relative_attention_.* triton_autotune_.* muon_.*
+        lion_.* optimizer_offload_fraction use_torch_optimizer_for_cpu_offload
+        overlap_cpu_optimizer_d2h_h2d pin_cpu_.* (lang)?rl_.* grpo_.* refit_.* replication.*
+        save_tokens_per_expert_interval reuse_grad_buf_for_mxfp8_param_ag
+        overlap_outer_communication
+        layer_wise_param_layout hfsdp_.* keep_fp8_transpose_cache torch_fsdp2_.* cp_comm_type
+        max_seqlen_per_dp_cp_rank min_dynamic_context_.* pad_packed_seq_alignment
+        validation_set_names data_sharding sample_rate mask_(prob|type|factor) short_seq_prob
+        chat_template use_gigatoken num_(classes|channels) img_[hw] patch_dim
+        data_per_class_fraction
+        classes_fraction head_lr_mult swin_.* iter_per_epoch dino_.* (q|kv)_lora_rank
+        attention_latent_norm_epsilon (qk|qk_pos_emb|v)_head_dim rotary_scaling_factor
+        original_max_position_embeddings mscale.* output_projection_.* (cache_)?mla_.*
+        (main_grads|main_params|exp_avg|exp_avg_sq)_dtype adlr_autoresume_interval spiky_loss_factor
+        error_injection_.* result_rejected_tracker_filename varlen_.* check_for_large_grads""",
+    "it is for Megatron's inference server": """
+        inference_.* nccl_all_reduce_for_prefill mlp_chunks_for_prefill max_tokens_to_oom
+        output_bert_embeddings bert_embedder_type use_legacy_static_engine decode_only_cuda_graphs
+        kv_cache_management_mode static_kv_memory_pointers enable_chunked_prefill
+        num_speculative_tokens offset_sampling_seed_by_dp_rank (coordinator_)?host disagg_.*""",
+    "checkpoints have one format, which any layout resumes": """
+        ckpt_(fully|assume|pg|load|drop)_.* dist_ckpt_.* distrib_optim_fully_.* async_(?!save).*
+        use_persistent_ckpt_worker strict_fsdp_dtensor_load save_tokenizer_assets
+        stream_ckpt_dequant use_mp_args_from_checkpoint_args""",
+    "a rank takes the GPU of its LOCAL_RANK": "external_gpu_device_mapping",
+    "use --fast-paths": "disable_jit_fuser",
+    "full sharding always accumulates in fp32": "megatron_fsdp_main_grads_dtype",
+    "nothing in Megatron reads it": "disable_bf16_reduced_precision_matmul",
+    # Refused for a new model, in resolve.py.
+    "no layer reads it, so the model is an ordinary one": """
+        apply_residual_connection_post_layernorm""",
+}
+
+REFUSED = {
+    "it changes the model in a way that checkpoints do not record": """
+        num_experts moe_.* expert_.* use_mup mup_.* layernorm_zero_centered_gamma quick_geglu
+        no_rope_freq qk_l2_norm attention_output_gate glu_linear_offset activation_func_.*
+        enable_mhc_connections wide_residual.* hybrid_.* is_hybrid_model heterogeneous_.* spec
+        fp32_residual_connection apply_query_key_layer_scaling yaml_cfg encoder_.*
+        decoder_(num_layers|seq_length) vision_.* pad(ded)?_vocab_size vocab_extra_ids""",
+    "the initial weights depend on --seed and --init-method-std alone": """
+        init_method_xavier_uniform data_parallel_random_init perform_initialization
+        use_cpu_initialization init_model_with_meta_device lazy_mpu_init""",
+    "it needs Transformer Engine's layers or its attention": """
+        use_flash_attn tp_comm_overlap.* te_.* kitchen_.* cpu_offloading.* delay_wgrad_compute
+        fine_grained_.* use_precision_aware_optimizer .*_num_(weight|sequence)_shards
+        use_transformer_engine_op_fuser use_te_activation_func""",
+    "the loss is computed in fp32 on scored positions alone": """
+        fp16_lm_cross_entropy logit_dtype cross_entropy_.* defer_embedding_wgrad_compute
+        logits_.*""",
+    "it would change the samples or their order behind the mask's back": """
+        sft.* fim_.* use_varlen_dataset dataloader_inter_document_masking train_full_dataset
+        phase_transition_iterations full_validation multiple_validation_sets
+        decrease_batch_size_if_needed dataloader_defer_npy_index_mmap dataloader_fast_cache_load
+        per_dataset_sequences_path max_seq_length_per_sample""",
+    "checkpoints have one format, written by all ranks at once": """
+        async_save non_persistent_.* ckpt_convert_.* override_ckpt_iteration verify_integrity
+        use_checkpoint_opt_param_scheduler optimizer_cpu_offload freeze_.*
+        megatron_fsdp_main_params_dtype""",
+    "use --sharding none, optimizer or full": """
+        use_torch_fsdp2 megatron_fsdp_version data_parallel_sharding_strategy
+        num_distributed_optimizer_instances outer_dp_sharding_strategy enable_full_sharding_in_hsdp
+        ddp_average_in_collective""",
+    "a step is never run twice, and a restart is a new process": """
+        rerun_mode check_for_spiky_loss inprocess_.* fake_process_group""",
+    "it is no part of this trainer": """
+        perform_rl_step adlr_autoresume batch_invariant_mode fp[48]_param_gather
+        optimizer_cuda_graph""",
+    "corpora and checkpoints are files on a shared file system": """
+        enable_msc object_storage_cache_path""",
+    "resume with a new --global-batch-size": "rampup_batch_size step_batch_size_schedule",
+    "use --recompute-granularity full": "checkpoint_activations",
+    "use --micro-batch-size": "batch_size",
+    "use --tensor-model-parallel-size": "model_parallel_size",
+    "use --lr-warmup-fraction": "warmup",
+}
+
+
+class Limited(NamedTuple):
+    """Flags that only the Megatron engine honours, under some shardings."""
+
+    shardings: str
+    elsewhere: Literal["harmless", "refused"]
+    patterns: str
+
+
+LIMITED = [
+    Limited(
+        "none optimizer full",
+        "refused",
+        """pipeline_model_parallel_size sequence_parallel use_megatron_fsdp overlap_grad_reduce
+        overlap_param_gather accumulate_allreduce_grads_in_fp32 log_(params_norm|num_zeros_in_grad)
+        tensor_metrics save_(activations|dgrads)_interval""",
+    ),
+    Limited(
+        "none optimizer full",
+        "harmless",
+        """pipeline_model_parallel_(comm_backend|layout) use_ring_exchange_p2p overlap_p2p_comm.*
+        microbatch_group_size_per_vp_stage account_for_.*_in_pipeline_split
+        decoder_(first|last)_pipeline_num_layers num_layers_per_virtual_pipeline_stage
+        num_virtual_stages_per_pipeline_rank check_optimizer_step_success
+        skip_sync_grad_norm_across_mp empty_unused_memory_level dump_param_to_param_group_map
+        gradient_accumulation_fusion grad_reduce_in_bf16 align_(grad_reduce|param_gather)
+        create_separate_param_all_gather_groups ddp_(num_buckets|bucket_size) nccl_ub
+        disable_symmetric_registration""",
+    ),
+    Limited(
+        "none optimizer",
+        "refused",
+        """save_(params|wgrads)_interval check_weight_hash_across_dp_replicas_interval
+        ddp_param_name_patterns_for_fp32_local_accumulation""",
+    ),
+    Limited("optimizer", "refused", "embedding_min_norm ddp_reduce_scatter_with_fp32_accumulation"),
+    Limited(
+        "optimizer",
+        "harmless",
+        "ddp_pad_buckets_for_high_nccl_busbw overlap_param_gather_with_optimizer_step",
+    ),
+    Limited(
+        "full",
+        "harmless",
+        """megatron_fsdp_(grad_comm_dtype|padded_shards|enable_fine_.*|max_pool_.*) fsdp_.*
+        gradient_reduce_div_fusion suggested_communication_unit_size""",
+    ),
+]
+
+
+class Verdict(NamedTuple):
+    kind: Literal["honoured", "harmless", "refused"]
+    reason: str = ""  # of a harmless flag, only if it deserves a warning
+
+
+def classify(name: str, engine: str, sharding: str) -> Verdict | None:
+    """What a value other than the flag's default does. None for a flag that is not in the table."""
+    if name in MASK_BREAKING_OPTIONS:
+        return Verdict("refused", MASK_BREAKING_OPTIONS[name][1])
+    for reason, patterns in REFUSED.items():
+        if matches(patterns, name):
+            return Verdict("refused", reason)
+    for limit in LIMITED:
+        if matches(limit.patterns, name) and engine != "megatron":
+            return Verdict(limit.elsewhere, "it needs --engine megatron")
+        if matches(limit.patterns, name) and sharding not in limit.shardings.split():
+            return Verdict(
+                limit.elsewhere, f"it needs --sharding {limit.shardings.replace(' ', ' or ')}"
+            )
+    if any(
+        matches(patterns, name) for patterns in (HONOURED, *(each.patterns for each in LIMITED))
+    ):
+        return Verdict("honoured")
+    reasons = (reason for reason, each in {"": HARMLESS, **IGNORED}.items() if matches(each, name))
+    return next((Verdict("harmless", reason) for reason in reasons), None)
+
+
+@functools.cache
+def matches(patterns: str, name: str) -> bool:
+    return bool(re.fullmatch("|".join(patterns.split()), name))
