@@ -79,6 +79,11 @@ DEPENDENT: list[tuple[str, Callable[[Flags], bool], str]] = [
         lambda flags: flags.position_embedding_type == "rope",
         "rotary_(base|percent|interleaved|seq_len_.*) use_rope_scaling rope_scaling_factor",
     ),
+    (
+        "--recompute-granularity full",
+        lambda flags: flags.recompute_granularity == "full",
+        "recompute_(method|num_layers)",
+    ),
     ("--qk-layernorm", lambda flags: flags.qk_layernorm, "apply_wd_to_qk_layernorm"),
     (
         "--normalization RMSNorm",

@@ -34,7 +34,7 @@ from megatron_ext.util.errors import UsageError
             "--max-position-embeddings 8",
             "--seq-length 32 must not exceed --max-position-embeddings 8",
         ),
-        (1, "--recompute-method uniform", "Megatron refuses these flags"),
+        (1, "--recompute-activations --recompute-method uniform", "Megatron refuses these flags"),
     ],
 )
 def test_bad_set_ups(tmp_path, corpus, ranks, flags, message):
