@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any
+
+from megatron_ext.slurm import started
+from megatron_ext.util.errors import UsageError, tell_torchrun
+from megatron_ext.util.process import CUDA_QUEUES, raise_open_file_limit, set_cuda_queues
 
 __all__ = ["main"]
 
@@ -15,12 +20,34 @@ def main(argv: Sequence[str] | None = None, *, callbacks: Sequence[Any] = ()) ->
     `argv` holds the flags, by default the command line's. `callbacks` are Megatron's
     (`megatron.training.callbacks.Callback`), and run after this package's own.
     """
+    argv = sys.argv[1:] if argv is None else argv
     try:
-        from megatron_ext.training.job import run_job
+        warnings = _prepare_cuda(argv)
+        started.find_other_ranks()
+        raise_open_file_limit(int(os.environ.get("WORLD_SIZE", 1)))
+        from megatron_ext.training.job import run_job  # only now, since Megatron starts CUDA
 
-        return run_job(sys.argv[1:] if argv is None else argv, callbacks)
+        return run_job(argv, callbacks, warnings)
+    except UsageError as error:  # before the ranks have met, so each reports its own
+        tell_torchrun(str(error))
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        return 2
     except KeyboardInterrupt:
         return 130
+
+
+def _prepare_cuda(argv: Sequence[str]) -> list[str]:
+    """Set CUDA's variables, and return a warning if it has read them already."""
+    before = os.environ.get(CUDA_QUEUES)
+    set_cuda_queues(argv, os.environ)
+    after, torch = os.environ.get(CUDA_QUEUES), sys.modules.get("torch")
+    if after == before or torch is None or not torch.cuda.is_initialized():
+        return []
+    command = f"export {CUDA_QUEUES}={after}" if after else f"unset {CUDA_QUEUES}"
+    return [
+        "CUDA had started before main() was called, as it does when Megatron is imported, so "
+        f"communication may overlap less: run `{command}` before you launch"
+    ]
 
 
 if __name__ == "__main__":

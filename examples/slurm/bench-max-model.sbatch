@@ -7,6 +7,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gres=gpu:4
 #SBATCH --exclusive
+#SBATCH --mem=0
 
 PATH=$PATH:$SLURM_SUBMIT_DIR/.venv/bin
 exec sagpt bench max-model "$@"

@@ -9,6 +9,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gres=gpu:4
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@1800
@@ -18,4 +19,4 @@ SIZE=(--preset tiny --train-iters 20)
 PATH=$PATH:$SLURM_SUBMIT_DIR/.venv/bin
 exec sagpt launch "${SIZE[@]}" --run-dir "runs/$SLURM_JOB_NAME" \
     --fp16 --tensor-model-parallel-size 4 --sequence-parallel --sharding full \
-    --recompute-granularity full --keep-checkpoints 3 --distributed-timeout-minutes 30 "$@"
+    --recompute-granularity full --keep-checkpoints 3 --distributed-timeout-minutes 40 "$@"

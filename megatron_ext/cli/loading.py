@@ -3,14 +3,28 @@
 from __future__ import annotations
 
 import argparse
+import os
 import warnings
 from typing import Any
+
+from megatron_ext.util.process import CUDA_QUEUES
+
+
+class _TensorParallelSize(argparse.Action):
+    """Store the size, and give CUDA one queue before a command imports Megatron and starts it."""
+
+    def __call__(self, parser: Any, namespace: Any, size: Any, flag: str | None = None) -> None:
+        setattr(namespace, self.dest, size)
+        if size > 1:
+            os.environ.setdefault(CUDA_QUEUES, "1")
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="RUN", help="a run folder or an imported model")
     group = parser.add_argument_group("large models, under `torchrun -m megatron_ext.cli`")
-    group.add_argument("--tensor-model-parallel-size", type=int, default=1, metavar="N")
+    group.add_argument(
+        "--tensor-model-parallel-size", action=_TensorParallelSize, type=int, default=1, metavar="N"
+    )
     group.add_argument("--pipeline-model-parallel-size", type=int, default=1, metavar="N")
     precision = group.add_mutually_exclusive_group()
     precision.add_argument("--fp16", action="store_true")

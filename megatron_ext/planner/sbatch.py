@@ -21,6 +21,7 @@ TEMPLATE = """\
 #SBATCH --ntasks-per-node=1
 #SBATCH --gres=gpu:{per_node}
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@{warning}
@@ -30,6 +31,7 @@ exec sagpt launch --run-dir "runs/$SLURM_JOB_NAME" \\
 {flags} "$@"
 """
 SAVE_SECONDS = 1500  # allowed for a checkpoint between Slurm's warning and its time limit
+WATCHDOG_SHARE = 0.8  # of --distributed-timeout-minutes, after which a rank counts as hung
 LEAST_HOURS = 20
 
 
@@ -37,7 +39,8 @@ def job_script(plan: Plan, tokens: float | None = None) -> str:
     job = plan.job
     # The warning may come just as a step begins, and that step may be slower than predicted.
     warning = SAVE_SECONDS + 60 * math.ceil(2 * plan.time.seconds / 60)
-    flags = [*plan.flags, "--keep-checkpoints", "3", "--distributed-timeout-minutes", "30"]
+    minutes = math.ceil(warning / WATCHDOG_SHARE / 60)  # so it never ends what Slurm still allows
+    flags = [*plan.flags, "--keep-checkpoints", "3", "--distributed-timeout-minutes", str(minutes)]
     if tokens:
         steps = math.ceil(tokens / (job.layout.global_batch_size * job.seq_length))
         flags += ["--train-iters", str(steps)]

@@ -18,6 +18,7 @@ from typing import Any
 
 from megatron_ext.slurm import commands as slurm
 from megatron_ext.util.errors import UsageError
+from megatron_ext.util.process import raise_open_file_limit
 
 SHIELDED_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
 
@@ -75,6 +76,7 @@ def _run_node(plan: dict[str, Any], encoded: str) -> int:
         # torchrun kills its workers 30 s after a signal, and a large save takes longer. The ranks
         # inherit this mask, so a signal during start-up waits until they can act on it.
         signal.pthread_sigmask(signal.SIG_BLOCK, SHIELDED_SIGNALS)
+    raise_open_file_limit()  # the first node's torchrun holds a socket to every rank
     import torch
     from torch.distributed import run
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError

@@ -13,6 +13,7 @@ from megatron_ext.slurm.launch import SHIELDED_SIGNALS, start_ranks
 from megatron_ext.util import metrics
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.markers import JobMarkers, run_folder_path, stop_file
+from megatron_ext.util.process import set_cuda_queues
 
 
 def supervise(
@@ -31,6 +32,7 @@ def supervise(
     for number in SHIELDED_SIGNALS:
         signal.signal(number, lambda *_: markers.pause.touch())
 
+    set_cuda_queues(flags, os.environ)  # a script may import Megatron before it calls `main`
     program = [str(script)] if script else ["-m", "megatron_ext.pretrain"]
     ranks = start_ranks(
         [*program, *flags], per_node=per_node, outcome=markers.outcome, start_new_session=True

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.training.callbacks import CallbackManager
 
+from megatron_ext.training import out_of_memory
 from megatron_ext.training.callbacks.checkpoints import Checkpoints
 from megatron_ext.training.callbacks.data import Datasets
 from megatron_ext.training.callbacks.progress import Progress
@@ -19,11 +20,12 @@ from megatron_ext.training.callbacks.tuning import Tuning
 from megatron_ext.training.command_line import read_command_line
 from megatron_ext.training.console import Console, output_to
 from megatron_ext.training.engines.deepspeed.steps import DeepSpeedEngine
-from megatron_ext.training.engines.megatron import MegatronEngine, prepare_environment
+from megatron_ext.training.engines.megatron import MegatronEngine
 from megatron_ext.training.flag_checks import find_warnings
 from megatron_ext.training.flags import Flags
 from megatron_ext.training.folder import RunFolder
 from megatron_ext.training.micro_batch import describe_card
+from megatron_ext.training.overflows import Overflows
 from megatron_ext.training.ranks import Ranks, SharedError
 from megatron_ext.training.record import Recorder
 from megatron_ext.training.resolve import resolve
@@ -41,37 +43,51 @@ from megatron_ext.util.streams import without_gloo_banners
 ENGINES = {"megatron": MegatronEngine, "deepspeed": DeepSpeedEngine}
 
 
-def run_job(argv: Sequence[str], callbacks: Sequence[Any]) -> int:
+def run_job(argv: Sequence[str], callbacks: Sequence[Any], warnings: Sequence[str] = ()) -> int:
     """Train under the flags in `argv`, and return the exit status."""
     flags, mistake, minutes = None, None, 10
     try:
         flags = read_command_line(argv)
-        prepare_environment(flags)
         minutes = flags.distributed_timeout_minutes
     except (UsageError, OSError) as error:  # reported once the ranks can agree on who does
         mistake = describe(error)
     with without_gloo_banners():
         ranks = Ranks(timedelta(minutes=minutes))
-    status = 0
+    store, status = ranks.side_store(), 0
     try:
-        ranks.raise_if_any(mistake)
-        assert flags
-        _run(flags, ranks, callbacks)
-    except SharedError as error:
-        tell_torchrun(str(error))
-        if ranks.rank == 0:
-            print(f"error: {error}", file=sys.stderr, flush=True)
-        ranks.barrier()  # torchrun ends every process as soon as one has failed
-        status = 2
+        with Watchdog(ranks.rank, ranks.size, store, 60 * minutes) as watchdog:
+            ranks.lift_timeouts()
+            try:
+                ranks.raise_if_any(mistake)
+                assert flags
+                _run(flags, ranks, watchdog, list(warnings), callbacks)
+            except SharedError as error:
+                _report_once(error, ranks)
+                status = 2
     except (UsageError, OSError) as error:
         print(f"error on rank {ranks.rank}: {describe(error)}", file=sys.stderr, flush=True)
         return 2 if isinstance(error, UsageError) else 1
+    except Exception as error:
+        if not out_of_memory.is_out_of_memory(error):
+            raise
+        out_of_memory.report(error, store, ranks.rank)
+        out_of_memory.wait_for_all(store, ranks.size)
+        return 2
     parallel_state.destroy_model_parallel()
     dist.destroy_process_group()
     return status
 
 
-def _run(flags: Flags, ranks: Ranks, callbacks: Sequence[Any]) -> None:
+def _report_once(error: SharedError, ranks: Ranks) -> None:
+    tell_torchrun(str(error))
+    if ranks.rank == 0:
+        print(f"error: {error}", file=sys.stderr, flush=True)
+    ranks.barrier()  # torchrun ends every process as soon as one has failed
+
+
+def _run(
+    flags: Flags, ranks: Ranks, watchdog: Watchdog, warnings: list[str], callbacks: Sequence[Any]
+) -> None:
     card = describe_card(ranks, ranks.together(ranks.claim_device))
     folder = RunFolder.from_flags(flags)
     if stop := ranks.first(lambda: None if flags.skip_train else stop_file(folder.path)):
@@ -79,13 +95,12 @@ def _run(flags: Flags, ranks: Ranks, callbacks: Sequence[Any]) -> None:
         return
     with contextlib.ExitStack() as stack:
         stack.enter_context(signal_handlers_restored())
-        warnings = ranks.first(lambda: stack.enter_context(folder.lock()))
+        warnings += ranks.first(lambda: stack.enter_context(folder.lock()))
         ranks.together(lambda: _require_shared(folder))
         console = stack.enter_context(output_to(folder.log))
         start = ranks.first(lambda: find_start(flags, folder.checkpoints))
         source = ranks.first(lambda: find_source(flags, folder.path, start))
         settings = ranks.together(lambda: resolve(flags, folder, start, source, ranks.size, card))
-        watchdog = stack.enter_context(Watchdog(ranks.rank, 60 * flags.distributed_timeout_minutes))
         outcome = _train(settings, ranks, console, watchdog, warnings, callbacks)
         ranks.first(lambda: JobMarkers(folder.path).report(outcome))
 
@@ -112,7 +127,11 @@ def _train(
         settings.saving, folder, settings.start, tokenizer, ranks, engine.state, tuning.choices
     )
     requests = StopRequests(folder.path, ranks.rank, device)
-    progress = Progress(schedule, forward, recorder, requests, watchdog, engine.save_and_exit)
+    updates = manifest.training.updates if manifest.training else 0
+    overflows = Overflows(settings.flags.precision, settings.flags.loss_scale, updates)
+    progress = Progress(
+        schedule, forward, recorder, requests, watchdog, overflows, engine.save_and_exit
+    )
 
     def begin(_: Any) -> None:
         summary = summarize(settings, ranks, tuning.summary())
@@ -123,7 +142,12 @@ def _train(
         )
 
     manager = CallbackManager()
-    manager.add([data, tuning, checkpoints, progress])
+    for event in ("on_setup_start", "on_data_init_start"):  # each follows new process groups
+        manager.register(event, lambda _: ranks.lift_timeouts())
+    manager.register("on_setup_start", lambda _: watchdog.suspend())  # for Megatron's index builder
+    manager.add([data])
+    manager.register("on_setup_start", lambda _: watchdog.expect_slow_work())
+    manager.add([tuning, checkpoints, progress])
     manager.register("on_setup_start", begin)
     manager.add(list(callbacks))
     engine.train(data, manager)

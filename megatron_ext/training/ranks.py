@@ -10,9 +10,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d
 
 from megatron_ext.patches import gloo_threads
 from megatron_ext.util.errors import UsageError, describe
+
+NO_TIMEOUT = timedelta(days=20)  # still fits 32 bits as milliseconds
 
 
 class SharedError(UsageError):
@@ -34,6 +37,20 @@ class Ranks:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         # Under torchrun a node is one launcher, even where two of them share a host name.
         self.nodes = self.gather((socket.gethostname(), os.environ.get("GROUP_RANK", "0")))
+
+    @staticmethod
+    def side_store() -> dist.Store:
+        """Open a connection to the rendezvous store, which works while a collective hangs."""
+        return dist.PrefixStore("sagpt", distributed_c10d._get_default_store().clone())
+
+    @staticmethod
+    def lift_timeouts() -> None:
+        """Let every group so far wait for ever. A collective cannot tell a partner that hangs from
+        one that saves or builds an index, so the watchdog decides."""
+        set_timeout = getattr(dist, "set_timeout", None) or distributed_c10d._set_pg_timeout
+        distributed_c10d._get_default_store().set_timeout(NO_TIMEOUT)
+        for group in distributed_c10d._world.pg_map:
+            set_timeout(NO_TIMEOUT, group)
 
     def claim_device(self) -> torch.device:
         if not self.on_gpu:

@@ -162,8 +162,6 @@ def _recipe(flags: Flags, preset: Preset, step_tokens: int) -> dict[str, Any]:
 
 def _schedule(flags: Flags, first_step: int) -> Schedule:
     last_step = flags.train_iters or flags.train_samples // flags.global_batch_size
-    if last_step in flags.iterations_to_skip:
-        raise UsageError(f"--iterations-to-skip holds the last step, {last_step}: shorten the run")
     return Schedule(
         first_step,
         last_step,
@@ -175,6 +173,7 @@ def _schedule(flags: Flags, first_step: int) -> Schedule:
         stops_on_divergence="check_for_nan_in_loss_and_grad" not in flags.given,
         min_loss_scale=flags.min_loss_scale if flags.fp16 else None,
         timeout_after_first_step=flags.distributed_timeout_seconds_after_init,
+        steps_to_skip=frozenset(flags.iterations_to_skip),
     )
 
 

@@ -28,6 +28,7 @@ class Schedule:
     stops_on_divergence: bool
     min_loss_scale: float | None  # in fp16
     timeout_after_first_step: float | None
+    steps_to_skip: frozenset[int] = frozenset()
 
     @property
     def step_tokens(self) -> int:

@@ -28,6 +28,7 @@ NEEDED = {
     "dataset_helpers": (1, "", "Failed to compile"),
     "sequence_parallel_norm": (2, "TP 2 --sequence-parallel", "sequence parallel not supported"),
     "skipped_steps": (2, "PP 2 CHUNKS 3 --iterations-to-skip 1", "Error"),
+    "early_validation": (2, "--iterations-to-skip 1 --eval-interval 1 --eval-iters 1", "KeyError"),
     "fsdp_pipeline": (2, "PP 2 --sharding full", "Error"),
     "fsdp_meta_device": (1, "--sharding full", "reset_parameters"),
     "fsdp_loss_scaling": (2, "--sharding full --fp16", "NoneType"),
@@ -67,7 +68,7 @@ def without_a_patch(argv):
 @pytest.mark.parametrize("name", NEEDED)
 def test_stock_megatron_fails_without(tmp_path, corpus, name):
     ranks, flags, failure = NEEDED[name]
-    flags += f" --train-iters 2 --eval-iters 0 {name}"
+    flags = f"--train-iters 2 --eval-iters 0 {flags} {name}"
     result = start(tmp_path, flags, corpus=corpus, ranks=ranks, main=without_a_patch).wait()
     assert 0 not in result.statuses
     assert re.search(failure, result.output + (tmp_path / "train.log").read_text()), result.output[

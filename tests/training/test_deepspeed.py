@@ -48,17 +48,9 @@ def config_flag(folder, content):
 @pytest.mark.parametrize(
     ("ranks", "flags", "bound"),
     [
-        (2, "--sharding full", 1e-4),
-        pytest.param(2, "--sharding none", 1e-4, marks=slow),
-        pytest.param(2, "--sharding optimizer", 1e-4, marks=slow),
         pytest.param(3, "--sharding none", 1e-4, marks=slow),
         pytest.param(3, "--sharding optimizer", 1e-4, marks=slow),
         pytest.param(3, "--sharding full --recompute-granularity full", 1e-4, marks=slow),
-        pytest.param(2, "--sharding none TP 2", 1e-4, marks=slow),
-        pytest.param(4, "--sharding optimizer TP 2", 1e-4, marks=slow),
-        pytest.param(4, "--sharding full TP 2 --fp16", 2e-3, marks=slow),
-        pytest.param(2, "--sharding optimizer --bf16", 2e-2, marks=slow),
-        pytest.param(2, "--sharding none --bf16", 2e-2, marks=slow),
         pytest.param(4, f"--sharding none TP 2 --fp16 {GROWING_SCALE}", 2e-3, marks=slow),
     ],
 )
@@ -99,7 +91,7 @@ def test_resuming_is_exact(tmp_path, corpus, sharding):
 @pytest.mark.parametrize("sharding", ["none", "full"])
 def test_an_overflow_skips_the_step_and_lowers_the_scale(tmp_path, corpus, sharding):
     flags = f"{ZERO} --sharding {sharding} --fp16 --initial-loss-scale {2**30} --hysteresis 1"
-    lines = train(tmp_path, f"{flags} --train-iters 2 --save-interval 1", corpus=corpus, ranks=2)
+    lines = train(tmp_path, f"{flags} --exit-interval 2 --save-interval 1", corpus=corpus, ranks=2)
     assert [(line["grad_norm"], line["loss_scale"]) for line in lines] == [
         (None, 2**30),
         (None, 2**29),

@@ -1,7 +1,12 @@
 """Same seed, same run: every layout against one process."""
 
+import functools
+import itertools
+
 import pytest
-from launching import PACKED, assert_same_run, records, start, steps, train
+import torch
+from covering import covering_rows, valid_rows
+from launching import PACKED, assert_same_run, records, start, steps, train, weights
 
 from megatron_ext.ops.kernels import KERNELS
 
@@ -9,13 +14,95 @@ slow = pytest.mark.slow
 LLAMA = """--swiglu --position-embedding-type rope --normalization RMSNorm --disable-bias-linear
     --group-query-attention --num-query-groups 2 --qk-layernorm
     --untie-embeddings-and-output-weights"""
+UNTIED = "--untie-embeddings-and-output-weights"
+BOUNDS = {"fp32": 1e-4, "fp16": 2e-3, "bf16": 2e-2}
+
+# Each column's values, with their flags. A new feature adds a column here, its limits to
+# `is_valid`, and the columns that it could go wrong with to `RISKY`.
+COLUMNS = {
+    "engine": {"megatron": "", "deepspeed": "--engine deepspeed"},
+    "precision": {"fp32": "", "fp16": "--fp16", "bf16": "--bf16"},
+    "gradients": {"wide": "", "narrow": ""},  # their flag depends on the precision
+    "sharding": {name: f"--sharding {name}" for name in ("none", "optimizer", "full")},
+    "dp": {1: "", 2: ""},
+    "tp": {1: "", 2: "TP 2"},
+    "pp": {1: "", 2: "PP 2"},
+    "recompute": {"kept": ""}
+    | {name: f"--recompute-granularity {name}" for name in ("selective", "full")},
+    "embeddings": {"tied": "", "untied": UNTIED},
+}
+GRADIENT_FLAGS = {
+    ("fp16", "wide"): "--accumulate-allreduce-grads-in-fp32",
+    ("bf16", "narrow"): "--grad-reduce-in-bf16",
+}
+RISKY = [
+    ("engine", "gradients", "sharding", "dp"),  # how gradients are summed
+    ("engine", "precision", "sharding"),  # master weights and loss scaling
+    ("engine", "sharding", "tp"),  # which parameters count once in the norm
+    ("sharding", "pp", "embeddings"),  # a weight that two stages hold
+    ("sharding", "pp", "dp"),  # the mesh of the shards
+]
+
+
+def is_valid(row):
+    if (row["precision"], row["gradients"]) == ("fp32", "narrow"):
+        return False
+    has_gradient_flag = (row["precision"], row["gradients"]) in GRADIENT_FLAGS
+    return row["engine"] == "megatron" or not (row["pp"] > 1 or has_gradient_flag)
+
+
+def world_size(row):
+    return row["dp"] * row["tp"] * row["pp"]
+
+
+def case(row):
+    name = "-".join(f"{k}{v}" if isinstance(v, int) else v for k, v in row.items())
+    is_quick = (row["sharding"], row["dp"]) == ("full", 2) and world_size(row) == 2
+    return pytest.param(row, id=name, marks=() if is_quick else slow)
+
+
+TABLE = covering_rows(COLUMNS, is_valid, RISKY, cost=lambda row: 6 + world_size(row))
 
 
 @pytest.fixture(scope="module")
-def one_process(tmp_path_factory, corpus):
-    folder = tmp_path_factory.mktemp("one")
-    train(folder, f"{PACKED} --sharding none --attention-kernel reference", corpus=corpus)
-    return records(folder)
+def baseline(tmp_path_factory, corpus):
+    """Gives the folder of a plain fp32 process that trained the model with these flags."""
+
+    @functools.cache
+    def trained(model):
+        folder = tmp_path_factory.mktemp("one")
+        plain = "--sharding none --attention-kernel reference"
+        train(folder, f"{PACKED} {plain} {model}", corpus=corpus)
+        return folder
+
+    return trained
+
+
+@pytest.fixture(scope="module")
+def one_process(baseline):
+    return records(baseline(""))
+
+
+def test_the_table_covers_every_pair_and_risky_group_in_few_rows():
+    everything = valid_rows(COLUMNS, is_valid)
+    for group in [*itertools.combinations(COLUMNS, 2), *RISKY]:
+        found, possible = (
+            {tuple(row[name] for name in group) for row in rows} for rows in (TABLE, everything)
+        )
+        assert found == possible, group
+    assert all(map(is_valid, TABLE)) and len(TABLE) < len(everything) / 20
+
+
+@pytest.mark.parametrize("row", [case(row) for row in TABLE])
+def test_each_row_of_the_table_matches_one_process(baseline, tmp_path, corpus, row):
+    flags = [COLUMNS[name][value] for name, value in row.items()]
+    flags.append(GRADIENT_FLAGS.get((row["precision"], row["gradients"]), ""))
+    several_micro_batches = f"{PACKED} --micro-batch-size 3"
+    train(tmp_path, " ".join([several_micro_batches, *flags]), corpus=corpus, ranks=world_size(row))
+    expected = baseline(COLUMNS["embeddings"][row["embeddings"]])
+    assert_same_run(records(tmp_path), records(expected), BOUNDS[row["precision"]])
+    if row["precision"] == "fp32":
+        torch.testing.assert_close(weights(tmp_path), weights(expected), rtol=0, atol=2e-4)
 
 
 def test_the_baseline_learns_and_has_unequal_prefixes(one_process):
@@ -28,15 +115,10 @@ def test_the_baseline_learns_and_has_unequal_prefixes(one_process):
     ("ranks", "flags"),
     [
         (1, "--micro-batch-size 1"),
-        (2, "--sharding optimizer --micro-batch-size 2"),
         (3, "--sharding full"),
         (2, "TP 2 --sequence-parallel --recompute-granularity full"),
         (3, "PP 3 CHUNKS 2"),
-        pytest.param(1, "--micro-batch-size 4 --sharding full", marks=slow),
-        pytest.param(2, "--sharding none", marks=slow),
         pytest.param(3, "--sharding optimizer", marks=slow),
-        pytest.param(2, "--sharding full --recompute-granularity full", marks=slow),
-        pytest.param(2, "TP 2 --recompute-granularity selective", marks=slow),
         pytest.param(3, "PP 3 --recompute-granularity full", marks=slow),
         pytest.param(2, "PP 2 CHUNKS 3", marks=slow),
         pytest.param(2, "PP 2 --decoder-first-pipeline-num-layers 2", marks=slow),
@@ -77,13 +159,12 @@ def test_the_comparison_notices_another_mask(one_process, tmp_path, corpus):
 @pytest.mark.parametrize(
     ("ranks", "flags", "bound"),
     [
-        (2, "--fp16 --sharding full", 2e-3),
-        (1, "--bf16", 2e-2),
-        pytest.param(2, "--fp16 --sharding none", 2e-3, marks=slow),
+        (1, "--fp16 --sharding full", 2e-3),
+        pytest.param(1, "--bf16 --sharding full --grad-reduce-in-bf16", 2e-2, marks=slow),
+        pytest.param(1, "--sharding full --megatron-fsdp-grad-comm-dtype bf16", 1e-4, marks=slow),
         pytest.param(4, "--fp16 TP 2 --sequence-parallel", 2e-3, marks=slow),
         pytest.param(6, "--fp16 PP 3 CHUNKS 2", 2e-3, marks=slow),
         pytest.param(8, "--fp16 TP 2 PP 2 --sharding full --sequence-parallel", 2e-3, marks=slow),
-        pytest.param(4, "--bf16 PP 2 --sharding full", 2e-2, marks=slow),
     ],
 )
 def test_half_precision_tracks_fp32(one_process, tmp_path, corpus, ranks, flags, bound):

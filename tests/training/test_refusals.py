@@ -27,7 +27,6 @@ from megatron_ext.util.errors import UsageError
         (1, "--prefix-length half", "uniform, none or a positive integer"),
         (2, "--seq-length 4096", "shorter than one sample of 4097 tokens"),
         (1, "--load /no/such/run", "there is no checkpoint in /no/such/run"),
-        (1, "--iterations-to-skip 8", "holds the last step"),
         (1, "--mock-data", "--corpus and --mock-data both name the data"),
         (
             1,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import resource
 import signal
 import sys
@@ -27,12 +26,9 @@ from megatron_ext.bench.cluster.trials import parse_size_flags
 from megatron_ext.bench.timing import default_device, hardware_name
 from megatron_ext.config.shape import SHAPE_FIELDS, Shape
 from megatron_ext.patches import checkpoint_hook
+from megatron_ext.training.out_of_memory import is_out_of_memory
 from megatron_ext.util.files import write_atomically
 
-# CUDA, cuBLAS, NCCL and the CPU allocator each raise a plain RuntimeError.
-ALLOCATION_FAILURES = (
-    "out of memory|CUBLAS_STATUS_ALLOC_FAILED|Failed to CUDA calloc|can't allocate memory|bad_alloc"
-)
 SETTINGS = """preset seq_length micro_batch_size global_batch_size tensor_model_parallel_size
     pipeline_model_parallel_size virtual_pipeline_model_parallel_size sharding sequence_parallel
     recompute_granularity attention_kernel prefix_length block_size engine"""
@@ -64,16 +60,6 @@ class _TrialCallback(Callback):
         # With nothing to save, a rank whose partner has died need not wait to be killed.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, signal.SIG_DFL)
-
-
-def is_out_of_memory(error: BaseException | None) -> bool:
-    if error is None:
-        return False
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return True
-    if isinstance(error, RuntimeError) and re.search(ALLOCATION_FAILURES, str(error)):
-        return True
-    return is_out_of_memory(error.__cause__ or error.__context__)
 
 
 def _abort(folder: Path, kind: str, reason: str) -> NoReturn:

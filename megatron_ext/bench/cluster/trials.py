@@ -19,6 +19,7 @@ from megatron_ext.slurm import started
 from megatron_ext.slurm.launch import start_ranks
 from megatron_ext.util import metrics
 from megatron_ext.util.errors import UsageError
+from megatron_ext.util.process import set_cuda_queues
 
 TRAINED, OUT_OF_MEMORY, REFUSED, FAILED = "trained", "out of memory", "refused", "failed"
 DEFAULT_PRESET = "gpt3-125m"
@@ -81,12 +82,14 @@ class Trials:
             "cap": self.memory_cap_gib,
             "needs_cap": needs_cap,
         }
+        environment = started.child_environment()
+        set_cuda_queues(flags, environment)  # a trial's ranks import Megatron first
         with (folder / "output.log").open("w") as log:
             status = start_ranks(
                 ["-m", "megatron_ext.bench.cluster.trial_rank", json.dumps(plan)],
                 nodes=nodes,
                 per_node=self.per_node,
-                env=started.child_environment(),
+                env=environment,
                 stdout=log,
                 stderr=subprocess.STDOUT,
             ).wait()
@@ -118,6 +121,8 @@ def _ending(folder: Path, status: int) -> tuple[str, str | None]:
     if note := min(folder.glob("memory-*"), default=None):
         return OUT_OF_MEMORY, note.read_text()
     output = (folder / "output.log").read_text(errors="replace")
+    if report := re.search(r"^error: (rank \d+ on \S+ ran out of memory \(.*\))", output, re.M):
+        return OUT_OF_MEMORY, report[1]
     message = re.search(r"^error(?: on rank \d+)?: (.*(?:\n.*nearest valid.*)*)", output, re.M)
     if message and any(folder.glob("refused-*")):
         return REFUSED, message[1]

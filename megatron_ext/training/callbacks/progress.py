@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from megatron.training import global_vars
 from megatron.training.callbacks import Callback, CallbackContext
 
 from megatron_ext.models.initialize import derive_seed
+from megatron_ext.training.overflows import Overflows
 from megatron_ext.training.ranks import SharedError
 from megatron_ext.training.record import Recorder
 from megatron_ext.training.settings import Schedule
@@ -28,10 +30,12 @@ class Progress(Callback):
         recorder: Recorder,
         requests: StopRequests,
         watchdog: Watchdog,
+        overflows: Overflows,
         save_and_exit: Callable[[], None],
     ) -> None:
         self._schedule, self._forward, self._recorder = schedule, forward, recorder
         self._requests, self._watchdog, self._save_and_exit = requests, watchdog, save_and_exit
+        self._overflows, self._has_stepped = overflows, False
         self._request: str | None = None
 
     def on_data_init_start(self, context: CallbackContext) -> None:
@@ -40,6 +44,8 @@ class Progress(Callback):
         self._watchdog.beat()
 
     def on_train_step_start(self, context: CallbackContext) -> None:
+        if self._has_stepped:  # the first step compiles
+            self._watchdog.expect_steps()
         # Dropout depends on the step and not on history, so checkpoints hold no random state.
         seed = derive_seed(
             self._schedule.seed,
@@ -53,12 +59,34 @@ class Progress(Callback):
         self._began = time.perf_counter()
 
     def on_train_step_end(self, context: CallbackContext) -> None:
-        step, skipped = context.train_state.iteration + 1, context.skipped_iter
+        step = context.train_state.iteration + 1
+        request, peak_memory = self._requests.poll()
+        if step in self._schedule.steps_to_skip:
+            self._announce_skipping(step)
+        else:
+            self._finish_step(step, context, peak_memory)
+        self._watchdog.expect_slow_work()
+        if step >= self._schedule.last_step:
+            self._overflows.require_an_update(is_finished=True)
+        elif request:
+            self._request = request
+            cause = "found the stop file" if request == "stopped" else "got a signal"
+            self._recorder.say(f"{cause}: saving step {step}")
+            self._save_and_exit()
+
+    def _announce_skipping(self, step: int) -> None:
+        """Say one line for each stretch of `--iterations-to-skip`."""
+        steps = self._schedule.steps_to_skip
+        if step - 1 not in steps or step - 1 == self._schedule.first_step:
+            last = next(each for each in itertools.count(step) if each + 1 not in steps)
+            stretch = f"steps {step} to {last}" if last > step else f"step {step}"
+            self._recorder.say(f"{stretch}  skipped: --iterations-to-skip")
+
+    def _finish_step(self, step: int, context: CallbackContext, peak_memory: int) -> None:
+        self._has_stepped, skipped = True, context.skipped_iter
         if seconds := self._schedule.timeout_after_first_step:
             self._watchdog.timeout_seconds = seconds
-        self._watchdog.beat()
         grad_norm = None if skipped or context.grad_norm is None else float(context.grad_norm)
-        request, peak_memory = self._requests.poll()
         record = self._recorder.stepped(
             step,
             self._forward.totals,
@@ -72,11 +100,8 @@ class Progress(Callback):
             for name in ("target_tokens", "tokens_per_second", "tflops_per_rank"):
                 writer.add_scalar(name, record[name], step)
         self._refuse_divergence(step, skipped, grad_norm)
-        if step < self._schedule.last_step and request:
-            self._request = request
-            cause = "found the stop file" if request == "stopped" else "got a signal"
-            self._recorder.say(f"{cause}: saving step {step}")
-            self._save_and_exit()
+        if line := self._overflows.count(step, skipped, self._loss_scale):
+            self._recorder.say(line)
 
     def on_checkpoint_saved(self, context: CallbackContext) -> None:
         self._recorder.say(f"step {context.durable_iteration}  saved")
@@ -91,6 +116,8 @@ class Progress(Callback):
         """How the run ended: "finished", "paused" if it may be requeued, or "stopped"."""
         if not self._schedule.trains or self._state.iteration >= self._schedule.last_step:
             return "finished"
+        if not self._request:
+            self._overflows.require_an_update(is_finished=False)
         self._recorder.say("stopped: the same command resumes")
         return self._request or "stopped"
 

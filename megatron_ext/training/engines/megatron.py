@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import traceback
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -21,6 +20,7 @@ from megatron_ext.config.shape import Shape
 from megatron_ext.models.architecture import model_class
 from megatron_ext.models.build import activation_fields
 from megatron_ext.optimizers.base import optimizer_kinds
+from megatron_ext.patches import skipped_steps
 from megatron_ext.training.fast_paths import SWITCHES
 from megatron_ext.training.flags import Flags
 from megatron_ext.training.ranks import Ranks
@@ -28,7 +28,7 @@ from megatron_ext.training.settings import Settings
 from megatron_ext.training.step import ForwardStep
 from megatron_ext.util.errors import UsageError
 
-PATCHES = "cpu_training dataset_helpers skipped_steps warm_up"
+PATCHES = "cpu_training dataset_helpers early_validation warm_up"
 FULL_SHARDING_PATCHES = (
     "fsdp_pipeline fsdp_meta_device fsdp_loss_scaling fsdp_adam fsdp_random_state fsdp_weight_decay"
 )
@@ -46,6 +46,7 @@ FIXED = {
     "use_tp_pp_dp_mapping": True,
     "tokenizer_type": "NullTokenizer",  # it needs the vocabulary's size and end token, never text
     "check_for_nan_in_loss_and_grad": False,  # checked once a step, on all ranks alike
+    "distributed_timeout_seconds_after_init": None,  # the watchdog keeps this time
     # It must not load checkpoints that it did not write.
     **dict.fromkeys(("load", "pretrained_checkpoint", "ckpt_step")),
     **dict.fromkeys(("finetune", "use_checkpoint_args", "exit_on_missing_checkpoint"), False),
@@ -68,16 +69,6 @@ class ModelBuilder(GPTModelBuilder):
         for parameter in model.parameters():
             parameter.data.zero_()  # the vocabulary's padding is never filled
         return model
-
-
-def prepare_environment(flags: Flags) -> None:
-    """Set CUDA's queues before it starts. Tensor parallelism wants one, full sharding more."""
-    is_full = flags.sharding == "full" or flags.use_megatron_fsdp
-    if is_full and flags.engine == "megatron" and not flags.skip_train:
-        if os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1":
-            del os.environ["CUDA_DEVICE_MAX_CONNECTIONS"]
-    elif flags.tensor_model_parallel_size > 1:
-        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
 
 
 class MegatronEngine:
@@ -111,11 +102,16 @@ class MegatronEngine:
 
     def _pretrain(self, datasets: Any, forward: Any, callbacks: CallbackManager) -> None:
         kind = ModelType.encoder_or_decoder
+        skipped_steps.apply(self.config.train)
+        ended: list[CallbackContext] = []
+        callbacks.register("on_train_end", ended.append)
         try:
             training.pretrain(self.config, datasets, kind, forward, callbacks=callbacks)
-        except SystemExit as stop:  # how Megatron leaves after it saved early
+        except SystemExit as stop:  # at the end of its loop, this is how Megatron leaves early
             if stop.code:
                 raise
+            if not ended:
+                _refuse_early_exit(stop)
 
     @staticmethod
     def _sharding(settings: Settings) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -134,7 +130,21 @@ class MegatronEngine:
             # Sums over tensor-parallel ranks are made on the optimizer's gradients, and would be
             # lost on rescaling if those were fp32 copies of a narrower buffer.
             decided["megatron_fsdp_main_grads_dtype"] = torch.float32
+            if layout.dp == 1:
+                # Nothing is sent, but Megatron would add a narrower copy back onto the buffer.
+                decided["megatron_fsdp_grad_comm_dtype"] = torch.float32
         return defaults, decided
+
+
+def _refuse_early_exit(stop: SystemExit) -> None:
+    """Turn Megatron's `exit()` into a failure. A user's callback may leave as it likes."""
+    places = [(f.f_globals["__name__"], line) for f, line in traceback.walk_tb(stop.__traceback__)]
+    module, line = next(place for place in reversed(places) if place[0] != "_sitebuiltins")
+    if module.startswith("megatron."):
+        raise UsageError(
+            f"Megatron left before the work was done ({module}, line {line}), as it does for a "
+            "flag that it has retired: the end of train.log has its reason"
+        ) from stop
 
 
 def _placement(settings: Settings, ranks: Ranks) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -175,5 +185,8 @@ def _configure(flags: Flags, shape: Shape) -> Any:
     except (AssertionError, ValueError, RuntimeError) as error:
         reason = str(error) or traceback.extract_tb(error.__traceback__)[-1].line
         raise UsageError(f"Megatron refuses these flags: {reason}") from error
+    except SystemExit as stop:
+        _refuse_early_exit(stop)
+        raise
     global_vars.set_run_config(config)
     return config
