@@ -11,7 +11,7 @@ from pathlib import Path
 from more_itertools import spy
 
 from megatron_ext.data import lines as reader
-from megatron_ext.data.parquet import is_parquet, read_parquet
+from megatron_ext.data.tables import is_parquet, read_parquet
 from megatron_ext.util.errors import UsageError
 
 FORMATS = {
