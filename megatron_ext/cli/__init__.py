@@ -7,10 +7,12 @@ Each command is a module with `add_parser(subparsers)` and `run(args)`. Heavy im
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import sys
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from megatron_ext import __version__
 from megatron_ext.cli import (
@@ -43,8 +45,42 @@ COMMANDS = (
 )
 
 
+class _StoreLast(argparse.Action):
+    """Stores a flag's value as argparse does, and says so when that drops an earlier one."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._given = False
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        earlier = getattr(namespace, self.dest, None)
+        if self._given and earlier != value and os.environ.get("RANK", "0") == "0":
+            print(
+                f"sagpt: note: {flag} is given more than once: {_spelt(value)} is used, and "
+                f"{_spelt(earlier)} is dropped",
+                file=sys.stderr,
+            )
+        self._given = True
+        setattr(namespace, self.dest, value)
+
+
+class _CommandParser(argparse.ArgumentParser):
+    """A parser whose flags, and those of its subcommands, default to `_StoreLast`."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        for name in (None, "store"):
+            self.register("action", name, _StoreLast)
+
+
+def _spelt(value: Any) -> str:
+    return " ".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A command's `run` may return one too."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write any character
     try:
         args = _parse(argv)
         status = args.run(args)
@@ -93,7 +129,7 @@ def _wait_for_local_rank_zero() -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _CommandParser(
         prog="sagpt", description="Train and use semi-autoregressive GPTs on megatron-core."
     )
     parser.add_argument("--version", action="version", version=f"sagpt {__version__}")

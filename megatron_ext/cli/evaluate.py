@@ -34,7 +34,7 @@ def _evaluate(args: argparse.Namespace) -> Figures:
 
     if args.max_tokens is not None and args.max_tokens < 2:
         raise UsageError(f"--max-tokens must be at least 2, not {args.max_tokens}")
-    tokens = held_out_tokens(Path(args.folder), args.corpus)[: args.max_tokens]
+    tokens = held_out_tokens(Path(args.folder), args.corpus, args.max_tokens)
     return evaluate(
         load(args),
         tokens,

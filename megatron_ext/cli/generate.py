@@ -8,6 +8,7 @@ import sys
 
 from megatron_ext.cli.loading import add_model_flags, load
 from megatron_ext.cli.output import Figures, add_json_flag, report
+from megatron_ext.util.errors import UsageError
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
@@ -29,7 +30,22 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    for number, text in enumerate(args.prompt, 1):
+        _check_unicode(text, number)
+    if args.max_new_tokens < 0:
+        raise UsageError(f"--max-new-tokens must be 0 or more, not {args.max_new_tokens}")
     report(lambda: _generate(args), _describe, args.json)
+
+
+def _check_unicode(prompt: str, number: int) -> None:
+    """Refuse the surrogates that Python makes of a command line's undecodable bytes."""
+    try:
+        prompt.encode()
+    except UnicodeEncodeError as error:
+        raise UsageError(
+            f"--prompt {number} is not UTF-8 at character {error.start + 1}: convert it, for "
+            "example with `iconv -f cp1252 -t utf-8`, or cut it between characters"
+        ) from None
 
 
 def _generate(args: argparse.Namespace) -> Figures:
@@ -46,6 +62,7 @@ def _generate(args: argparse.Namespace) -> Figures:
         top_k=args.top_k,
         top_p=args.top_p,
         seed=random.getrandbits(63) if args.seed is None else args.seed,
+        vocab_size=tokenizer.vocab_size,
     )
     samples = []
     for text, prompt, new in zip(args.prompt, prompts, continuations, strict=True):

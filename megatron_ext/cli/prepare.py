@@ -18,8 +18,8 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser = subparsers.add_parser(
         "prepare",
         help="turn text into a corpus to train on",
-        description="Tokenize text, JSON Lines (plain, gzip or zstd) and Parquet into Megatron's "
-        "DIR/corpus.bin and DIR/corpus.idx, with the tokenizer beside them.",
+        description="Tokenize text, JSON Lines (plain, gzip or zstd), Parquet and Arrow into "
+        "Megatron's DIR/corpus.bin and DIR/corpus.idx, with the tokenizer beside them.",
     )
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="a file, folder or pattern")
     parser.add_argument(
@@ -55,7 +55,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         "--json-key",
         default="text",
         metavar="KEY",
-        help="where a JSON line has its text (default: %(default)s)",
+        help="the key or column that holds the text (default: %(default)s)",
     )
     parser.add_argument("--workers", type=int, metavar="N", help="threads (default: all cores)")
     add_json_flag(parser)

@@ -1,10 +1,11 @@
-"""A prepared corpus: a folder with Megatron's two data files, a tokenizer and `corpus.json`."""
+"""A prepared corpus: a folder with Megatron's data files, checksums, a tokenizer and a manifest."""
 
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
+from megatron_ext.data.checksums import CHECKSUM_FILE, Checksums
 from megatron_ext.tokenizers import TOKENIZER_FILES
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.files import read_versioned, write_versioned
@@ -12,8 +13,8 @@ from megatron_ext.util.files import read_versioned, write_versioned
 MANIFEST = "corpus.json"
 TOKENS_FILE = "corpus.bin"
 INDEX_FILE = "corpus.idx"
-FILES = (TOKENS_FILE, INDEX_FILE, *TOKENIZER_FILES, MANIFEST)
-_VERSION = 1
+FILES = (TOKENS_FILE, INDEX_FILE, CHECKSUM_FILE, *TOKENIZER_FILES, MANIFEST)
+_VERSION = 2  # version 1 has no checksums
 _FIX = "run `sagpt prepare` again"
 
 
@@ -37,6 +38,18 @@ def read_corpus(folder: Path) -> Corpus:
     folder = Path(folder)
     manifest = folder / MANIFEST
     if not folder.is_dir():
+        if folder.stem == Path(TOKENS_FILE).stem and has_manifest(folder.parent):
+            raise UsageError(f"{folder} is not a corpus folder: give {folder.parent}")
+        if Path(f"{folder}.idx").is_file() or folder.suffix in (".bin", ".idx"):
+            raise UsageError(
+                f"{folder} is not a folder from `sagpt prepare`: train on a corpus that Megatron's "
+                "tools made with --data-path"
+            )
+        if folder.is_file():
+            raise UsageError(
+                f"{folder} is a file, not a corpus folder: make one of it with "
+                f"`sagpt prepare {folder} --output DIR`"
+            )
         raise UsageError(
             f"there is no corpus folder {folder}: "
             "make one with `sagpt prepare INPUT... --output DIR`"
@@ -55,6 +68,19 @@ def read_corpus(folder: Path) -> Corpus:
     for name, size in sizes.items():
         _check_size(folder / name, size)
     return corpus
+
+
+def corpus_at(prefix: str) -> Corpus | None:
+    """Open the prepared corpus that a data path names. None if other tools made it."""
+    tokens = Path(f"{prefix}.bin")
+    is_ours = tokens.name == TOKENS_FILE and has_manifest(tokens.parent)
+    return read_corpus(tokens.parent) if is_ours else None
+
+
+def read_checksums(folder: Path) -> Checksums | None:
+    """Open the checksums of a corpus that `read_corpus` accepts. Version 1 has none."""
+    sizes = read_versioned(folder / MANIFEST, _VERSION)["file_sizes"]
+    return Checksums(folder, sizes) if CHECKSUM_FILE in sizes else None
 
 
 def write_manifest(corpus: Corpus, files: list[Path]) -> None:

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import copy
 import functools
-import math
 import multiprocessing
 import os
-import random
 import signal
 import threading
 from collections.abc import Sequence
@@ -16,55 +14,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
-from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, MockGPTDataset
+from megatron.core.datasets.gpt_dataset import GPTDatasetConfig
 from megatron.core.datasets.utils import Split
 
+from megatron_ext.data.rows import ENDLESS, RowsBuilder, epoch_offset
 from megatron_ext.masks import Batch, build_batch
 from megatron_ext.objectives.base import Objective
 from megatron_ext.util.errors import UsageError
-
-ENDLESS = 2**48
-
-
-class Rows(GPTDataset):
-    """Rows of the corpus's tokens. Every epoch has the same rows, in an order of its own.
-
-    Megatron shuffles all epochs together, so a longer run would reorder its earlier samples.
-    """
-
-    def __init__(self, tokens: Any, path: Any, documents: Any, wanted: Any, *rest: Any) -> None:
-        super().__init__(tokens, path, documents, None, *rest)
-        self.epoch_size = len(self.shuffle_index)
-        self._wanted = wanted or 0
-
-    def __len__(self) -> int:
-        return max(self._wanted, self.epoch_size) if self.epoch_size else 0
-
-    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
-        offset = _epoch_offset(int(index), self.epoch_size, f"{self.config.random_seed}/epoch")
-        return {"row": self._query_document_sample_shuffle_indices(offset)[0]}
-
-    def _build_document_sample_shuffle_indices(self) -> tuple[np.ndarray, ...]:
-        if self._get_num_tokens_per_epoch() <= self.config.sequence_length:
-            return (np.empty(0),) * 3
-        return super()._build_document_sample_shuffle_indices()
-
-
-class MockRows(Rows, MockGPTDataset):
-    pass
-
-
-def _epoch_offset(index: int, size: int, seed: str) -> int:
-    """Map an index to a row. Later epochs take a random stride, which needs no stored order."""
-    epoch, offset = divmod(index, size)
-    if not epoch:
-        return offset
-    draw = random.Random(f"{seed} {epoch}").random
-    shift, stride = int(draw() * size), int(draw() * size)
-    while math.gcd(stride, size) != 1:
-        stride += 1
-    return (offset * stride + shift) % size
 
 
 @dataclass(eq=False)
@@ -91,7 +47,7 @@ class Samples(torch.utils.data.Dataset):
 
     def _row(self, index: int) -> np.ndarray:
         if self.split == Split.train:  # Megatron ends a blend without weights after one epoch
-            index = _epoch_offset(index, len(self.rows), f"{self.seed}/blend")
+            index = epoch_offset(index, len(self.rows), f"{self.seed}/blend")
         return self.rows[index % len(self.rows)]["row"]
 
 
@@ -116,18 +72,13 @@ def build_samples(
     length, config = config.sequence_length, copy.copy(config)
     config.sequence_length = objective.row_length(length) - 1  # Megatron adds one token
     sizes = [train_size, max(1, eval_size), max(1, eval_size)]
-    builder = BlendedMegatronDatasetBuilder(
-        MockRows if config.mock else Rows, sizes, lambda: True, config
-    )
-    try:
-        splits = builder.build()
-    except IndexError as error:  # one corpus of a blend has no row in some split
-        raise UsageError(f"{error} Is one corpus shorter than a sample?") from None
-    if not splits[0]:
+    splits = RowsBuilder(config, sizes, evaluates=eval_size > 0).build()
+    if splits[0] is None:
         raise UsageError(
-            f"the training data is shorter than one sample of {config.sequence_length + 1} tokens: "
-            "add text, or lower --seq-length"
+            f"--split {config.split} leaves nothing to train on: raise its first share"
         )
+    if not splits[0]:
+        raise splits[0].too_short()
     seed = config.random_seed
     _check_sample(Samples(splits[0], Split.train, objective, length, seed, ENDLESS))
     return [

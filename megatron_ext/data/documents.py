@@ -1,4 +1,4 @@
-"""The documents of one text, JSON Lines or Parquet file."""
+"""The documents of one text, JSON Lines, Parquet or Arrow file."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from pathlib import Path
 from more_itertools import spy
 
 from megatron_ext.data import lines as reader
-from megatron_ext.data.tables import is_parquet, read_parquet
+from megatron_ext.data.tables import read_table, table_format
 from megatron_ext.util.errors import UsageError
 
 FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json", ".jsonlines"), "json"),
-    ".parquet": "parquet",
+    **dict.fromkeys((".parquet", ".arrow", ".arrows", ".feather"), "table"),
 }
 SPLITS = ("file", "paragraph", "line")
 
@@ -39,8 +39,13 @@ def read_documents(
     advance: Callable[[int], object] = lambda size: None,
 ) -> Iterator[str]:
     """Yield a file's documents, with the empty ones for the caller to count."""
-    if is_parquet(path):
-        return read_parquet(path, json_key, advance)
+    if table_format(path):
+        return read_table(path, json_key, advance)
+    if FORMATS.get(path.suffix.lower()) == "table":
+        raise UsageError(
+            f"{path} does not start as a Parquet or Arrow file does: copy it again, with "
+            "`git lfs pull` if it came from Git, or rename it if it is text"
+        )
     lines = itertools.dropwhile(lambda line: line[1].isspace(), reader.read_lines(path, advance))
     start, all_lines = spy(lines)
     if FORMATS.get(extension(path)) == "json" or (start and _is_record(start[0][1], json_key)):

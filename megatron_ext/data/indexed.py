@@ -18,6 +18,7 @@ import numpy as np
 from megatron_ext.data.corpus import INDEX_FILE, TOKENS_FILE
 
 _HEADER = struct.Struct("<9sQBQQ")
+HEADER_BYTES = _HEADER.size
 _DTYPE_CODES = {"uint16": 8, "int32": 4}
 _ENTRIES_AT_ONCE = 1 << 16
 
@@ -46,7 +47,7 @@ def write_indexed(folder: Path, blocks: Iterable[Block], dtype: np.dtype) -> Non
         open(folder / INDEX_FILE, "wb") as index,
         tempfile.TemporaryFile(dir=folder) as offsets,
     ):
-        index.seek(_HEADER.size)
+        index.seek(HEADER_BYTES)
         count = 0
         for block in blocks:
             starts = block.lengths.cumsum(dtype=np.int64) - block.lengths
@@ -58,7 +59,11 @@ def write_indexed(folder: Path, blocks: Iterable[Block], dtype: np.dtype) -> Non
         shutil.copyfileobj(offsets, index)
         _write_range(index, count + 1)
         index.seek(0)
-        index.write(_HEADER.pack(b"MMIDIDX", 1, _DTYPE_CODES[dtype.name], count, count + 1))
+        index.write(index_header(dtype, count))
+
+
+def index_header(dtype: np.dtype, documents: int) -> bytes:
+    return _HEADER.pack(b"MMIDIDX", 1, _DTYPE_CODES[dtype.name], documents, documents + 1)
 
 
 def _write_range(file: IO[bytes], stop: int) -> None:

@@ -26,10 +26,12 @@ def find_files(inputs: Sequence[str | Path]) -> tuple[list[Path], list[Path]]:
                 files.append(path)
             else:
                 raise UsageError(f"{path} is a pipe, a device or a broken link: give a plain file")
+        if len(files) == before and has_manifest(Path(name)):
+            raise UsageError(f"{name} is a prepared corpus already: train on it with --corpus")
         if len(files) == before:
             raise UsageError(
-                f"{name} holds no text or JSON Lines file (.txt, .md, .rst, .jsonl, .json): "
-                "give files of other names one by one, or with a pattern"
+                f"{name} holds no text or JSON Lines file (.txt, .md, .rst, .jsonl, .json), nor "
+                "Parquet or Arrow: give files of other names one by one, or with a pattern"
             )
     chosen = _distinct(files)
     return list(chosen.values()), [f for key, f in _distinct(ignored).items() if key not in chosen]
@@ -45,14 +47,21 @@ def _matches(name: str) -> list[Path]:
         return [Path(name)]
     if not (paths := sorted(map(Path, glob.glob(name, recursive=True)))):
         raise UsageError(f"there is no file or folder that matches {name}")
-    return [path for path in paths if not _is_output(path)]
+    return [path for path in paths if not _is_skipped(path)]
 
 
 def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     if (real := folder.resolve()) in above:
         return
+    if (folder / "dataset_dict.json").is_file():
+        splits = [str(path) for path in sorted(folder.iterdir()) if path.is_dir()]
+        if len(splits) > 1:  # reading them all would train on the test set
+            raise UsageError(
+                f"{folder} holds several splits of an Arrow data set: name those to read, "
+                f"of {', '.join(splits)}"
+            )
     for path in sorted(folder.iterdir()):
-        if path.name.startswith(".") or _is_output(path):
+        if path.name.startswith(".") or _is_skipped(path):
             continue
         if path.is_dir():
             yield from _walk(path, (*above, real))
@@ -60,5 +69,10 @@ def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
             yield path
 
 
-def _is_output(path: Path) -> bool:
-    return path.name in FILES and has_manifest(path.parent)
+def _is_skipped(path: Path) -> bool:
+    """Whether a file is part of a prepared corpus, or the datasets library's bookkeeping."""
+    if path.name in FILES:
+        return has_manifest(path.parent)
+    if path.name in ("dataset_info.json", "state.json") or path.match("cache-*.arrow"):
+        return (path.parent / "dataset_info.json").is_file() and any(path.parent.glob("*.arrow"))
+    return path.name == "dataset_dict.json"

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from megatron.core.datasets.indexed_dataset import IndexedDataset
 
+from megatron_ext.data.reader import CheckedDataset
 from megatron_ext.util.errors import UsageError
 
 # Files of up to 64 MiB are read whole, and larger ones in this many evenly spaced windows.
@@ -21,29 +20,42 @@ def fingerprint(prefix: str) -> str:
     """Hash the sizes of both files and their sampled windows."""
     digest = hashlib.sha256()
     for path in (Path(f"{prefix}.idx"), Path(f"{prefix}.bin")):
-        if not path.is_file():
-            raise UsageError(f"{path} does not exist: a data path is the name before .bin and .idx")
         digest.update(str(path.stat().st_size).encode())
-        for window in _windows(path):
+        for _, window in _windows(path):
             digest.update(window)
     return digest.hexdigest()
 
 
+def index_version(prefix: str) -> int:
+    """Tell apart `.idx` files that `fingerprint` only samples, by the time of writing."""
+    status = Path(f"{prefix}.idx").stat()
+    return status.st_mtime_ns if status.st_size > WINDOWS * WINDOW_BYTES else 0
+
+
+def blend_fingerprint(fingerprints: Sequence[str], weights: list[float] | None = None) -> str:
+    """Hash the fingerprints and weights of the training data, as checkpoints store it."""
+    return hashlib.sha256(repr((list(fingerprints), weights)).encode()).hexdigest()[:16]
+
+
 def check_tokens(prefix: str, vocab_size: int, eod_id: int | None) -> None:
     """Check sampled ids against the vocabulary, and that documents end with `eod_id` if given."""
-    try:
-        dataset = IndexedDataset(prefix)
-        index = dataset.index
-        size = int(index.sequence_lengths.sum(dtype=np.int64)) * np.dtype(index.dtype).itemsize
-    except (AssertionError, ValueError, OSError, struct.error) as error:
-        raise UsageError(f"{prefix} is not a readable Megatron corpus: {error}") from None
-    tokens = Path(f"{prefix}.bin")
-    if tokens.stat().st_size < size:
-        raise UsageError(f"{tokens} is truncated: its index describes {size} bytes")
-    for window in _windows(tokens):
-        check_ids(np.frombuffer(window, index.dtype), vocab_size, str(tokens))
+    dataset, tokens = CheckedDataset(prefix), Path(f"{prefix}.bin")
+    index = dataset.index
+    size = dataset.token_range(0, len(dataset))[1] * index.dtype_size if len(dataset) else 0
+    if tokens.stat().st_size < size or tokens.stat().st_size % index.dtype_size:
+        raise UsageError(
+            f"{tokens} is truncated or has another corpus's index, which describes {size} bytes: "
+            "copy both again"
+        )
+    for offset, window in _windows(tokens):
+        ids = np.frombuffer(window, index.dtype)
+        if not 0 <= ids.min() <= ids.max() < vocab_size:  # damage is the likelier cause
+            dataset.check_token_range(
+                offset // index.dtype_size, offset // index.dtype_size + len(ids)
+            )
+        check_ids(ids, vocab_size, str(tokens))
     ends = index.document_indices[1 : DOCUMENTS_SAMPLED + 1] - 1
-    last_tokens = [int(token) for end in ends for token in dataset[int(end)][-1:]]
+    last_tokens = [int(token) for end in ends for token in dataset.get(int(end))[-1:]]
     if eod_id is not None and last_tokens and eod_id not in last_tokens:
         raise UsageError(
             f"the documents of {prefix} do not end with the end-of-document id {eod_id} (the first "
@@ -62,15 +74,17 @@ def check_ids(ids: np.ndarray, vocab_size: int, where: str) -> None:
 
 def unigram_entropy(prefix: str) -> float:
     """Estimate the entropy of the token frequencies, in nats a token like the loss."""
-    dtype = IndexedDataset(prefix).index.dtype
-    counts = np.bincount(np.frombuffer(b"".join(_windows(Path(f"{prefix}.bin"))), dtype))
+    dtype = CheckedDataset(prefix).index.dtype
+    sample = b"".join(window for _, window in _windows(Path(f"{prefix}.bin")))
+    counts = np.bincount(np.frombuffer(sample, dtype))
     shares = counts[counts > 0] / counts.sum()
     return float(-(shares * np.log(shares)).sum())
 
 
-def _windows(path: Path) -> Iterator[bytes]:
+def _windows(path: Path) -> Iterator[tuple[int, bytes]]:
+    """Yield (offset, content) of the sampled windows."""
     count = -(-path.stat().st_size // WINDOW_BYTES)
     with path.open("rb") as file:
         for window in np.linspace(0, count - 1, min(count, WINDOWS)).round():
             file.seek(int(window) * WINDOW_BYTES)
-            yield file.read(WINDOW_BYTES)
+            yield file.tell(), file.read(WINDOW_BYTES)

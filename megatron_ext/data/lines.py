@@ -24,6 +24,13 @@ _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # a frame, or 
 _DAMAGE = (EOFError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError, UnicodeError)
 _UNSUPPORTED = {
     rb"PAR1[\x00-\x1f]": "a Parquet file inside gzip or zstd: unpack it",
+    rb"ARROW1\x00\x00|\xff{4}": "an Arrow file inside gzip or zstd: unpack it",
+    rb"version https://git-lfs\.": "a Git LFS pointer: fetch its content with `git lfs pull`",
+    rb"MMIDIDX\x00\x00": "the index of a tokenized corpus: train on it with --data-path",
+    rb"SQLite format 3\x00|\x93NUMPY|\x89HDF|\x89PNG|\xff\xd8\xff|\xd0\xcf\x11\xe0": (
+        "a binary file, not text: export its text as JSON Lines"
+    ),
+    rb"\x04\x22\x4d\x18|7z\xbc\xaf": "compressed with lz4 or 7-Zip: unpack it, or use gzip or zstd",
     rb"PK\x03\x04|.{257}ustar(\x00|  \x00)": "a zip or tar archive: unpack it",
     rb"BZh\d1AY&SY|\xfd7zXZ": "compressed with bzip2 or xz: unpack it, or use gzip or zstd",
     rb"%PDF-": "a PDF file: extract its text",
@@ -85,6 +92,8 @@ def _encoding(path: Path) -> str:
     for signature, problem in _UNSUPPORTED.items():
         if re.match(signature, head, re.DOTALL):
             raise UsageError(f"{path} is {problem}")
+    if path.suffix == ".bin" and path.with_suffix(".idx").is_file():
+        raise UsageError(f"{path} is tokenized already: train on it with --data-path")
     guess = json.detect_encoding(head)
     # Without a byte-order mark, one stray zero byte must not turn UTF-8 into UTF-16.
     return "utf-8" if guess.endswith(("-le", "-be")) and 8 * head.count(0) < len(head) else guess

@@ -1,4 +1,4 @@
-"""Text, JSON Lines and Parquet files to a corpus."""
+"""Text, JSON Lines, Parquet and Arrow files to a corpus."""
 
 from __future__ import annotations
 

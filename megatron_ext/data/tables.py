@@ -1,45 +1,95 @@
-"""The documents of one Parquet file. Needs the `parquet` extra."""
+"""The documents of one Parquet or Arrow file. Needs the `parquet` extra."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from megatron_ext.data.lines import DOCUMENT_LIMIT
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.extras import require
 
 _ROWS_AT_ONCE = 256
+_ARROW_FILE = b"ARROW1\0\0"
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+# Text may begin with Parquet's four letters, but not with a control character after them.
+_SIGNATURES = {"Parquet": rb"PAR1([\x00-\x1f]|$)", "Arrow": rb"ARROW1\x00\x00|\xff\xff\xff\xff"}
+
+Advance = Callable[[int], object]
 
 
-def is_parquet(path: Path) -> bool:
+def table_format(path: Path) -> str | None:
+    """Name the file's format by its content, if it is Parquet or Arrow."""
     with path.open("rb") as file:
-        start = file.read(5)
-    return start[:4] == b"PAR1" and start[4:] < b" "  # text may begin with those four letters
+        start = file.read(8)
+    return next((name for name, magic in _SIGNATURES.items() if re.match(magic, start)), None)
 
 
-def read_parquet(path: Path, column: str, advance: Callable[[int], object]) -> Iterator[str]:
-    arrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
+def read_table(path: Path, column: str, advance: Advance) -> Iterator[str]:
+    arrow, kind = require("pyarrow", "parquet"), table_format(path)
+    batches = _parquet_batches if kind == "Parquet" else _arrow_batches
     try:
-        file = parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
-        if column not in (names := file.schema_arrow.names):
-            raise UsageError(
-                f'{path} has no column "{column}" (found: {", ".join(names[:10])}): '
-                "choose one with --json-key"
-            )
-        row = 0
-        for batch in file.iter_batches(_ROWS_AT_ONCE, columns=[column]):
-            advance(path.stat().st_size * len(batch) // file.metadata.num_rows)
-            for text in batch.column(0).to_pylist():
-                row += 1
-                if not isinstance(text, str):
-                    raise UsageError(
-                        f'{path}, row {row}: "{column}" must be a string, not {text!r:.40}'
-                    )
-                if len(text) > DOCUMENT_LIMIT:
-                    raise UsageError(
-                        f"{path}, row {row}: over {DOCUMENT_LIMIT:,} characters: split it"
-                    )
-                yield text
+        values = (value for batch in batches(path, column, advance) for value in batch.to_pylist())
+        for row, text in enumerate(values, 1):
+            if not isinstance(text, str):
+                fix = "drop the row" if text is None else "choose a column of text with --json-key"
+                raise UsageError(
+                    f'{path}, row {row}: "{column}" must be a string, not {text!r:.40}: {fix}'
+                )
+            if len(text) > DOCUMENT_LIMIT:
+                raise UsageError(f"{path}, row {row}: over {DOCUMENT_LIMIT:,} characters: split it")
+            yield text
     except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise UsageError(f"{path} is a damaged Parquet file: {error}") from None
+        raise UsageError(f"{path} is a damaged {kind} file ({error}): copy it again") from None
+
+
+def _parquet_batches(path: Path, column: str, advance: Advance) -> Iterator[Any]:
+    parquet = require("pyarrow.parquet", "parquet")
+    file = parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
+    _check_column(path, column, file.schema_arrow.names)
+    for batch in file.iter_batches(_ROWS_AT_ONCE, columns=[column]):
+        advance(path.stat().st_size * len(batch) // file.metadata.num_rows)
+        yield batch.column(0)
+
+
+def _arrow_batches(path: Path, column: str, advance: Advance) -> Iterator[Any]:
+    """Read either of Arrow's formats: the datasets library writes streams, and Feather files."""
+    ipc = require("pyarrow.ipc", "parquet")
+    with path.open("rb") as file:
+        if file.peek(8).startswith(_ARROW_FILE):
+            reader = ipc.open_file(file)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+            size = path.stat().st_size // max(1, reader.num_record_batches)
+        else:
+            reader = batches = ipc.open_stream(file)
+            size = 0
+        _check_column(path, column, reader.schema.names)
+        position = 0
+        for batch in batches:
+            values = batch.column(reader.schema.names.index(column))
+            values.validate(full=True)  # Arrow trusts a file's offsets
+            advance(size or file.tell() - position)
+            position = file.tell()
+            yield from (
+                values[at : at + _ROWS_AT_ONCE] for at in range(0, len(values), _ROWS_AT_ONCE)
+            )
+        if reader is batches:
+            _check_end_of_stream(file)
+
+
+def _check_end_of_stream(file: Any) -> None:
+    """Refuse a stream that is cut between two batches or followed by another, as Arrow does not."""
+    file.seek(-len(_END_OF_STREAM), os.SEEK_CUR)
+    if file.read(len(_END_OF_STREAM) + 1) != _END_OF_STREAM:
+        raise OSError("it does not end where its stream does")
+
+
+def _check_column(path: Path, column: str, names: Sequence[str]) -> None:
+    if column not in names:
+        raise UsageError(
+            f'{path} has no column "{column}" (found: {", ".join(names[:10])}): '
+            "choose one with --json-key"
+        )

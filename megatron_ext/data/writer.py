@@ -13,6 +13,7 @@ from pathlib import Path
 
 from more_itertools import constrained_batches
 
+from megatron_ext.data.checksums import write_checksums
 from megatron_ext.data.corpus import FILES, MANIFEST, Corpus, has_manifest, write_manifest
 from megatron_ext.data.indexed import Block, pack, token_dtype, write_indexed
 from megatron_ext.tokenizers import Tokenizer
@@ -87,6 +88,7 @@ def _write_draft(texts: Iterable[str], tokenizer: Tokenizer, draft: Path, worker
     token_hash.update(length_hash.digest())
     fingerprint = token_hash.hexdigest()[:32]
     corpus = Corpus(draft, tokenizer.vocab_size, tokenizer.eod_id, tokens, documents, fingerprint)
+    write_checksums(draft)
     write_manifest(corpus, sorted(draft.iterdir()))
     return corpus
 

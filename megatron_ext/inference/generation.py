@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -50,6 +50,7 @@ def generate(
     top_k: int | None = None,
     top_p: float | None = None,
     seed: int | None = None,
+    vocab_size: int | None = None,
 ) -> list[list[int]]:
     """Return the continuation of each prompt. Greedy, unless a sampling option is given.
 
@@ -60,13 +61,20 @@ def generate(
     prompt fill a training row, the model's context plus one token. A prompt longer than the
     context is refused. One shorter than a block, such as an empty one, is read as if end tokens
     came before it, and is refused if the model never learned to go on after them.
+
+    Only ids below `vocab_size` are drawn: give the tokenizer's, where the model's is larger.
     """
     sample = Sampler(temperature, top_k, top_p, seed)
     if max_new_tokens < 0:
         raise UsageError(f"max_new_tokens must be 0 or more, not {max_new_tokens}")
-    rows = [_row(model, _token_ids(model, prompt), max_new_tokens) for prompt in prompts]
+    rows = []
+    for number, prompt in enumerate(prompts, 1):
+        try:
+            rows.append(_row(model, _token_ids(model, prompt), max_new_tokens))
+        except UsageError as error:
+            raise UsageError(f"prompt {number}: {error}" if len(prompts) > 1 else error) from None
     if not all(row.done for row in rows):
-        _decode(model, rows, sample)
+        _decode(model, rows, lambda logits: sample(logits[..., :vocab_size]))
     return [row.tokens[row.prompt_length :] for row in rows]
 
 
@@ -109,7 +117,9 @@ def _row(model: SemiAutoregressiveGPT, prompt: list[int], max_new_tokens: int) -
     )
 
 
-def _decode(model: SemiAutoregressiveGPT, rows: list[_Row], sample: Sampler) -> None:
+def _decode(
+    model: SemiAutoregressiveGPT, rows: list[_Row], sample: Callable[[torch.Tensor], torch.Tensor]
+) -> None:
     """Extend the rows in place. Left padding puts every row's newest block in the same columns."""
     block, stop_ids = model.objective.block_size, {model.end_token_id, *model.objective.stop_ids}
     width = max(row.first_read for row in rows)

@@ -85,6 +85,7 @@ class SemiAutoregressiveLM(Base):
         prompt = self.tokenizer.encode(context)[most - self._length :]
         names = ("temperature", "top_k", "top_p") if settings.get("do_sample") else ()
         sampling = {name: settings[name] for name in names if name in settings}
+        sampling["vocab_size"] = self.tokenizer.vocab_size
         (new,) = generate(self.model, [prompt], max_new_tokens=most, **sampling)
         text = self.tokenizer.decode(prompt + new)[len(self.tokenizer.decode(prompt)) :]
         stops = settings.get("until") or []

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from megatron.core.tokenizers.utils.build_tokenizer import build_tokenizer
-from megatron.training.utils import get_blend_and_blend_per_split
 
 from megatron_ext.config.presets import find_preset
+from megatron_ext.data.blends import Blend, parse_blend, read_blend, read_split_blends
 from megatron_ext.data.builtin import prepare_builtin
-from megatron_ext.data.corpus import read_corpus
-from megatron_ext.data.inspect import check_tokens, fingerprint
+from megatron_ext.data.corpus import corpus_at, read_corpus
+from megatron_ext.data.inspect import blend_fingerprint, check_tokens, fingerprint, index_version
+from megatron_ext.data.integrity import check_corpus
 from megatron_ext.tokenizers import Tokenizer, has_tokenizer, read_tokenizer, require_same_tokenizer
 from megatron_ext.training.flags import Flags
 from megatron_ext.training.start import StartingPoint
@@ -21,12 +22,8 @@ from megatron_ext.util.errors import UsageError
 
 BUILTIN_VOCAB_SIZE = 2048
 DEFAULT_SPLIT = "98,2,0"
-PER_SPLIT_FLAGS = (
-    "train_data_path",
-    "valid_data_path",
-    "test_data_path",
-    "per_split_data_args_path",
-)
+SPLIT_PATH_FLAGS = ("train_data_path", "valid_data_path", "test_data_path")
+PER_SPLIT_FLAGS = (*SPLIT_PATH_FLAGS, "per_split_data_args_path")
 DATA_FLAGS = ("data_path", "data_args_path", "mock_data", *PER_SPLIT_FLAGS)
 
 
@@ -38,6 +35,7 @@ class Source:
     tokenizer_path: Path | None
     fingerprint: str  # of the training tokens and their weights, wherever they are stored
     flags: dict[str, Any]  # Megatron's, where they were derived
+    dataset_flags: dict[str, Any]  # Megatron's, for the blends as read here and the index folder
 
     def tokenizer(self) -> Tokenizer | None:
         return read_tokenizer(self.tokenizer_path) if self.tokenizer_path else None
@@ -45,39 +43,86 @@ class Source:
 
 def find_source(flags: Flags, run_dir: Path, start: StartingPoint | None) -> Source:
     """Find and check the data, on one rank. It may prepare the built-in corpus."""
-    named = [flags.given[name] for name in DATA_FLAGS if name in flags.given]
-    if flags.corpus and named:
-        raise UsageError(f"--corpus and {named[0]} both name the data: keep one")
+    named = _data_flags(flags)
     derived: dict[str, Any] = {}
-    name = str(flags.corpus or "the built-in corpus")
-    if flags.corpus:
-        derived["data_path"] = [read_corpus(flags.corpus).prefix]
-    elif not named:
-        size = flags.vocab_size or (
-            start.manifest.shape.vocab_size if start else BUILTIN_VOCAB_SIZE
-        )
-        tokenizer = read_tokenizer(start.folder) if start and has_tokenizer(start.folder) else None
-        corpus = prepare_builtin(run_dir / "corpus", min(size, BUILTIN_VOCAB_SIZE), tokenizer)
-        derived["data_path"] = [corpus.prefix]
+    if not named:
+        derived["data_path"] = [_corpus_prefix(flags, run_dir, start)]
     if not flags.chosen("split", *PER_SPLIT_FLAGS):
         derived["split"] = DEFAULT_SPLIT
-
-    blend, per_split = get_blend_and_blend_per_split(flags.filled({}, derived).namespace())
-    blends = per_split or [blend]
-    if blends[0] is None and not flags.mock_data:
-        raise UsageError(f"{named[0]} needs --train-data-path beside it")
-    training, weights = blends[0] or ([], None)
-    prefixes = [prefix for each in blends if each for prefix in each[0]]
-    digest = hashlib.sha256(repr(([fingerprint(p) for p in training], weights)).encode())
+    blends = _blends(flags) if named else {"data_path": Blend(derived["data_path"], None)}
+    prefixes = list(dict.fromkeys(path for blend in blends.values() for path in blend.prefixes))
+    fingerprints = {prefix: fingerprint(prefix) for prefix in prefixes}
+    index_folder = Path(flags.data_cache_path or run_dir / "data-index", _contents(fingerprints))
 
     tokenizer_path = _tokenizer_path(flags, prefixes, start)
     vocab_size, eod_id = _vocabulary(flags, tokenizer_path, start)
     splits = flags.reset_attention_mask or flags.reset_position_ids or flags.eod_mask_loss
     for prefix in prefixes:
         check_tokens(prefix, vocab_size, eod_id if splits else None)
+
+    training, weights = next(iter(blends.values()), Blend([], None))
+    name = str(flags.corpus or "the built-in corpus")
     if named:
         name = ", ".join(training) or "Megatron's mock data"
-    return Source(name, vocab_size, eod_id, tokenizer_path, digest.hexdigest()[:16], derived)
+    digest = blend_fingerprint([fingerprints[prefix] for prefix in training], weights)
+    dataset_flags: dict[str, Any] = dict.fromkeys(("data_args_path", "per_split_data_args_path"))
+    dataset_flags |= {flag: blend.words() for flag, blend in blends.items()}
+    dataset_flags["data_cache_path"] = str(index_folder)
+    return Source(name, vocab_size, eod_id, tokenizer_path, digest, derived, dataset_flags)
+
+
+def _data_flags(flags: Flags) -> list[str]:
+    """List Megatron's data flags that were given, and refuse those that contradict each other."""
+    names = [name for name in DATA_FLAGS if name in flags.given]
+    typed = [flags.given[name] for name in names]
+    if flags.corpus and typed:
+        raise UsageError(f"--corpus and {typed[0]} both name the data: keep one")
+    if len(names) > 1 and (alone := [name for name in names if name not in SPLIT_PATH_FLAGS]):
+        other = next(name for name in names if name != alone[0])
+        raise UsageError(
+            f"{flags.given[alone[0]]} and {flags.given[other]} both name the data: keep one, or "
+            "use --train-data-path with --valid-data-path"
+        )
+    if names and names[0] in SPLIT_PATH_FLAGS[1:]:
+        raise UsageError(f"{typed[0]} needs --train-data-path beside it")
+    if names and names[0] in PER_SPLIT_FLAGS and "split" in flags.given:
+        raise UsageError(f"{typed[0]} is used whole, so --split has nothing to divide: drop it")
+    return typed
+
+
+def _corpus_prefix(flags: Flags, run_dir: Path, start: StartingPoint | None) -> str:
+    """Open `--corpus`, or else the built-in corpus."""
+    if flags.corpus:
+        return read_corpus(flags.corpus).prefix
+    size = flags.vocab_size or (start.manifest.shape.vocab_size if start else BUILTIN_VOCAB_SIZE)
+    tokenizer = read_tokenizer(start.folder) if start and has_tokenizer(start.folder) else None
+    return prepare_builtin(run_dir / "corpus", min(size, BUILTIN_VOCAB_SIZE), tokenizer).prefix
+
+
+def _blends(flags: Flags) -> dict[str, Blend]:
+    """Read the blends, by the flag that takes each as words. The training data comes first."""
+    if flags.data_args_path is not None:
+        return {"data_path": read_blend(Path(flags.data_args_path))}
+    if flags.per_split_data_args_path is not None:
+        blends = read_split_blends(Path(flags.per_split_data_args_path))
+        return {flag: blend for flag, blend in zip(SPLIT_PATH_FLAGS, blends, strict=True) if blend}
+    given = flags.chosen("data_path", *SPLIT_PATH_FLAGS)
+    return {flag: parse_blend(words, flags.given[flag]) for flag, words in given.items()}
+
+
+def _contents(fingerprints: dict[str, str]) -> str:
+    """Check the prepared corpora, and hash the content of all splits to name their index.
+
+    Megatron names an index after a corpus's path, and so would take a stale one. A fingerprint
+    only samples a large corpus, so the recorded hash is added, or else the time of writing.
+    """
+    digest = hashlib.sha256()
+    for prefix, sampled in fingerprints.items():
+        if corpus := corpus_at(prefix):
+            check_corpus(corpus)
+        version = corpus.fingerprint if corpus else index_version(prefix)
+        digest.update(f"{sampled} {version}".encode())
+    return digest.hexdigest()[:16]
 
 
 def _tokenizer_path(flags: Flags, prefixes: list[str], start: StartingPoint | None) -> Path | None:

@@ -10,7 +10,7 @@ from megatron_ext.tokenizers import read_tokenizer
 from megatron_ext.tokenizers.sentence_piece import train_tokenizer
 from megatron_ext.util.errors import UsageError
 
-FILES = ("corpus.bin", "corpus.idx", "tokenizer.model", "corpus.json")
+FILES = ("corpus.bin", "corpus.idx", "corpus.crc", "tokenizer.model", "corpus.json")
 
 
 def write_records(file, texts):

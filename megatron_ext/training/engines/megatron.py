@@ -157,14 +157,13 @@ def _placement(settings: Settings, ranks: Ranks) -> tuple[dict[str, Any], dict[s
     folder = settings.folder
     defaults = {
         "tensorboard_dir": str(folder.path / "tensorboard"),
-        "data_cache_path": str(folder.path / "data-index" / settings.source.fingerprint),
         "pin_memory": ranks.on_gpu,
         "num_workers": 2 * ranks.on_gpu,
         "enable_one_logger": False,
     }
     decided = {"distributed_backend": ranks.backend, "rank": ranks.rank, "world_size": ranks.size}
     decided |= {"save": str(folder.checkpoints), "null_tokenizer_eod_id": settings.source.eod_id}
-    return defaults, decided
+    return defaults, decided | settings.source.dataset_flags
 
 
 def _configure(flags: Flags, shape: Shape) -> Any:
