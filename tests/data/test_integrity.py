@@ -135,7 +135,9 @@ def test_eval_refuses_a_damaged_replaced_or_missing_corpus(tmp_path, capsys):
     assert "which is gone" in message()
 
 
-@pytest.mark.parametrize("cache", ["", "--data-cache-path {}/cache"])
+@pytest.mark.parametrize(
+    "cache", [pytest.param("", marks=pytest.mark.slow), "--data-cache-path {}/cache"]
+)
 def test_rewritten_held_out_data_gets_a_new_index(tmp_path, corpus, cache):
     def write_held_out(documents):
         text = prepare_stories(tmp_path, seed=documents, documents=documents).parent / "stories.txt"
@@ -172,6 +174,7 @@ def test_a_start_with_an_index_does_not_pass_over_the_documents(tmp_path, monkey
 
 def test_a_short_member_of_a_blend_is_named_and_no_rank_hangs(tmp_path, corpus):
     short = numbered_corpus(tmp_path / "short", 20).prefix
+    (tmp_path / "short" / "corpus.json").unlink()
     (tmp_path / "blend.txt").write_text(f"# mix\r\n9 {corpus}/corpus\r\n1 {short}\r\n", "utf-8-sig")
     flags = f"{QUICK} --data-args-path {tmp_path}/blend.txt"
     message = refusal(tmp_path / "run", flags, ranks=2)

@@ -13,6 +13,7 @@ from megatron_ext.data.dataset import Samples, build_samples
 from megatron_ext.data.integrity import unchecked_warning
 from megatron_ext.objectives.base import Objective
 from megatron_ext.training.ranks import Ranks
+from megatron_ext.util.errors import UsageError
 from megatron_ext.util.files import locked
 
 
@@ -63,5 +64,9 @@ def _writing_index(folder: Path, advice: str) -> Iterator[None]:
             for file in folder.glob("*.npy"):
                 file.unlink()
         marker.unlink(missing_ok=True)
-        yield
+        try:
+            yield
+        except UsageError:  # a refusal comes between two files, and must not cost the others
+            marker.touch()
+            raise
         marker.touch()
