@@ -21,7 +21,6 @@ class Tiles(NamedTuple):
     keys: int
     warps: int
     stages: int
-    tma: bool = False
 
 
 @functools.cache
@@ -29,6 +28,11 @@ def choose_tiles(width: int, itemsize: int, is_hopper: bool) -> tuple[Tiles, Til
     """For `forward`, `backward_queries` and `backward_keys`, at a head size padded to `width`."""
     if itemsize > 2 or width > 128:
         return (Tiles(32, 32, 4, 1),) * 3 if width * itemsize <= 512 else (Tiles(16, 16, 4, 1),) * 3
+    # Timed on an H100 at length 1024. The smaller ones after them fit sm_86's shared memory.
+    if is_hopper and width <= 64:
+        return Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 2)
+    if is_hopper:
+        return Tiles(64, 64, 4, 3), Tiles(64, 32, 4, 3), Tiles(32, 64, 4, 3)
     if width <= 64:
         return Tiles(64, 32, 4, 3), Tiles(64, 32, 4, 3), Tiles(32, 64, 4, 3)
     return Tiles(64, 32, 4, 3), Tiles(64, 32, 4, 3), Tiles(32, 64, 4, 2)
@@ -86,7 +90,7 @@ def constants(head_dim: int, tiles: Tiles, dropout: bool) -> dict[str, Any]:
     """What a kernel is compiled for, beside its dtype."""
     sizes = {"D": head_dim, "W": padded_width(head_dim), "M": tiles.queries, "N": tiles.keys}
     options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
-    return sizes | options | {"DROPOUT": dropout, "TMA": tiles.tma}
+    return sizes | options | {"DROPOUT": dropout}
 
 
 def padded_width(head_dim: int) -> int:
@@ -113,10 +117,6 @@ def _launch(
 ) -> None:
     q, k = matrices[:2]
     batch, heads, queries, head_dim = q.shape
-    if tiles.tma:
-        import triton
-
-        triton.set_allocator(lambda size, *_: q.new_empty(size, dtype=torch.int8))
     with torch.cuda.device_of(q):
         kernel[(batch * programs_per_row,)](
             *pointers,

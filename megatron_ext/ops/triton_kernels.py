@@ -35,30 +35,17 @@ def _matrix(X, strides, row, head):
 
 
 @triton.jit
-def _source(X, strides, row, head, length, TILE: tl.constexpr, D: tl.constexpr, W: tl.constexpr,
-            TMA: tl.constexpr):  # fmt: skip
-    X = _matrix(X, strides, row, head)
-    if TMA:
-        return tl.make_tensor_descriptor(X, [length, D], [strides[2], 1], [TILE, W])
-    else:
-        return X
-
-
-@triton.jit
 def _load(X, stride, first, length, TILE: tl.constexpr, D: tl.constexpr, W: tl.constexpr,
-          CUT: tl.constexpr, TMA: tl.constexpr):  # fmt: skip
+          CUT: tl.constexpr):  # fmt: skip
     """`[TILE, W]` from a `[length, D]` matrix, with zeros past its edges."""
-    if TMA:
-        return X.load([first, 0])
+    at, column = tl.arange(0, TILE)[:, None], tl.arange(0, W)[None, :]
+    X += first.to(tl.int64) * stride + (at * stride + column)
+    if CUT:
+        return tl.load(X, (first + at < length) & (column < D), 0.0)
+    elif D < W:
+        return tl.load(X, column < D, 0.0)
     else:
-        at, column = tl.arange(0, TILE)[:, None], tl.arange(0, W)[None, :]
-        X += first.to(tl.int64) * stride + (at * stride + column)
-        if CUT:
-            return tl.load(X, (first + at < length) & (column < D), 0.0)
-        elif D < W:
-            return tl.load(X, column < D, 0.0)
-        else:
-            return tl.load(X)
+        return tl.load(X)
 
 
 @triton.jit
@@ -107,14 +94,13 @@ def _dropout(SEED, matrix, m, n, dropout_p):
 def forward(Q, K, V, OUT, LSE, SPANS, SEED, q_strides, k_strides, v_strides, out_strides,
             queries, keys, heads, group, scale, dropout_p,
             D: tl.constexpr, W: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
-            DROPOUT: tl.constexpr, TMA: tl.constexpr):  # fmt: skip
+            DROPOUT: tl.constexpr):  # fmt: skip
     row, head, tile = _program(queries, heads, M)
     top = (tl.cdiv(queries, M) - 1 - tile) * M  # the longest spans start first
     m, matrix, scale = top + tl.arange(0, M), row * heads + head, scale * LOG2_E
     start, end = _spans(SPANS, row, m, queries)
-    q = _load(_matrix(Q, q_strides, row, head), q_strides[2], top, queries, M, D, W, True, False)
-    K = _source(K, k_strides, row, head // group, keys, N, D, W, TMA)
-    V = _source(V, v_strides, row, head // group, keys, N, D, W, TMA)
+    q = _load(_matrix(Q, q_strides, row, head), q_strides[2], top, queries, M, D, W, True)
+    K, V = _matrix(K, k_strides, row, head // group), _matrix(V, v_strides, row, head // group)
     low, inner_low, inner_high, high = _key_tiles(start, end, m < queries, N)
 
     out, total = tl.zeros([M, W], tl.float32), tl.zeros([M], tl.float32)
@@ -124,7 +110,7 @@ def forward(Q, K, V, OUT, LSE, SPANS, SEED, q_strides, k_strides, v_strides, out
         for step in range(0, count, N):
             first = _nth_tile(step, low, inner_low, inner_high, cut)
             n = (first + tl.arange(0, N))[None, :]
-            scores = _dot(q, _load(K, k_strides[2], first, keys, N, D, W, cut, TMA).T)
+            scores = _dot(q, _load(K, k_strides[2], first, keys, N, D, W, cut).T)
             if cut:
                 scores = tl.where((n >= start[:, None]) & (n < end[:, None]), scores, -float("inf"))
             grown = tl.maximum(largest, tl.max(scores, 1) * scale)
@@ -132,7 +118,7 @@ def forward(Q, K, V, OUT, LSE, SPANS, SEED, q_strides, k_strides, v_strides, out
             total, largest = total * shrink + tl.sum(weights, 1), grown
             if DROPOUT:
                 weights *= _dropout(SEED, matrix, m[:, None], n, dropout_p)
-            v = _load(V, v_strides[2], first, keys, N, D, W, cut, TMA)
+            v = _load(V, v_strides[2], first, keys, N, D, W, cut)
             out = _dot(weights.to(v.dtype), v, out * shrink[:, None])
 
     total = tl.where(total == 0, 1.0, total)  # an empty span
@@ -155,7 +141,7 @@ def backward_queries(Q, K, V, OUT, GRAD, DQ, LSE, DELTA, SPANS, SEED,
                      q_strides, k_strides, v_strides, out_strides, grad_strides, dq_strides,
                      queries, keys, heads, group, scale, dropout_p,
                      D: tl.constexpr, W: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
-                     DROPOUT: tl.constexpr, TMA: tl.constexpr):  # fmt: skip
+                     DROPOUT: tl.constexpr):  # fmt: skip
     """Also writes `DELTA`, each query's output times its gradient, for `backward_keys`."""
     row, head, tile = _program(queries, heads, M)
     top = (tl.cdiv(queries, M) - 1 - tile) * M
@@ -163,13 +149,12 @@ def backward_queries(Q, K, V, OUT, GRAD, DQ, LSE, DELTA, SPANS, SEED,
     start, end = _spans(SPANS, row, m, queries)
     Q, OUT = _matrix(Q, q_strides, row, head), _matrix(OUT, out_strides, row, head)
     GRAD, own = _matrix(GRAD, grad_strides, row, head), matrix.to(tl.int64) * queries + m
-    q = _load(Q, q_strides[2], top, queries, M, D, W, True, False)
-    grad = _load(GRAD, grad_strides[2], top, queries, M, D, W, True, False)
-    out = _load(OUT, out_strides[2], top, queries, M, D, W, True, False)
+    q = _load(Q, q_strides[2], top, queries, M, D, W, True)
+    grad = _load(GRAD, grad_strides[2], top, queries, M, D, W, True)
+    out = _load(OUT, out_strides[2], top, queries, M, D, W, True)
     delta, lse = tl.sum(out.to(tl.float32) * grad, 1), tl.load(LSE + own, m < queries, 0.0)
     tl.store(DELTA + own, delta, m < queries)
-    K = _source(K, k_strides, row, head // group, keys, N, D, W, TMA)
-    V = _source(V, v_strides, row, head // group, keys, N, D, W, TMA)
+    K, V = _matrix(K, k_strides, row, head // group), _matrix(V, v_strides, row, head // group)
     low, inner_low, inner_high, high = _key_tiles(start, end, m < queries, N)
 
     dq = tl.zeros([M, W], tl.float32)
@@ -178,8 +163,8 @@ def backward_queries(Q, K, V, OUT, GRAD, DQ, LSE, DELTA, SPANS, SEED,
         for step in range(0, count, N):
             first = _nth_tile(step, low, inner_low, inner_high, cut)
             n = (first + tl.arange(0, N))[None, :]
-            k = _load(K, k_strides[2], first, keys, N, D, W, cut, TMA)
-            v = _load(V, v_strides[2], first, keys, N, D, W, cut, TMA)
+            k = _load(K, k_strides[2], first, keys, N, D, W, cut)
+            v = _load(V, v_strides[2], first, keys, N, D, W, cut)
             exponents = _dot(q, k.T) * (scale * LOG2_E) - lse[:, None]
             if cut:
                 is_visible = (n >= start[:, None]) & (n < end[:, None])
@@ -196,13 +181,13 @@ def backward_keys(Q, K, V, GRAD, DK, DV, LSE, DELTA, SPANS, SEED, READERS,
                   q_strides, k_strides, v_strides, grad_strides, dk_strides,
                   queries, keys, heads, group, scale, dropout_p,
                   D: tl.constexpr, W: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
-                  DROPOUT: tl.constexpr, TMA: tl.constexpr):  # fmt: skip
+                  DROPOUT: tl.constexpr):  # fmt: skip
     """`READERS` holds, for each tile of keys, the queries that see some of it and all of it."""
     row, key_head, tile = _program(keys, heads // group, N)
     left = tile * N
     n = (left + tl.arange(0, N))[:, None]
-    k = _load(_matrix(K, k_strides, row, key_head), k_strides[2], left, keys, N, D, W, True, False)
-    v = _load(_matrix(V, v_strides, row, key_head), v_strides[2], left, keys, N, D, W, True, False)
+    k = _load(_matrix(K, k_strides, row, key_head), k_strides[2], left, keys, N, D, W, True)
+    v = _load(_matrix(V, v_strides, row, key_head), v_strides[2], left, keys, N, D, W, True)
     READERS += (row * tl.cdiv(keys, N) + tile) * 4
     low, inner_low, inner_high, high = _whole_tiles(
         tl.load(READERS), tl.load(READERS + 1), tl.load(READERS + 2), tl.load(READERS + 3), M
@@ -212,15 +197,15 @@ def backward_keys(Q, K, V, GRAD, DK, DV, LSE, DELTA, SPANS, SEED, READERS,
     for head in range(key_head * group, key_head * group + group):
         matrix = row * heads + head
         own = matrix.to(tl.int64) * queries
-        QS = _source(Q, q_strides, row, matrix - row * heads, queries, M, D, W, TMA)
-        GRADS = _source(GRAD, grad_strides, row, matrix - row * heads, queries, M, D, W, TMA)
+        QS = _matrix(Q, q_strides, row, matrix - row * heads)
+        GRADS = _matrix(GRAD, grad_strides, row, matrix - row * heads)
         for cut in tl.static_range(2):
             count = high - low - (inner_high - inner_low) if cut else inner_high - inner_low
             for step in range(0, count, M):
                 first = _nth_tile(step, low, inner_low, inner_high, cut)
                 m = first + tl.arange(0, M)
-                q = _load(QS, q_strides[2], first, queries, M, D, W, cut, TMA)
-                grad = _load(GRADS, grad_strides[2], first, queries, M, D, W, cut, TMA)
+                q = _load(QS, q_strides[2], first, queries, M, D, W, cut)
+                grad = _load(GRADS, grad_strides[2], first, queries, M, D, W, cut)
                 lse = tl.load(LSE + own + m, m < queries, 0.0)
                 delta = tl.load(DELTA + own + m, m < queries, 0.0)
                 exponents = _dot(k, q.T) * (scale * LOG2_E) - lse[None, :]  # [N, M]
