@@ -5,7 +5,10 @@ import importlib
 from unittest import mock
 
 # Importing Megatron starts CUDA where it finds a GPU, and a forked process could then not use it.
-with mock.patch("torch.cuda.is_available", lambda: False):
+with (
+    mock.patch("torch.cuda.is_available", lambda: False),
+    mock.patch("torch.cuda._lazy_init", side_effect=RuntimeError("CUDA must wait for the fork")),
+):
     for module in (
         "megatron_ext.training.job",
         "megatron.core.tokenizers.text",

@@ -174,7 +174,7 @@ def test_zero_3_partitions_the_model_as_it_is_built(tmp_path, corpus):
     """A rank's weights, masters and gradients are three quarters of the model; a whole one on top
     of its weights would be five."""
     flags = f"{ZERO} --sharding full --num-layers 24 --hidden-size 128 --global-batch-size 8"
-    start(tmp_path, flags, corpus=corpus, ranks=4, main=watching_memory).wait()
+    start(tmp_path, flags, corpus=corpus, ranks=4, main=watching_memory, on_gpu=False).wait()
     found = re.findall(r"peak (\d+)", (tmp_path / "train.log").read_text())
     peaks = [int(peak) / (24 * 12 * 128**2 * 4) for peak in found]
     assert len(peaks) == 4 and max(peaks) < 1.15, peaks

@@ -170,6 +170,7 @@ def test_under_full_sharding_no_rank_ever_holds_the_whole_model(tmp_path, corpus
             corpus=corpus,
             ranks=8,
             main=watching_memory,
+            on_gpu=False,
         )
         peaks = [int(peak) for peak in re.findall(r"peak (\d+)", job.wait().check().output)]
         assert len(peaks) == 8 and whole_model / 2 < max(peaks) < whole_model, peaks

@@ -35,10 +35,11 @@ def first_step_in_plain_torch(argv):
     stock = GPTModel(
         ours.config, get_gpt_layer_local_spec(), 384, 32, share_embeddings_and_output_weights=True
     )
-    stock.load_state_dict(ours.state_dict())
+    stock.to(ours.device).load_state_dict(ours.state_dict())
+    batch = Batch(*(field.to(ours.device) for field in batch))
     hidden = ~visible_keys(batch.spans, 32)[:, None]
     if "none" in argv:
-        hidden = torch.ones(32, 32).triu(1).bool()[None, None]
+        hidden = torch.ones(32, 32, device=ours.device).triu(1).bool()[None, None]
         assert batch.loss_mask.all()
     losses = stock(batch.tokens, batch.position_ids, hidden, labels=batch.labels)
     loss = (losses * batch.loss_mask).sum() / batch.loss_mask.sum()
