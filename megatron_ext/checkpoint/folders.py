@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import shutil
 import time
@@ -12,16 +13,21 @@ from megatron_ext.util.files import DRAFT_SUFFIX, draft_name, write_atomically
 
 MANIFEST = "sagpt.json"
 TRACKER = "latest_checkpointed_iteration.txt"
+SUSPECT_SUFFIX = ".damaged"
 
 
 def step_folder(root: Path, step: int) -> Path:
     return root / f"iter_{step:07d}"
 
 
+def folder_step(folder: Path) -> int | None:
+    name = re.fullmatch(r"iter_(\d{7,})", folder.name)
+    return int(name[1]) if name else None
+
+
 def saved_steps(root: Path) -> list[int]:
     """The steps of the complete checkpoints: a folder gets its name only once it is."""
-    names = (re.fullmatch(r"iter_(\d{7,})", path.name) for path in root.glob("iter_*"))
-    return sorted(int(name[1]) for name in names if name)
+    return sorted(step for step in map(folder_step, root.glob("iter_*")) if step is not None)
 
 
 def latest_checkpoint(root: Path) -> Path | None:
@@ -54,6 +60,24 @@ def mark_latest(root: Path, step: int) -> None:
     write_atomically(root / TRACKER, str(step))
 
 
+def mark_suspect(path: Path) -> None:
+    """Note that a file failed its check, so that the next start need not search for it."""
+    with contextlib.suppress(OSError):  # the damage is the error to report
+        path.with_name(path.name + SUSPECT_SUFFIX).touch()
+
+
+def suspects(folder: Path) -> list[str]:
+    return [mark.stem for mark in folder.glob(f"*{SUSPECT_SUFFIX}")]
+
+
+def aside_name(folder: Path, stem: str, suffix: str = "") -> Path:
+    """Choose an unused name for something that is set aside."""
+    name = f"{stem}_set_aside_{time.strftime('%Y%m%d_%H%M%S')}"
+    while (folder / (name + suffix)).exists():
+        name += "_"
+    return folder / (name + suffix)
+
+
 def remove_drafts(root: Path) -> None:
     for draft in root.glob(f"iter_*{DRAFT_SUFFIX}"):
         shutil.rmtree(draft)
@@ -65,8 +89,8 @@ def set_aside_after(root: Path, step: int) -> Path | None:
     if not later:
         return None
     mark_latest(root, step)
-    aside = root / time.strftime(f"after_{step}_set_aside_%Y%m%d_%H%M%S")
-    aside.mkdir(exist_ok=True)
+    aside = aside_name(root, f"after_{step}")
+    aside.mkdir()
     for saved in later:
         step_folder(root, saved).rename(step_folder(aside, saved))
     return aside

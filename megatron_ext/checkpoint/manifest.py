@@ -5,17 +5,35 @@ The keys are spelt out here, so that renaming a field elsewhere never changes th
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megatron_ext.checkpoint.folders import MANIFEST, find_checkpoint, saved_steps
+from megatron_ext.checkpoint.checksums import (
+    CHANGED,
+    INDEX,
+    SHARD_SUFFIX,
+    DamageError,
+    check_shard_files,
+    checksum,
+    read_index,
+)
+from megatron_ext.checkpoint.folders import (
+    MANIFEST,
+    find_checkpoint,
+    folder_step,
+    saved_steps,
+    step_folder,
+    suspects,
+)
 from megatron_ext.config.shape import Shape
 from megatron_ext.objectives.base import Objective, find_objective
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.files import read_versioned, write_versioned
 
 FORMAT_VERSION = 2
+WHOLE_CHECK_BYTES = 2 << 30  # what one process checks in a few seconds
 
 
 def _schema(keys: str, **renamed: str) -> dict[str, str]:
@@ -72,11 +90,13 @@ class Manifest:
     step: int = 0
     training: TrainingRecord | None = None  # None for weights alone
     files: dict[str, int] = field(default_factory=dict)  # sizes in bytes
+    checksums: dict[str, str] = field(default_factory=dict)  # of files that carry none themselves
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    """Add the manifest to a folder that holds everything else, with the size of each file."""
-    files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
+    """Add the manifest to a folder that holds everything else, with sizes and checksums."""
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_file())
+    files = {str(path.relative_to(folder)): path for path in paths if path != folder / MANIFEST}
     training = manifest.training
     content = {
         "architecture": manifest.shape.architecture,
@@ -85,14 +105,23 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
         "end_token_id": manifest.end_token_id,
         "step": manifest.step,
         "training": training and _stored(training, _TRAINING) | _stored(training.lineage, _LINEAGE),
-        "files": {str(path.relative_to(folder)): path.stat().st_size for path in files},
+        "files": {name: path.stat().st_size for name, path in files.items()},
+        "checksums": {
+            name: checksum(path.read_bytes())
+            for name, path in files.items()
+            if path.suffix != SHARD_SUFFIX
+        },
     }
+    content["checksum"] = _own_checksum(content)
     write_versioned(folder / MANIFEST, FORMAT_VERSION, content)
 
 
 def read_manifest(folder: Path) -> Manifest:
     """Read a manifest of any released version. Version 1 knew one architecture and objective."""
     content = read_versioned(folder / MANIFEST, FORMAT_VERSION)
+    has_checksum = content["format_version"] != 1 or "checksum" in content
+    if has_checksum and content.get("checksum") != _own_checksum(content):
+        raise UsageError(f"{folder / MANIFEST} is damaged: it {CHANGED}")
     try:
         architecture, objective = content.get("architecture", "decoder"), content["objective"]
         if training := content["training"]:
@@ -105,27 +134,73 @@ def read_manifest(folder: Path) -> Manifest:
             content["step"],
             training,
             content["files"],
+            content.get("checksums", {}),
         )
     except (KeyError, TypeError, AttributeError) as error:
         raise UsageError(f"{folder / MANIFEST} is damaged: {error!r}") from None
 
 
 def open_checkpoint(path: str | Path) -> tuple[Path, Manifest]:
-    """Find the checkpoint under `path`, read its manifest, and check that its files are whole."""
+    """Find the checkpoint under `path`, read its manifest, and check its files.
+
+    Of the tensors' files only the size is checked: `read_tensors` checks what it reads.
+    """
     folder = find_checkpoint(path)
-    manifest = read_manifest(folder)
+    try:
+        manifest = read_manifest(folder)
+    except UsageError as error:
+        raise UsageError(f"{error}{way_back(folder)}") from None
+    try:
+        _check_files(folder, manifest)
+    except DamageError as error:
+        raise UsageError(f"the checkpoint is damaged: {error}{way_back(folder)}") from None
+    return folder, manifest
+
+
+def way_back(folder: Path) -> str:
+    """Say which checkpoint to use instead of a damaged one, as the end of a message."""
+    if (step := last_good_step(folder)) is None:
+        return ""
+    earlier = step_folder(folder.parent, step)
+    return f". The last good step is {step}: train on with --ckpt-step {step}, or open {earlier}"
+
+
+def last_good_step(folder: Path) -> int | None:
+    """Find the newest step before this one whose checkpoint shows no damage."""
+    own = folder_step(folder) or 0
+    earlier = (step for step in reversed(saved_steps(folder.parent)) if step < own)
+    return next((step for step in earlier if is_good(step_folder(folder.parent, step))), None)
+
+
+def is_good(folder: Path) -> bool:
+    """Check a checkpoint from one process: a large one's tensors only where a load has failed."""
+    try:
+        manifest = read_manifest(folder)
+        _check_files(folder, manifest)
+        is_small = sum(manifest.files.values()) <= WHOLE_CHECK_BYTES
+        check_shard_files(folder, manifest.files if is_small else suspects(folder))
+    except (UsageError, OSError):
+        return False
+    return True
+
+
+def _check_files(folder: Path, manifest: Manifest) -> None:
     for name, size in manifest.files.items():
         path = folder / name
         if not path.exists():
-            problem = "is missing"
-        elif path.stat().st_size != size:
-            problem = f"has {path.stat().st_size} bytes instead of {size} (truncated?)"
-        else:
-            continue
-        earlier = [step for step in saved_steps(folder.parent) if step < manifest.step]
-        hint = f"; go back with --ckpt-step {earlier[-1]}" if earlier else ""
-        raise UsageError(f"the checkpoint is damaged: {path} {problem}{hint}")
-    return folder, manifest
+            raise DamageError(path, "is missing")
+        if (found := path.stat().st_size) != size:
+            raise DamageError(path, f"has {found} bytes instead of {size} (truncated?)")
+        if name in manifest.checksums and checksum(path.read_bytes()) != manifest.checksums[name]:
+            raise DamageError(path, CHANGED)
+    if INDEX in manifest.files and INDEX not in manifest.checksums:
+        read_index(folder, check_coverage=True)
+
+
+def _own_checksum(content: dict[str, Any]) -> str:
+    """The checksum of a manifest's values, however they are spaced."""
+    values = {key: content[key] for key in content if key not in ("format_version", "checksum")}
+    return checksum(json.dumps(values).encode())
 
 
 def _stored(value: Any, schema: dict[str, str]) -> dict[str, Any]:

@@ -68,7 +68,7 @@ def cut_shards(
         if block.key in VOCABULARY_KEYS:
             global_shape = (vocab_size, width)
             used = min(size, (vocab_size - block.global_offset[0]) * width)
-        for first, rows, columns in _rectangles(
+        for first, rows, columns in rectangles(
             max(0, start), min(used, start + len(values)), width
         ):
             local_shape = (rows, columns)[: len(block.local_shape)]
@@ -85,7 +85,7 @@ def cut_shards(
         start -= size
 
 
-def _rectangles(start: int, stop: int, width: int) -> Iterator[tuple[int, int, int]]:
+def rectangles(start: int, stop: int, width: int) -> Iterator[tuple[int, int, int]]:
     """Cover a flat range by a partial row, whole rows and a partial row: (start, rows, columns)."""
     while start < stop:
         if start % width or stop - start < width:

@@ -2,26 +2,41 @@
 
 from __future__ import annotations
 
-import pickle
 import shutil
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import torch.distributed.checkpoint as dcp
 from megatron.core import dist_checkpointing
-from megatron.core.dist_checkpointing.core import CheckpointingException
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
-from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
+from megatron.core.dist_checkpointing.strategies import torch as strategy
 from torch.distributed.checkpoint import CheckpointException
+from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
 
+from megatron_ext.checkpoint.checksums import DamageError, check_shard, read_index
+from megatron_ext.checkpoint.coverage import require_coverage
+from megatron_ext.checkpoint.folders import mark_suspect
+from megatron_ext.checkpoint.manifest import way_back
 from megatron_ext.patches import checkpoint_path
 from megatron_ext.util.errors import UsageError
 
+CHECKING_THREADS = 4
+UNFLATTENED = {"flatten_state_dict": False, "flatten_sharded_tensors": False}
 
-def write_tensors(folder: Path, shards: list[ShardedTensor]) -> None:
-    """Write this rank's shards into an empty folder. Collective."""
+
+def write_tensors(folder: Path, shards: list[ShardedTensor], group: Any = None) -> None:
+    """Write this rank's shards into an empty folder. Collective.
+
+    Rank 0 gathers the plans over `group`, of all ranks. A gloo group keeps them off its GPU.
+    """
     checkpoint_path.apply()
     try:
-        dist_checkpointing.save(_as_state(shards), str(folder), validate_access_integrity=False)
+        dist_checkpointing.save(
+            _as_state(shards), str(folder), _Saver(group), validate_access_integrity=False
+        )
     except CheckpointException as error:
         # torch's writer hides the system's error behind one of its own.
         free = shutil.disk_usage(folder).free / 1e9
@@ -31,16 +46,86 @@ def write_tensors(folder: Path, shards: list[ShardedTensor]) -> None:
         ) from None
 
 
-def read_tensors(folder: Path, shards: list[ShardedTensor]) -> None:
-    """Fill this rank's shards in place, reading nothing that they do not cover."""
+def read_tensors(folder: Path, shards: list[ShardedTensor], *, marks_damage: bool = False) -> None:
+    """Fill this rank's shards in place, reading and checking nothing that they do not cover."""
+    planner = strategy.MCoreLoadPlanner(shapes_validation_sharded_tensors=shards, **UNFLATTENED)
+    state, reader = _for_torch(_as_state(shards), is_loading=True), _CheckingReader(folder)
     try:
-        with warnings.catch_warnings():  # both are about how Megatron calls torch
-            warnings.filterwarnings("ignore", "The argument order|torch.distributed is disabled")
-            TorchDistLoadShardedStrategy().load(_as_state(shards), folder)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            dcp.load(state, storage_reader=reader, planner=planner, no_dist=True)
     except CheckpointException as error:
-        raise UsageError(f"cannot read {folder}: {_first_cause(error)}") from None
-    except (CheckpointingException, pickle.UnpicklingError) as error:
-        raise UsageError(f"cannot read {folder}: {error}") from None
+        cause, _trace = error.failures[min(error.failures)]
+        if not isinstance(cause, DamageError):
+            message = f"cannot read {folder}: {_first_cause(error)}"
+            raise UsageError(message + way_back(folder)) from None
+        if marks_damage:
+            mark_suspect(cause.path)
+        raise UsageError(f"the checkpoint is damaged: {cause}{way_back(folder)}") from None
+
+
+class LinearSavePlanner(strategy.MCoreSavePlanner):
+    """Megatron's planner with another check of the plan.
+
+    Megatron's compares every pair of shards that are irregular on two axes, as partial rows are.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(**UNFLATTENED)
+
+    def create_global_plan(self, all_plans: list[Any]) -> tuple[list[Any], Any]:
+        self.global_plan, self.metadata = create_default_global_save_plan(all_plans)
+        require_coverage(self.metadata)
+        return self.global_plan, self.metadata
+
+
+class _Saver(strategy.TorchDistSaveShardedStrategy):
+    def __init__(self, group: Any) -> None:
+        super().__init__()
+        self._group = group
+
+    def save(self, state: dict[str, Any], folder: Path) -> None:
+        dcp.save(
+            _for_torch(state, is_loading=False),
+            storage_writer=strategy._get_filesystem_writer(folder),
+            planner=LinearSavePlanner(),
+            process_group=self._group,
+        )
+
+
+class _CheckingReader(dcp.FileSystemReader):
+    """torch's reader, with threads that check each shard while it is read."""
+
+    def read_metadata(self, *_: Any, **__: Any) -> Any:
+        return read_index(Path(self.path))
+
+    def read_data(self, plan: Any, planner: Any) -> Any:
+        by_file: dict[str, list[Any]] = {}
+        for item in plan.items:
+            by_file.setdefault(self.storage_data[item.storage_index].relative_path, []).append(item)
+        indexes = dict.fromkeys(item.storage_index for items in by_file.values() for item in items)
+        folder = Path(self.path)
+        with ThreadPoolExecutor(CHECKING_THREADS) as pool:
+            checks = [pool.submit(check_shard, folder, self.storage_data[each]) for each in indexes]
+            for name, items in by_file.items():
+                self._read_file(folder / name, replace(plan, items=items), planner)
+            for check in checks:
+                check.result()
+        return super().read_data(replace(plan, items=[]), planner)  # a finished future
+
+    def _read_file(self, path: Path, plan: Any, planner: Any) -> None:
+        try:
+            super().read_data(plan, planner)
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:  # torch may meet the damage before the check does
+            raise DamageError(path, f"cannot be read ({type(error).__name__})") from error
+
+
+def _for_torch(state: dict[str, Any], is_loading: bool) -> dict[str, Any]:
+    """Group shards by key, as torch wants them. Every replica loads, and only the first saves."""
+    by_key, *_ = strategy._replace_state_dict_keys_with_sharded_keys(state, not is_loading)
+    return strategy.mcore_to_pyt_state_dict(by_key, is_loading)
 
 
 def _as_state(shards: list[ShardedTensor]) -> dict[str, ShardedTensor]:

@@ -12,8 +12,9 @@ from megatron_ext.cli.output import Figures, add_json_flag, report
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser = subparsers.add_parser("bench", help="measure speed on this machine")
     benchmarks = parser.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
-    for add in (_add_softmax, _add_attention, _add_layer, _add_step, bench_cluster.add_benchmarks):
+    for add in (_add_softmax, _add_attention, _add_layer, _add_step, _add_save_plan):
         add(benchmarks)
+    bench_cluster.add_benchmarks(benchmarks)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -81,6 +82,15 @@ def _add_step(benchmarks: argparse._SubParsersAction) -> None:
     parser.set_defaults(measure=_measure_step, describe=tables.step)
 
 
+def _add_save_plan(benchmarks: argparse._SubParsersAction) -> None:
+    summary = "rank 0's planning of a save, for simulated ranks"
+    parser = _add_benchmark(benchmarks, "save-plan", summary, rounds=3)
+    add = parser.add_argument
+    add("--ranks", type=int, nargs="+", default=[64, 640], metavar="N", help="default: 64 640")
+    add("--num-layers", type=int, default=40, metavar="N", help="of GPT-3 13B's width (40)")
+    parser.set_defaults(measure=_measure_save_plan, describe=tables.save_plan)
+
+
 def _add_shape(parser: argparse.ArgumentParser, **sizes: int) -> None:
     add, shape = parser.add_argument, tuple(sizes.values())
     add("--shape", type=int, nargs=4, default=shape, metavar=tuple(sizes), help=f"default: {shape}")
@@ -96,6 +106,12 @@ def _measure_layer(args: argparse.Namespace) -> Figures:
     from megatron_ext.bench import layer
 
     return layer.run(args.rounds)
+
+
+def _measure_save_plan(args: argparse.Namespace) -> Figures:
+    from megatron_ext.bench import save_plan
+
+    return save_plan.run(args.ranks, args.num_layers, args.rounds)
 
 
 def _measure_step(args: argparse.Namespace) -> Figures:

@@ -35,6 +35,13 @@ def softmax(figures: Figures) -> str:
     return paragraphs(_heading("Softmax", figures), body, footer)
 
 
+def save_plan(figures: Figures) -> str:
+    columns = {"ranks": "{ranks}", "shards": "{shards:,}", "seconds": "{seconds:.2f}"}
+    columns |= {"us a shard": "{microseconds_per_shard:.1f}"}
+    heading = "Planning a save of {layers} layers at TP {tp}, on {hardware}".format(**figures)
+    return paragraphs(heading, figure_table(columns, figures["rows"], left=0))
+
+
 def attention(figures: Figures) -> str:
     columns = CASE | {"contender": "{name}", "ms": "{ms:.2f}", "auto is faster by": "{speedup}"}
     columns |= {"of matmul rate": "{share:.0%}"}

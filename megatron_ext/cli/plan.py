@@ -10,6 +10,7 @@ from pathlib import Path
 from megatron_ext.cli import plan_tables
 from megatron_ext.cli.numbers import count, positive, tokens
 from megatron_ext.cli.output import Figures, add_json_flag, report
+from megatron_ext.util.outputs import require_replaceable
 
 CLUSTER, PRESET = "v100-32gb-x4", "gpt3-175b"
 FIXED = ("global_batch_size", "dtype", "tp", "pp", "chunks", "micro_batch_size", "sharding")
@@ -70,6 +71,7 @@ def _answer(args: argparse.Namespace) -> Figures:
     from megatron_ext.planner import Question, answers
     from megatron_ext.planner.plan import SIZES
 
+    _protect_other_files(args)
     clusters = answers.load_clusters(args.cluster, args.calibrate)
     sizes = {name: size for name in SIZES if (size := getattr(args, name, None))}
     fixed = {name: getattr(args, name) for name in (*FIXED, "recompute", "engine") if name in args}
@@ -79,6 +81,13 @@ def _answer(args: argparse.Namespace) -> Figures:
     ]
     options = {name: getattr(args, name) for name in OPTIONS if name in args}
     return answers.answer(args.question, questions, **options)
+
+
+def _protect_other_files(args: argparse.Namespace) -> None:
+    for name in ("sbatch", "rehearsal"):
+        path = getattr(args, name, None)
+        require_replaceable(path, f"--{name}", "a planned job", b"#SBATCH", b"sagpt plan")
+    require_replaceable(getattr(args, "chart", None), "--chart", "a chart", b"Matplotlib")
 
 
 def _add_question(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from megatron_ext.checkpoint.folders import find_checkpoint
+from megatron_ext.checkpoint.folders import MANIFEST, find_checkpoint
 from megatron_ext.checkpoint.manifest import open_checkpoint
 from megatron_ext.checkpoint.shards import model_shards
 from megatron_ext.checkpoint.tensors import read_tensors
@@ -39,6 +39,8 @@ def load_model(path: str | Path, *, device: Device = None, **options: Any) -> An
 def load_tokenizer(path: str | Path) -> Tokenizer:
     """The tokenizer of a run, an imported model or a prepared corpus."""
     folder = Path(path) if has_tokenizer(Path(path)) else find_checkpoint(path)
+    if (folder / MANIFEST).exists():
+        open_checkpoint(folder)  # checks the tokenizer's files
     if not has_tokenizer(folder):
         raise UsageError(f"{folder} was trained on token ids alone, so it has no tokenizer")
     return read_tokenizer(folder)

@@ -10,9 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
+from megatron_ext.checkpoint.folders import MANIFEST, TRACKER
 from megatron_ext.report import charts
 from megatron_ext.report.runs import RUN_FILES, Curve, LoggedRun, LoggedStart, read_runs
 from megatron_ext.util.errors import UsageError
+from megatron_ext.util.outputs import require_replaceable
 
 TITLES = {
     "loss": "Training loss",
@@ -45,9 +47,10 @@ i { display: inline-block; width: .75em; height: .75em; border-radius: 2px; marg
 
 
 def write_report(folders: Sequence[Path], output: Path) -> None:
-    if output.name in RUN_FILES or output.is_dir():
+    if output.name in (*RUN_FILES, MANIFEST, TRACKER) or output.is_dir():
         kind = "a folder" if output.is_dir() else "the name of a run's own file"
         raise UsageError(f"--output {output} is {kind}: give a file such as report.html")
+    require_replaceable(output, "--output", "a report", b"<h1>Training report</h1>", b"<p>As of 2")
     page = render(read_runs(folders))
     output.parent.mkdir(parents=True, exist_ok=True)
     output.write_text(page, encoding="utf-8", errors="replace")  # a path need not be UTF-8

@@ -5,6 +5,8 @@ from __future__ import annotations
 import shutil
 import time
 from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
 
 from megatron_ext.checkpoint import folders
 from megatron_ext.config.shape import Shape
@@ -15,6 +17,7 @@ from megatron_ext.training.ranks import Ranks
 from megatron_ext.training.settings import Schedule
 from megatron_ext.training.step import Totals
 from megatron_ext.util import metrics
+from megatron_ext.util.errors import UsageError
 from megatron_ext.util.files import read_versioned, write_versioned
 
 RUN_FORMAT_VERSION = 1  # of run.json
@@ -39,6 +42,8 @@ class Recorder:
             return
         folder, step = self._folder, self._schedule.first_step
         folders.remove_drafts(folder.checkpoints)
+        if not folders.saved_steps(folder.checkpoints):
+            self._keep_earlier_metrics()
         if aside := folders.set_aside_after(folder.checkpoints, step):
             if folder.metrics.exists():
                 shutil.copy(folder.metrics, aside)
@@ -89,7 +94,7 @@ class Recorder:
 
     def _note_start(self, summary: dict[str, str], given: dict[str, str]) -> None:
         path = self._folder.path / "run.json"
-        starts = read_versioned(path, RUN_FORMAT_VERSION)["starts"] if path.exists() else []
+        starts = self._earlier_starts(path) if path.exists() else []
         start = {
             "time": datetime.now(UTC).isoformat(timespec="seconds"),
             "step": self._schedule.first_step,
@@ -98,3 +103,27 @@ class Recorder:
             "hosts": [host for host, _ in self._ranks.nodes],
         }
         write_versioned(path, RUN_FORMAT_VERSION, {"starts": [*starts, start]})
+
+    def _earlier_starts(self, path: Path) -> list[Any]:
+        """Read `run.json`, or set it aside: no training depends on it."""
+        try:
+            starts = read_versioned(path, RUN_FORMAT_VERSION).get("starts")
+            if isinstance(starts, list):
+                return starts
+            problem = f"{path} is damaged: it has no list of starts"
+        except UsageError as error:
+            problem = str(error)
+        aside = path.rename(folders.aside_name(path.parent, path.stem, path.suffix))
+        self.say(f"warning: {problem}. It was moved to {aside}, and a new one begins")
+        return []
+
+    def _keep_earlier_metrics(self) -> None:
+        """Set aside the metrics of a run that left no checkpoint here."""
+        path = self._folder.metrics
+        if path.exists() and path.stat().st_size:
+            aside = folders.aside_name(path.parent, path.stem, path.suffix)
+            # A run that goes on from --load keeps the lines up to its step.
+            (shutil.copy if self._schedule.first_step else shutil.move)(path, aside)
+            self.say(
+                f"warning: this folder has metrics but no checkpoint: they are kept in {aside}"
+            )

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from megatron_ext.checkpoint.folders import (
-    MANIFEST,
     find_checkpoint,
+    folder_step,
     latest_checkpoint,
     saved_steps,
     step_folder,
@@ -17,6 +18,8 @@ from megatron_ext.checkpoint.manifest import (
     Lineage,
     Manifest,
     TrainingRecord,
+    is_good,
+    last_good_step,
     open_checkpoint,
     read_manifest,
 )
@@ -47,6 +50,11 @@ def find_start(flags: Flags, own: Path) -> StartingPoint | None:
     origin, step = _asked(flags, own)
     if latest is None:
         if source is None and flags.ckpt_step is None:
+            if flags.exit_on_missing_checkpoint:
+                raise UsageError(
+                    f"--exit-on-missing-checkpoint: there is no checkpoint to resume in {own}: "
+                    "check --run-dir, or drop the flag to start a new run"
+                )
             return None
         folder = _at_step(find_checkpoint(source or own), flags.ckpt_step)
         resumes = bool(flags.load) and not flags.finetune
@@ -55,10 +63,12 @@ def find_start(flags: Flags, own: Path) -> StartingPoint | None:
     lineage = _lineage(latest)
     is_origins_step = origin is not None and step == lineage.origin_step
     back_to = [step, sorted(flags.iterations_to_skip)]
-    if step is not None and not is_origins_step and back_to != lineage.back_to:
+    was_obeyed = is_origins_step or back_to == lineage.back_to
+    if step is not None and (not was_obeyed or _is_way_back(latest, step)):
         latest = _at_step(latest, step)
         lineage = _lineage(latest)._replace(back_to=back_to)
     if origin not in (None, lineage.origin):
+        open_checkpoint(latest)  # damage may be why the origin is not known
         raise UsageError(
             f"{own} already has checkpoints that did not come from {source}: "
             "choose another --run-dir, or drop that flag to resume them"
@@ -72,8 +82,8 @@ def _asked(flags: Flags, own: Path) -> tuple[str | None, int | None]:
     if source is None:
         return None, flags.ckpt_step
     path, own = Path(source).resolve(), own.resolve()
-    if path.parent == own and (path / MANIFEST).exists():
-        return None, read_manifest(path).step
+    if path.parent == own and (step := folder_step(path)) is not None:
+        return None, step if flags.ckpt_step is None else flags.ckpt_step
     return None if own in (path, path / "checkpoints") else str(path), flags.ckpt_step
 
 
@@ -92,11 +102,23 @@ def refuse_differences(start: StartingPoint, stored: dict[str, Any], asked: dict
         raise UsageError(f"cannot continue from {start.folder}: {'; '.join(differences)}: {fix}")
 
 
+def _is_way_back(latest: Path, step: int) -> bool:
+    """Tell whether every checkpoint after `step` is damaged, so that no progress is given up."""
+    return (
+        step in saved_steps(latest.parent)
+        and not is_good(latest)
+        and step == last_good_step(latest)
+    )
+
+
 def _lineage(folder: Path) -> Lineage:
-    if not (folder / MANIFEST).exists():
-        return Lineage()  # going back past a damaged checkpoint must remain possible
-    training = read_manifest(folder).training
-    return training.lineage if training else Lineage()
+    """The newest readable lineage up to this step: damage must not block going back."""
+    own = folder_step(folder) or 0
+    for step in reversed([step for step in saved_steps(folder.parent) if step <= own]):
+        with contextlib.suppress(UsageError):
+            training = read_manifest(step_folder(folder.parent, step)).training
+            return training.lineage if training else Lineage()
+    return Lineage()
 
 
 def _at_step(folder: Path, step: int | None) -> Path:

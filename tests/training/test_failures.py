@@ -14,6 +14,7 @@ from launching import numbers, pretrain, refusal, start, steps, train, wait_unti
 
 from megatron_ext.bench.memory import peak_bytes
 from megatron_ext.checkpoint.folders import find_checkpoint, saved_steps
+from megatron_ext.checkpoint.manifest import read_manifest, write_manifest
 from megatron_ext.models import load_model
 from megatron_ext.util.errors import UsageError
 
@@ -117,6 +118,7 @@ class Payload:
 def test_a_checkpoint_cannot_run_code(copy, tmp_path):
     index = copy / "checkpoints/iter_0000006/.metadata"
     index.write_bytes(pickle.dumps(Payload(tmp_path / "ran")).ljust(index.stat().st_size))
+    write_manifest(index.parent, read_manifest(index.parent))  # with checksums to match
     with pytest.raises(UsageError, match="cannot read"):
         load_model(copy)
     assert not (tmp_path / "ran").exists()

@@ -48,7 +48,8 @@ class Checkpoints(Callback):
             initialize(shards, get_model_config(context.model[0]), stored.data_order["seed"])
         else:
             shards += state.optimizer.state() if self._saving.loads_optimizer else ()
-            self._ranks.together(lambda: read_tensors(start.folder, shards))
+            is_own = start.folder.parent.resolve() == self._folder.checkpoints.resolve()
+            self._ranks.together(lambda: read_tensors(start.folder, shards, marks_damage=is_own))
         state.publish_weights()
         state.set_loss_scaler(stored.loss_scaler)
         if state.optimizer is not None:
@@ -73,7 +74,7 @@ class Checkpoints(Callback):
         shards += self._state.optimizer.state() if self._training.optimizer else ()
         try:
             ranks.first(draft.mkdir)
-            ranks.together(lambda: write_tensors(draft, shards))
+            ranks.together(lambda: write_tensors(draft, shards, ranks._group))
             ranks.first(lambda: self._commit(step))
         except SharedError as error:
             ranks.first(lambda: folders.remove_drafts(root))

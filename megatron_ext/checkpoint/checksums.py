@@ -1,0 +1,87 @@
+"""Finding changed bytes in a checkpoint's files.
+
+A `.distcp` file is a row of zip archives, one to a shard, which `torch.save` gives a CRC-32 and
+`torch.load` never checks. Using those costs a save nothing, and a rank checks just what it reads.
+"""
+
+from __future__ import annotations
+
+import io
+import zipfile
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from megatron_ext.checkpoint.coverage import require_coverage
+from megatron_ext.util.errors import UsageError
+
+INDEX = ".metadata"
+SHARD_SUFFIX = ".distcp"
+CHANGED = "has changed since it was saved"
+
+
+class DamageError(UsageError):
+    """One of a checkpoint's files is not as it was saved."""
+
+    def __init__(self, path: Path, problem: str) -> None:
+        super().__init__(f"{path} {problem}")
+        self.path = path
+
+
+def checksum(data: bytes) -> str:
+    return f"{zlib.crc32(data):08x}"
+
+
+def read_index(folder: Path, *, check_coverage: bool = False) -> Any:
+    """Read torch's `Metadata`, which says where each shard is, with a restricted unpickler."""
+    from megatron.core.safe_globals import SafeDCPUnpickler
+
+    with (folder / INDEX).open("rb") as file:
+        try:
+            index = SafeDCPUnpickler(file).load()
+            if check_coverage:
+                require_coverage(index)
+        except Exception as error:  # a damaged pickle may fail in any way
+            raise DamageError(folder / INDEX, f"is no index (cannot read it: {error})") from None
+    return index
+
+
+def check_shard(folder: Path, place: Any) -> None:
+    """Check the CRCs of the shard at `place`, which is one of the index's `storage_data`."""
+    path = folder / place.relative_path
+    with path.open("rb") as file:
+        try:
+            window: Any = _Window(file, place.offset, place.length)
+            with zipfile.ZipFile(window) as archive:
+                # torch leaves a member unread, without a word, if one bit marks it as a folder.
+                marked = any(member.external_attr for member in archive.infolist())
+                is_whole = not marked and archive.testzip() is None
+        except Exception:  # damaged headers fail in many ways
+            is_whole = False
+    if not is_whole:
+        raise DamageError(path, f"{CHANGED} (the shard at byte {place.offset} fails its checksum)")
+
+
+def check_shard_files(folder: Path, names: Iterable[str]) -> None:
+    """Check every shard in these files."""
+    if wanted := set(names):
+        for place in read_index(folder).storage_data.values():
+            if place.relative_path in wanted:
+                check_shard(folder, place)
+
+
+class _Window(io.RawIOBase):
+    """A range of a file, as a file. torch's own view seeks from the end in the wrong direction."""
+
+    def __init__(self, file: BinaryIO, start: int, length: int) -> None:
+        self._file, self._start, self._stop = file, start, start + length
+        file.seek(start)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origin = (self._start, self._file.tell(), self._stop)[whence]
+        return self._file.seek(max(origin + offset, self._start)) - self._start
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(self._stop - self._file.tell(), 0)
+        return self._file.read(left if size < 0 else min(size, left))
