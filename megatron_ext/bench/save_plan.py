@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
+import statistics
+import time
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import megatron_ext.models  # noqa: F401  (first, since it imports Megatron quietly)
@@ -33,6 +34,7 @@ MATRICES = {  # rows, columns, and the axis that tensor parallelism splits
     "linear_fc2": (WIDTH, 4 * WIDTH, 1),
 }
 BUCKET = 5  # matrices: as in Megatron, buckets do not line up with layers
+BIAS = WIDTH  # values after each matrix, which make the cuts fall inside rows
 FP32 = TensorProperties(torch.float32)
 
 
@@ -45,12 +47,17 @@ def run(ranks: Sequence[int] = (64, 640), layers: int = 40, rounds: int = 3) -> 
     cpu, rows = torch.device("cpu"), []
     for count in ranks:
         plans = simulated_plans(count, layers)
-        work = {"plan": partial(LinearSavePlanner().create_global_plan, plans)}
-        seconds = timing.median_milliseconds(work, cpu, rounds)["plan"] / 1000
+        seconds = statistics.median(_processor_seconds(plans) for _ in range(rounds))
         shards = sum(len(plan.items) for plan in plans)
         row = {"ranks": count, "shards": shards, "seconds": seconds}
         rows.append(row | {"microseconds_per_shard": 1e6 * seconds / shards})
     return {"hardware": timing.hardware_name(cpu), "layers": layers, "tp": TP, "rows": rows}
+
+
+def _processor_seconds(plans: list[SavePlan]) -> float:
+    start = time.process_time()
+    LinearSavePlanner().create_global_plan(plans)
+    return time.process_time() - start
 
 
 def simulated_plans(ranks: int, layers: int) -> list[SavePlan]:
@@ -73,7 +80,7 @@ def _boxes(
 ) -> Iterator[tuple[str, list[int], list[int]]]:
     """The key, corner and sizes of each of a rank's shards of one flattened bucket."""
     (dp_rank, tp_rank), dp = divmod(rank, TP), ranks // TP
-    total = sum(math.prod(MATRICES[key][:2]) for _, key in bucket) // TP
+    total = sum(math.prod(MATRICES[key][:2]) // TP + BIAS for _, key in bucket)
     start, stop = total * dp_rank // dp, total * (dp_rank + 1) // dp
     for layer, key in bucket:
         *local, axis = MATRICES[key]
@@ -83,7 +90,7 @@ def _boxes(
             corner = list(divmod(first, local[1]))
             corner[axis] += tp_rank * local[axis]
             yield key, [layer, *corner], [1, *sizes]
-        start, stop = start - size, stop - size
+        start, stop = start - size - BIAS, stop - size - BIAS
 
 
 def _item(key: str, shape: Sequence[int], corner: Sequence[int], sizes: Sequence[int]) -> WriteItem:

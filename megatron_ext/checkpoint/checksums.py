@@ -1,7 +1,8 @@
 """Finding changed bytes in a checkpoint's files.
 
-A `.distcp` file is a row of zip archives, one to a shard, which `torch.save` gives a CRC-32 and
-`torch.load` never checks. Using those costs a save nothing, and a rank checks just what it reads.
+A `.distcp` file is a row of zip archives, one to a shard. The index holds a hash of each, so a rank
+checks just what it reads. Version 1 has only the archives' own CRCs, which `torch.load` never
+checks, and which take several times as long.
 """
 
 from __future__ import annotations
@@ -13,11 +14,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import xxhash
+
 from megatron_ext.checkpoint.coverage import require_coverage
 from megatron_ext.util.errors import UsageError
 
 INDEX = ".metadata"
 SHARD_SUFFIX = ".distcp"
+BLOCK_BYTES = 1 << 19  # stays in the processor's cache
 CHANGED = "has changed since it was saved"
 
 
@@ -47,20 +51,33 @@ def read_index(folder: Path, *, check_coverage: bool = False) -> Any:
     return index
 
 
+def hash_shard(folder: Path, place: Any) -> str:
+    """Hash the shard at `place`, which is one of the index's `storage_data`."""
+    digest, block = xxhash.xxh3_64(), memoryview(bytearray(min(place.length, BLOCK_BYTES)))
+    with (folder / place.relative_path).open("rb") as file:
+        file.seek(place.offset)
+        for done in range(0, place.length, BLOCK_BYTES):
+            digest.update(block[: file.readinto(block[: place.length - done])])
+    return digest.hexdigest()
+
+
 def check_shard(folder: Path, place: Any) -> None:
-    """Check the CRCs of the shard at `place`, which is one of the index's `storage_data`."""
-    path = folder / place.relative_path
-    with path.open("rb") as file:
+    stored = getattr(place, "xxh3", None)
+    if not (stored == hash_shard(folder, place) if stored else _crcs_hold(folder, place)):
+        problem = f"{CHANGED} (the shard at byte {place.offset} fails its checksum)"
+        raise DamageError(folder / place.relative_path, problem)
+
+
+def _crcs_hold(folder: Path, place: Any) -> bool:
+    with (folder / place.relative_path).open("rb") as file:
         try:
             window: Any = _Window(file, place.offset, place.length)
             with zipfile.ZipFile(window) as archive:
                 # torch leaves a member unread, without a word, if one bit marks it as a folder.
                 marked = any(member.external_attr for member in archive.infolist())
-                is_whole = not marked and archive.testzip() is None
+                return not marked and archive.testzip() is None
         except Exception:  # damaged headers fail in many ways
-            is_whole = False
-    if not is_whole:
-        raise DamageError(path, f"{CHANGED} (the shard at byte {place.offset} fails its checksum)")
+            return False
 
 
 def check_shard_files(folder: Path, names: Iterable[str]) -> None:

@@ -6,6 +6,7 @@ import shutil
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from megatron.core.dist_checkpointing.strategies import torch as strategy
 from torch.distributed.checkpoint import CheckpointException
 from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
 
-from megatron_ext.checkpoint.checksums import DamageError, check_shard, read_index
+from megatron_ext.checkpoint.checksums import DamageError, check_shard, hash_shard, read_index
 from megatron_ext.checkpoint.coverage import require_coverage
 from megatron_ext.checkpoint.folders import mark_suspect
 from megatron_ext.checkpoint.manifest import way_back
@@ -84,13 +85,31 @@ class _Saver(strategy.TorchDistSaveShardedStrategy):
         super().__init__()
         self._group = group
 
-    def save(self, state: dict[str, Any], folder: Path) -> None:
+    def save(self, state: dict[str, Any], folder: str) -> None:
         dcp.save(
             _for_torch(state, is_loading=False),
-            storage_writer=strategy._get_filesystem_writer(folder),
+            storage_writer=_hashing_writer(Path(folder)),
             planner=LinearSavePlanner(),
             process_group=self._group,
         )
+
+
+def _hashing_writer(folder: Path) -> Any:
+    """Megatron's writer, which then adds each shard's hash to its entry in the index."""
+    writer = strategy._get_filesystem_writer(folder)
+    write = writer.write_data
+
+    def write_and_hash(plan: Any, planner: Any) -> Any:
+        written = write(plan, planner)
+        places = [result.storage_data for result in written.wait()]
+        with ThreadPoolExecutor(CHECKING_THREADS) as pool:
+            digests = pool.map(partial(hash_shard, folder), places)
+            for place, digest in zip(places, digests, strict=True):
+                place.xxh3 = digest
+        return written
+
+    writer.write_data = write_and_hash
+    return writer
 
 
 class _CheckingReader(dcp.FileSystemReader):

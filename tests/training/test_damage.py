@@ -62,6 +62,12 @@ def test_a_flipped_weight_stops_every_reader(copy, tmp_path, corpus, capfd):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_sound_file_of_another_step_is_noticed(copy):
+    path = shutil.copy(saved(copy, 2, "__0_0.distcp"), saved(copy, 3))
+    with pytest.raises(UsageError, match=f"{path} has changed"):
+        load_model(copy)
+
+
 def test_version_1_is_checked_too(tmp_path):
     run = shutil.copytree(V1 / "imported", tmp_path / "imported")
     with pytest.raises(UsageError, match=f"{flip_a_weight(run)} has changed"):
