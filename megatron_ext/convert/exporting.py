@@ -19,8 +19,7 @@ from megatron_ext.convert.base import Converter, converter_for
 from megatron_ext.convert.check import require_same_logits
 from megatron_ext.convert.model_card import OBJECTIVE_KEY, model_card
 from megatron_ext.models.build import empty_model
-from megatron_ext.tokenizers import has_tokenizer, read_tokenizer
-from megatron_ext.tokenizers import hugging_face as hugging_face_tokenizer
+from megatron_ext.tokenizers import export_tokenizer, has_tokenizer, read_tokenizer
 from megatron_ext.util.extras import require
 from megatron_ext.util.files import new_folder
 
@@ -46,10 +45,7 @@ def export_model(run: Path, output: Path) -> dict[str, Any]:
         files = _write_weights(reader, converter, draft)
         difference = _check(reader, converter, draft, files)
         if has_tokenizer(folder):
-            tokenizer = read_tokenizer(folder)
-            tokenizer.save(draft)
-            if tokenizer.trained_here:
-                hugging_face_tokenizer.convert(tokenizer).save(draft)
+            export_tokenizer(read_tokenizer(folder), draft)
         (draft / "README.md").write_text(model_card(manifest, converter.name))
     return {
         "output": str(output),

@@ -3,10 +3,21 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+
+# Two tokenizers are compared on these. They hold what tokenizers most often treat differently.
+PROBES = (
+    "The quick brown fox jumps over the lazy dog, and then we stop.",
+    " a space first, two  between and one last ",
+    "def f(x):\n\tif x:\r\n        return 12345.678\n\n",
+    "It's DON'T we'll (and) 2024-01-31",
+    "caf\u00e9 \ufb01ne \uff21 \u65e5\u672c\u8a9e \u041c\u0438\u0440 \U0001f600",
+    "",
+)
 
 
 class Tokenizer(ABC):
@@ -16,6 +27,7 @@ class Tokenizer(ABC):
     vocab_size: int
     eod_id: int
     trained_here = False  # whether `train_tokenizer` made it
+    settings: Mapping[str, Any] = {}  # transformers' own, such as the chat template
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0].tolist()
@@ -27,6 +39,10 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
         """Turn ids back into text, leaving out special tokens."""
+
+    @abstractmethod
+    def pieces(self) -> list[str]:
+        """List the vocabulary's entries by id."""
 
     @abstractmethod
     def save(self, folder: Path) -> None:

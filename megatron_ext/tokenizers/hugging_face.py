@@ -3,28 +3,52 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from megatron_ext.tokenizers.base import Tokenizer
-from megatron_ext.tokenizers.sentence_piece import SPACE_MARK, SentencePieceTokenizer
+from megatron_ext.tokenizers.conversion import rebuild
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.extras import require
 
-HUGGING_FACE_FILES = ("tokenizer.json", "tokenizer_config.json")
+HUGGING_FACE_FILES = (MODEL_FILE, SETTINGS_FILE) = ("tokenizer.json", "tokenizer_config.json")
+# It takes tokenizer.json as it is. A model's own class keeps only the vocabulary and merges.
+PLAIN_CLASS = "PreTrainedTokenizerFast"
+# A class's defaults for these are not saved with it.
+CLASS_SETTINGS = ("padding_side", "truncation_side", "model_input_names")
+_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "[SEP]")
+_PLACE_SETTINGS = ("auto_map", "is_local", "local_files_only", "name_or_path", "_commit_hash")
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    def __init__(self, model: bytes, eos_token: str) -> None:
-        self.model, self._eos_token = model, eos_token
+    """The content of a `tokenizer.json`, with transformers' settings for it."""
+
+    def __init__(self, model: bytes, settings: Mapping[str, Any]) -> None:
+        self.model = model
         self._backend = backend = require("tokenizers", "hf").Tokenizer.from_buffer(model)
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = True  # as text
         self.vocab_size = max(backend.get_vocab().values()) + 1
-        self.eod_id = backend.token_to_id(eos_token)
+        self._eos_token = settings.get("eos_token") or self._usual_end_token()
+        self.eod_id = backend.token_to_id(self._eos_token)
+        if self.eod_id is None:
+            raise ValueError(f"its end-of-sequence token {self._eos_token} is not in it")
+        self.settings = {"tokenizer_class": PLAIN_CLASS, **settings, "eos_token": self._eos_token}
+
+    def _usual_end_token(self) -> str:
+        for token in _END_TOKENS:
+            if self._backend.token_to_id(token) is not None:
+                return token
+        raise ValueError(
+            "it has no end-of-sequence token to end documents with: save it as "
+            f'{MODEL_FILE}, beside a {SETTINGS_FILE} that holds {{"eos_token": "TOKEN"}}'
+        )
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         encoded = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
@@ -46,56 +70,102 @@ class HuggingFaceTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode([int(token) for token in ids])
 
+    def pieces(self) -> list[str]:
+        return [self._backend.id_to_token(index) or "" for index in range(self.vocab_size)]
+
     def save(self, folder: Path) -> None:
-        settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": self._eos_token}
-        for name, content in zip(
-            HUGGING_FACE_FILES, (self.model, json.dumps(settings).encode()), strict=True
-        ):
-            (folder / name).write_bytes(content)
+        (folder / MODEL_FILE).write_bytes(self.model)
+        (folder / SETTINGS_FILE).write_text(json.dumps(self.settings))
 
 
-def open_hugging_face(source: str | Path) -> HuggingFaceTokenizer:
-    """Open a folder, its `tokenizer.json` or a name on the Hub. No repository's code is run."""
-    folder = Path(source).parent if Path(source).is_file() else Path(source)
-    model, settings = (folder / name for name in HUGGING_FACE_FILES)
+def convert(tokenizer: Tokenizer) -> HuggingFaceTokenizer:
+    """Give a tokenizer of any kind in Hugging Face's format."""
+    if isinstance(tokenizer, HuggingFaceTokenizer):
+        return tokenizer
+    return HuggingFaceTokenizer(*rebuild(tokenizer))
+
+
+def open_saved(folder: Path) -> HuggingFaceTokenizer:
+    """Open what `save` wrote. transformers has no say, so no upgrade of it can change an id."""
+    with _opening(folder):
+        settings = json.loads((folder / SETTINGS_FILE).read_bytes())
+        return HuggingFaceTokenizer((folder / MODEL_FILE).read_bytes(), settings)
+
+
+def open_pretrained(source: Path) -> HuggingFaceTokenizer:
+    """Open a folder or a name on the Hub as `AutoTokenizer` does. No repository's code is run."""
+    with _opening(source):
+        loaded = auto_tokenizer(source)
+        if not loaded.is_fast:
+            raise ValueError(f"{type(loaded).__name__} is not built on the tokenizers library")
+        model = loaded.backend_tokenizer.to_str().encode()
+        file = source / MODEL_FILE
+        if file.is_file() and pipeline(file.read_bytes()) == pipeline(model):
+            model = file.read_bytes()  # a corpus's fingerprint covers these bytes
+        return HuggingFaceTokenizer(model, _all_settings(loaded, source))
+
+
+def open_json(file: Path) -> HuggingFaceTokenizer:
+    """Open one file as the tokenizers library does. A `tokenizer.json` keeps its settings."""
+    with _opening(file):
+        settings = {}
+        if file.name == MODEL_FILE and file.with_name(SETTINGS_FILE).is_file():
+            settings = _all_settings(auto_tokenizer(file.parent), file.parent)
+        return HuggingFaceTokenizer(file.read_text("utf-8-sig").encode(), settings)
+
+
+def open_byte_pairs(vocabulary: Path, merges: Path) -> HuggingFaceTokenizer:
+    """Open a vocabulary and its merges in GPT-2's format."""
+    library = require("tokenizers", "hf")
+    with _opening(f"{vocabulary} and {merges}"):
+        lines = merges.read_text("utf-8-sig").split("\n")
+        pairs = [tuple(line.split()) for line in lines if not line.startswith("#version")]
+        ids = json.loads(vocabulary.read_bytes())
+        if not any(pairs) or any(len(pair) not in (0, 2) for pair in pairs):
+            raise ValueError("the merges must be two tokens a line")
+        if missing := next((pair for pair in pairs if pair and "".join(pair) not in ids), None):
+            raise ValueError(f"the vocabulary lacks the merge of {' and '.join(missing)}")
+        backend = library.Tokenizer(library.models.BPE(ids, list(filter(None, pairs))))
+        backend.pre_tokenizer = library.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = library.decoders.ByteLevel()
+        backend.add_special_tokens([token for token in _END_TOKENS if token in ids][:1])
+        return HuggingFaceTokenizer(backend.to_str().encode(), {})
+
+
+def auto_tokenizer(source: Path) -> Any:
+    loader = require("transformers", "hf").AutoTokenizer
+    return loader.from_pretrained(str(source), trust_remote_code=False)
+
+
+def pipeline(model: bytes) -> dict[str, Any]:
+    """Parse a `tokenizer.json` into a form in which files that act alike are equal."""
+    backend = require("tokenizers", "hf").Tokenizer.from_buffer(model)
+    parsed = json.loads(backend.to_str())
+    parsed["model"] = {key: value or None for key, value in parsed["model"].items()}
+    if not (backend.post_processor and backend.post_processor.num_special_tokens_to_add(False)):
+        parsed["post_processor"] = None
+    return parsed
+
+
+def _all_settings(loaded: Any, source: Path) -> dict[str, Any]:
+    """Gather the settings that transformers spreads over several files and the class."""
+    read = require("transformers.models.auto.tokenization_auto", "hf").get_tokenizer_config
+    with tempfile.TemporaryDirectory() as folder:
+        loaded.save_pretrained(folder, save_jinja_files=False)
+        saved = read(folder)
+    settings = {key: value for key, value in read(str(source)).items() if key.startswith("add_")}
+    settings |= saved | {name: getattr(loaded, name) for name in CLASS_SETTINGS}
+    if type(loaded).__name__ == "TokenizersBackend":  # a name that transformers 4 lacks
+        settings["tokenizer_class"] = PLAIN_CLASS
+    return {key: value for key, value in settings.items() if key not in _PLACE_SETTINGS}
+
+
+@contextmanager
+def _opening(source: str | Path) -> Iterator[None]:
     try:
-        # Reading these two files spares the seconds that transformers takes to import.
-        eos = json.loads(settings.read_bytes()).get("eos_token") if settings.is_file() else None
-        if model.is_file() and isinstance(eos, str):
-            tokenizer = HuggingFaceTokenizer(model.read_bytes(), eos)
-        else:
-            loaded = require("transformers", "hf").AutoTokenizer.from_pretrained(
-                str(folder), trust_remote_code=False
-            )
-            tokenizer = HuggingFaceTokenizer(
-                loaded.backend_tokenizer.to_str().encode(), loaded.eos_token or ""
-            )
+        yield
     except UsageError:
         raise
     except Exception as error:  # both libraries raise all kinds
         reason = str(error).strip().partition("\n")[0]
         raise UsageError(f"cannot open {source} as a Hugging Face tokenizer: {reason}") from None
-    if tokenizer.eod_id is None:
-        raise UsageError(f"{source} has no end-of-sequence token to end documents with")
-    return tokenizer
-
-
-def convert(tokenizer: Tokenizer) -> HuggingFaceTokenizer:
-    """Convert a tokenizer trained here. Ids are the same, except for text that holds U+2581."""
-    assert isinstance(tokenizer, SentencePieceTokenizer)
-    library = require("tokenizers", "hf")
-    pieces = tokenizer.pieces()
-    ids = {piece: index for index, piece in enumerate(pieces)}
-    # SentencePiece joins the pair whose result ranks first, and ids are in the order of rank.
-    splits = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece)))
-    merges = [(left, right) for left, right in splits if left in ids and right in ids]
-    backend = library.Tokenizer(
-        library.models.BPE(ids, merges, unk_token=pieces[0], byte_fallback=True)
-    )
-    backend.normalizer = library.normalizers.Replace(" ", SPACE_MARK)
-    steps = library.decoders
-    backend.decoder = steps.Sequence(
-        [steps.Replace(SPACE_MARK, " "), steps.ByteFallback(), steps.Fuse()]
-    )
-    backend.add_special_tokens([pieces[tokenizer.eod_id]])
-    return HuggingFaceTokenizer(backend.to_str().encode(), pieces[tokenizer.eod_id])
