@@ -25,7 +25,7 @@ TEXT = " the<fim> green  house 42\n\tstops é 😀"
 PARTS = [*WORDS, " ", "  ", "\n", "\t", "<fim>", "<0x41>", "ﬁ", "日本", "😀", "x"]
 LLAMA = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
 SETTINGS = """special_tokens_map all_special_ids chat_template padding_side truncation_side
-    model_max_length model_input_names clean_up_tokenization_spaces added_tokens_decoder""".split()
+    model_max_length model_input_names clean_up_tokenization_spaces added_tokens_decoder"""
 
 
 def prepare(tokenizer, folder):
@@ -51,7 +51,7 @@ def test_a_folder_keeps_its_ids_and_settings_through_a_corpus_and_exports(tmp_pa
         exported = export(read_tokenizer(corpus), tmp_path / model_type, model_type)
         assert exported.encode(TEXT) == theirs.encode(TEXT)
         assert exported.decode(ids) == theirs.decode(ids)
-        for name in SETTINGS:
+        for name in SETTINGS.split():
             assert getattr(exported, name) == getattr(theirs, name), (model_type, name)
         assert read_tokenizer(tmp_path / model_type).encode(TEXT) == ids[:-1]
 

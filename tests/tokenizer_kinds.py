@@ -6,7 +6,8 @@ import random
 import sentencepiece
 import tokenizers
 
-WORDS = "the answer is a cat dog runs over under green house river and then we stop 42 é".split()
+SENTENCE = "the answer is a cat dog runs over under green house river and then we stop 42 é <x> 10"
+WORDS = SENTENCE.split()
 LINES = [" ".join(random.Random(seed).choices(WORDS, k=12)) for seed in range(200)]
 TEMPLATE = "{% for m in messages %}{{ bos_token + m.content + eos_token }}{% endfor %}"
 

@@ -51,6 +51,7 @@ def generate(
     top_p: float | None = None,
     seed: int | None = None,
     vocab_size: int | None = None,
+    until: Callable[[list[int]], bool] | None = None,
 ) -> list[list[int]]:
     """Return the continuation of each prompt. Greedy, unless a sampling option is given.
 
@@ -63,6 +64,7 @@ def generate(
     came before it, and is refused if the model never learned to go on after them.
 
     Only ids below `vocab_size` are drawn: give the tokenizer's, where the model's is larger.
+    `until` is shown a continuation after each step, and ends it by returning true.
     """
     sample = Sampler(temperature, top_k, top_p, seed)
     if max_new_tokens < 0:
@@ -74,7 +76,7 @@ def generate(
         except UsageError as error:
             raise UsageError(f"prompt {number}: {error}" if len(prompts) > 1 else error) from None
     if not all(row.done for row in rows):
-        _decode(model, rows, lambda logits: sample(logits[..., :vocab_size]))
+        _decode(model, rows, lambda logits: sample(logits[..., :vocab_size]), until)
     return [row.tokens[row.prompt_length :] for row in rows]
 
 
@@ -118,7 +120,10 @@ def _row(model: SemiAutoregressiveGPT, prompt: list[int], max_new_tokens: int) -
 
 
 def _decode(
-    model: SemiAutoregressiveGPT, rows: list[_Row], sample: Callable[[torch.Tensor], torch.Tensor]
+    model: SemiAutoregressiveGPT,
+    rows: list[_Row],
+    sample: Callable[[torch.Tensor], torch.Tensor],
+    until: Callable[[list[int]], bool] | None,
 ) -> None:
     """Extend the rows in place. Left padding puts every row's newest block in the same columns."""
     block, stop_ids = model.objective.block_size, {model.end_token_id, *model.objective.stop_ids}
@@ -139,6 +144,8 @@ def _decode(
             ):
                 start = row.first_read + block * step
                 row.accept(predicted, start, stop_ids)
+                if until and not row.done and until(row.tokens[row.prompt_length :]):
+                    row.final_length = len(row.tokens)
                 inputs.append((row.tokens[start : start + block] + [0] * block)[:block])
             if all(row.done for row in rows):
                 return

@@ -1,97 +1,179 @@
 """A model for lm-evaluation-harness that reads the context as the prefix. Needs the `eval` extra.
 
 python -m megatron_ext.inference.harness --model sagpt --model_args path=RUN --tasks ...
+
+Text becomes tokens, and tokens text, as in the harness's own `hf` model on an export.
 """
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
-import torch
-
 from megatron_ext.inference import generate
-from megatron_ext.inference.stages import pipeline_forward
+from megatron_ext.inference.scoring import Question, score_answers
 from megatron_ext.models import load_model, load_tokenizer
+from megatron_ext.tokenizers.exporting import to_transformers
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.extras import require
 
 __all__ = ["SemiAutoregressiveLM"]
 
-Base: Any = require("lm_eval.api.model", "eval").LM
+Base: Any = require("lm_eval.api.model", "eval").TemplateLM
+model_utils: Any = require("lm_eval.models.utils", "eval")
+harness_utils: Any = require("lm_eval.utils", "eval")
+
+AUTO_BATCH_SIZE = 8
+_SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}  # with transformers' defaults
+_UNSUPPORTED = {"num_beams": 1, "repetition_penalty": 1, "min_p": 0, "min_new_tokens": 0}
+_SETTINGS = ("until", "max_gen_toks", "max_length", "do_sample", *_SAMPLING)
 
 
 @require("lm_eval.api.registry", "eval").register_model("sagpt")
 class SemiAutoregressiveLM(Base):
-    """An lm-eval model that runs one request at a time. `options` are those of `load_model`."""
+    """An lm-eval model. `options` are those of `load_model`, and the harness's `add_bos_token`."""
 
     def __init__(
         self, path: str, batch_size: Any = 1, max_batch_size: Any = None, **options: Any
     ) -> None:
         super().__init__()
+        self.batch_size = _batch_size(batch_size, max_batch_size)
         if str(options.get("device")) == "cuda:0":  # the harness's default, even with no GPU
             del options["device"]
+        add_bos_token = options.pop("add_bos_token", None)
         self.model, self.tokenizer = load_model(path, **options), load_tokenizer(path)
-        self._block, self._length = self.model.objective.block_size, self.model.max_sequence_length
+        self.max_length, self._name = self.model.max_sequence_length, str(Path(path).resolve())
+        self._text = to_transformers(self.tokenizer)
+        self._adds_special_tokens = add_bos_token is not False
+        if add_bos_token and self._text.bos_token:
+            self._text.add_bos_token = True
 
-    def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
-        return [self._score(*self._encode_pair(*request.args)) for request in requests]
+    @property
+    def eot_token_id(self) -> int:
+        return self.tokenizer.eod_id
 
-    def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
-        """Score each text half a context at a time, with the half before it as the prefix."""
-        stride = self._length // 2
-        texts = (self.tokenizer.encode(request.args[0]) for request in requests)
-        return [
-            sum(
-                self._score(ids[max(0, n - stride) : n], ids[n : n + stride])[0]
-                for n in range(0, len(ids), stride)
+    @property
+    def prefix_token_id(self) -> int:
+        return self.eot_token_id if self._text.bos_token is None else self._text.bos_token_id
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self._name.replace("/", "__")
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
+        if add_special_tokens is None:
+            is_started = string.startswith(self._text.decode(self.prefix_token_id))
+            add_special_tokens = self._adds_special_tokens and not is_started
+        return self._text.encode(string, add_special_tokens=add_special_tokens)
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        if chat_template and not self._text.chat_template:
+            raise UsageError("this tokenizer has no chat template: drop --apply_chat_template")
+        return self._text.get_chat_template() if chat_template else None
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        return self._text.apply_chat_template(
+            chat_history,
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=not add_generation_prompt,
+        )
+
+    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+        return self._score([Question(context, answer) for _, context, answer in requests])
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        texts = [self._windows(self.tok_encode(request.args[0])) for request in requests]
+        scores = iter(self._score([window for windows in texts for window in windows]))
+        return [sum(next(scores)[0] for _ in windows) for windows in texts]
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        def continue_batch(batch: Sequence[tuple[str, dict[str, Any]]]) -> list[str]:
+            return self._continue([context for context, _ in batch], _read_settings(batch[0][1]))
+
+        items = [request.args for request in requests]
+        return self._in_batches(continue_batch, items, lambda item: len(item[0]), "gen_kwargs")
+
+    def _windows(self, ids: list[int]) -> list[Question]:
+        """Cut a text as the harness does, or for a prefix model into halves of a context."""
+        if self.model.objective.prompt_prefix(self.max_length) == 1:
+            windows = harness_utils.get_rolling_token_windows(
+                ids, self.prefix_token_id, self.max_length, context_len=1
             )
-            for ids in texts
+            return [Question(*harness_utils.make_disjoint_window(window)) for window in windows]
+        half = self.max_length // 2
+        return [
+            Question(ids[max(0, at - half) : at] or [self.prefix_token_id], ids[at : at + half])
+            for at in range(0, len(ids), half)
         ]
 
-    def generate_until(self, requests: list[Any]) -> list[str]:
-        return [self._continue(*request.args) for request in requests]
+    def _score(self, questions: list[Question]) -> list[tuple[float, bool]]:
+        return self._in_batches(
+            lambda batch: score_answers(self.model, batch, self.eot_token_id),
+            questions,
+            lambda question: len(question.context) + len(question.answer),
+        )
 
-    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
-        """Tokenize a context and its answer. A space that ends the context goes to the answer."""
-        prompt = self.tokenizer.encode(context.rstrip())
-        whole = self.tokenizer.encode(context + continuation)
-        if whole[: len(prompt)] == prompt:
-            return prompt, whole[len(prompt) :]
-        return prompt, self.tokenizer.encode(context[len(context.rstrip()) :] + continuation)
+    def _in_batches(
+        self,
+        run: Callable[[Sequence[Any]], Iterable[Any]],
+        items: list[Any],
+        length: Callable[[Any], int],
+        group_by: str | None = None,
+    ) -> list[Any]:
+        """Run items of like length together, the longest first, and keep the results in order."""
+        collator = model_utils.Collator(items, lambda item: -length(item), group_by=group_by)
+        batches = collator.get_batched(self.batch_size) if items else ()
+        return collator.get_original([result for batch in batches for result in run(batch)])
 
-    @torch.no_grad()
-    def _score(self, context: list[int], answer: list[int]) -> tuple[float, bool]:
-        """Return the answer's log-likelihood and whether it is greedy. A long context is cut."""
-        room = self._length + 1 - len(answer)
-        if room < self._block:
-            raise UsageError(f"an answer of {len(answer)} tokens does not fit the model's context")
-        if not answer:
-            return 0.0, True
-        context = ([self.tokenizer.eod_id] * (self._block - len(context)) + context)[-room:]
-        objective = replace(self.model.objective, eod_id=None)  # a request is one document
-        prefix = objective.prompt_prefix(len(context))
-        batch = objective.batch(torch.tensor([context + answer]), [prefix])
-        positions = len(answer) + self._block - 1
-        logits = pipeline_forward(
-            self.model, batch.tokens, batch.position_ids, batch.spans, last_positions=positions
-        )[0, : len(answer)]
-        wanted = torch.tensor(answer, device=logits.device)
-        loss = torch.nn.functional.cross_entropy(logits, wanted, reduction="sum")
-        return -float(loss), torch.equal(logits.argmax(-1), wanted)
+    def _continue(self, contexts: list[str], settings: dict[str, Any]) -> list[str]:
+        most, stops = settings["max_gen_toks"], list(filter(None, settings["until"]))
+        most = most if most < self.max_length else self.max_length // 2
+        prompts = [self.tok_encode(context)[most - self.max_length :] for context in contexts]
+        limits = [settings.get("max_length", len(ids) + most) - len(ids) for ids in prompts]
+        continuations = generate(
+            self.model,
+            prompts,
+            max_new_tokens=max(0, *limits),
+            vocab_size=self.tokenizer.vocab_size,
+            until=lambda ids: any(map(self._text.decode(ids).__contains__, stops)),
+            **_sampling(settings),
+        )
+        texts = (
+            self._text.decode(ids[: max(0, limit)], skip_special_tokens=True)
+            for ids, limit in zip(continuations, limits, strict=True)
+        )
+        return [model_utils.postprocess_generated_text(text, stops, None) for text in texts]
 
-    def _continue(self, context: str, settings: dict[str, Any]) -> str:
-        most = min(settings.get("max_gen_toks", 256), self._length // 2)
-        prompt = self.tokenizer.encode(context)[most - self._length :]
-        names = ("temperature", "top_k", "top_p") if settings.get("do_sample") else ()
-        sampling = {name: settings[name] for name in names if name in settings}
-        sampling["vocab_size"] = self.tokenizer.vocab_size
-        (new,) = generate(self.model, [prompt], max_new_tokens=most, **sampling)
-        text = self.tokenizer.decode(prompt + new)[len(self.tokenizer.decode(prompt)) :]
-        stops = settings.get("until") or []
-        for stop in filter(None, [stops] if isinstance(stops, str) else stops):
-            text = text.partition(stop)[0]
-        return text
+
+def _batch_size(size: Any, most: Any) -> int:
+    if str(size).startswith("auto"):
+        return min(AUTO_BATCH_SIZE, int(most or AUTO_BATCH_SIZE))
+    if not str(size).isdecimal() or int(size) < 1:
+        raise UsageError(f"--batch_size must be auto or a positive integer, not {size}")
+    return int(size)
+
+
+def _read_settings(given: dict[str, Any]) -> dict[str, Any]:
+    """Read a task's generation settings as the harness does, and refuse those with no effect."""
+    settings = model_utils.normalize_gen_kwargs(given)
+    for name, value in settings.items():
+        if name not in _SETTINGS and value not in (None, _UNSUPPORTED.get(name)):
+            raise UsageError(
+                f"the generation setting {name}={value} is not supported: "
+                f"use only {', '.join(_SETTINGS)}"
+            )
+    return settings
+
+
+def _sampling(settings: dict[str, Any]) -> dict[str, Any]:
+    if not settings["do_sample"]:
+        return {}
+    sampling = {name: settings.get(name, default) for name, default in _SAMPLING.items()}
+    return sampling | {"top_k": sampling["top_k"] or None}  # in transformers, 0 turns it off
 
 
 if __name__ == "__main__":

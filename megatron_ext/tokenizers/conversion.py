@@ -12,7 +12,7 @@ from megatron_ext.tokenizers.base import Tokenizer
 from megatron_ext.tokenizers.sentence_piece import SPACE_MARK
 from megatron_ext.util.extras import require
 
-_NEVER = -1000.0  # the score of a unigram entry that no text may match
+_NEVER = -1000.0  # a unigram score: text that spells such an entry goes by its characters
 
 
 def rebuild(tokenizer: Tokenizer) -> tuple[bytes, dict[str, str]]:

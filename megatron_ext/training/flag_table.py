@@ -37,8 +37,8 @@ HONOURED = """
     start_eval_at_iter skip_train dataloader_type num_workers pin_memory persistent_workers
     (train_|valid_|test_)?data_path (per_split_)?data_args_path split data_cache_path mmap_bin_files
     mock_data seq_length reset_(position_ids|attention_mask) eod_mask_loss
-    num_dataset_builder_threads mid_level_dataset_surplus vocab_(size|file) merge_file tokenizer_.*
-    metadata_path special_tokens tiktoken_.* trust_remote_code null_tokenizer_eod_id
+    num_dataset_builder_threads mid_level_dataset_surplus vocab_(size|file) merge_file
+    tokenizer_(type|model) metadata_path special_tokens tiktoken_.* null_tokenizer_eod_id
     log_(interval|throughput|progress|memory_interval|device_memory_used|energy|straggler)
     log_.*_to_tensorboard timing_log_.* tensorboard_.* wandb_.* logging_level (enable_)?one_logger.*
     app_tag_.* otel_.* straggler_.* disable_straggler_on_startup run_workload_inspector_server
@@ -91,6 +91,8 @@ IGNORED = {
         use_persistent_ckpt_worker strict_fsdp_dtensor_load save_tokenizer_assets
         stream_ckpt_dequant use_mp_args_from_checkpoint_args""",
     "a rank takes the GPU of its LOCAL_RANK": "external_gpu_device_mapping",
+    "training reads token ids, so no text is encoded": "tokenizer_(hf|sentencepiece)_.*",
+    "no code that comes with a tokenizer is run": "trust_remote_code",
     "use --fast-paths": "disable_jit_fuser",
     "full sharding always accumulates in fp32": "megatron_fsdp_main_grads_dtype",
     "nothing in Megatron reads it": "disable_bf16_reduced_precision_matmul",

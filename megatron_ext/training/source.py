@@ -15,9 +15,10 @@ from megatron_ext.data.builtin import prepare_builtin
 from megatron_ext.data.corpus import corpus_at, read_corpus
 from megatron_ext.data.inspect import blend_fingerprint, check_tokens, fingerprint, index_version
 from megatron_ext.data.integrity import check_corpus
-from megatron_ext.tokenizers import Tokenizer, has_tokenizer, read_tokenizer, require_same_tokenizer
+from megatron_ext.tokenizers import Tokenizer, choose_tokenizer, has_tokenizer, read_tokenizer
 from megatron_ext.training.flags import Flags
 from megatron_ext.training.start import StartingPoint
+from megatron_ext.training.tokenizer_flags import named_tokenizers
 from megatron_ext.util.errors import UsageError
 
 BUILTIN_VOCAB_SIZE = 2048
@@ -32,13 +33,13 @@ class Source:
     name: str
     vocab_size: int
     eod_id: int
-    tokenizer_path: Path | None
+    tokenizer_paths: tuple[Path, ...]  # the arguments of `read_tokenizer`, if there is one
     fingerprint: str  # of the training tokens and their weights, wherever they are stored
     flags: dict[str, Any]  # Megatron's, where they were derived
     dataset_flags: dict[str, Any]  # Megatron's, for the blends as read here and the index folder
 
     def tokenizer(self) -> Tokenizer | None:
-        return read_tokenizer(self.tokenizer_path) if self.tokenizer_path else None
+        return read_tokenizer(*self.tokenizer_paths) if self.tokenizer_paths else None
 
 
 def find_source(flags: Flags, run_dir: Path, start: StartingPoint | None) -> Source:
@@ -54,8 +55,8 @@ def find_source(flags: Flags, run_dir: Path, start: StartingPoint | None) -> Sou
     fingerprints = {prefix: fingerprint(prefix) for prefix in prefixes}
     index_folder = Path(flags.data_cache_path or run_dir / "data-index", _contents(fingerprints))
 
-    tokenizer_path = _tokenizer_path(flags, prefixes, start)
-    vocab_size, eod_id = _vocabulary(flags, tokenizer_path, start)
+    tokenizer_paths, tokenizer = _tokenizer(flags, prefixes, start)
+    vocab_size, eod_id = _vocabulary(flags, tokenizer, start)
     splits = flags.reset_attention_mask or flags.reset_position_ids or flags.eod_mask_loss
     for prefix in prefixes:
         check_tokens(prefix, vocab_size, eod_id if splits else None)
@@ -68,7 +69,7 @@ def find_source(flags: Flags, run_dir: Path, start: StartingPoint | None) -> Sou
     dataset_flags: dict[str, Any] = dict.fromkeys(("data_args_path", "per_split_data_args_path"))
     dataset_flags |= {flag: blend.words() for flag, blend in blends.items()}
     dataset_flags["data_cache_path"] = str(index_folder)
-    return Source(name, vocab_size, eod_id, tokenizer_path, digest, derived, dataset_flags)
+    return Source(name, vocab_size, eod_id, tokenizer_paths, digest, derived, dataset_flags)
 
 
 def _data_flags(flags: Flags) -> list[str]:
@@ -95,7 +96,8 @@ def _corpus_prefix(flags: Flags, run_dir: Path, start: StartingPoint | None) -> 
     if flags.corpus:
         return read_corpus(flags.corpus).prefix
     size = flags.vocab_size or (start.manifest.shape.vocab_size if start else BUILTIN_VOCAB_SIZE)
-    tokenizer = read_tokenizer(start.folder) if start and has_tokenizer(start.folder) else None
+    given = _given(flags, start)
+    tokenizer = read_tokenizer(*given[0]) if given else None
     return prepare_builtin(run_dir / "corpus", min(size, BUILTIN_VOCAB_SIZE), tokenizer).prefix
 
 
@@ -125,29 +127,30 @@ def _contents(fingerprints: dict[str, str]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _tokenizer_path(flags: Flags, prefixes: list[str], start: StartingPoint | None) -> Path | None:
-    """The tokenizer that the data was made with, which must be that of the weights too."""
-    paths = [Path(p).parent for p in prefixes if Path(p).with_suffix(".json").name == "corpus.json"]
-    paths = [path for path in paths if has_tokenizer(path)]
-    if flags.tokenizer_model and (
-        Path(flags.tokenizer_model).exists()
-        or flags.tokenizer_type in (None, "HuggingFaceTokenizer")
-    ):
-        paths.append(Path(flags.tokenizer_model))
-    if start and has_tokenizer(start.folder):
-        paths.append(start.folder)
-    require_same_tokenizer(paths)
-    return paths[0] if paths else None
+def _tokenizer(
+    flags: Flags, prefixes: list[str], start: StartingPoint | None
+) -> tuple[tuple[Path, ...], Tokenizer | None]:
+    """Find the tokenizer that the data was made with, which must be that of the weights too."""
+    folders = [Path(prefix).parent for prefix in prefixes if Path(prefix).stem == "corpus"]
+    corpora = [(folder,) for folder in folders if has_tokenizer(folder)]
+    found = {paths: read_tokenizer(*paths) for paths in (*corpora, *_given(flags, start))}
+    paths = choose_tokenizer(found) if found else ()
+    return paths, found.get(paths)
+
+
+def _given(flags: Flags, start: StartingPoint | None) -> list[tuple[Path, ...]]:
+    """List the tokenizers of the flags and of the starting weights."""
+    stored = [(start.folder,)] if start and has_tokenizer(start.folder) else []
+    return [*named_tokenizers(flags), *stored]
 
 
 def _vocabulary(
-    flags: Flags, tokenizer_path: Path | None, start: StartingPoint | None
+    flags: Flags, tokenizer: Tokenizer | None, start: StartingPoint | None
 ) -> tuple[int, int]:
     """The model's vocabulary size, which may exceed the tokenizer's, and the end token."""
     size = flags.vocab_size or (start.manifest.shape.vocab_size if start else 0)
     needed, eod_id = 1, start.manifest.end_token_id if start else None
-    if tokenizer_path:
-        tokenizer = read_tokenizer(tokenizer_path)
+    if tokenizer:
         needed, eod_id = tokenizer.vocab_size, tokenizer.eod_id
     elif flags.tokenizer_type not in (None, "NullTokenizer"):
         try:

@@ -1,0 +1,57 @@
+"""The log-likelihood of answers, each with its context as the prefix."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from megatron_ext.inference.stages import pipeline_forward
+from megatron_ext.models.decoder import SemiAutoregressiveGPT
+from megatron_ext.util.errors import UsageError
+
+
+class Question(NamedTuple):
+    context: list[int]
+    answer: list[int]
+
+
+@torch.no_grad()
+def score_answers(
+    model: SemiAutoregressiveGPT, questions: Sequence[Question], eod_id: int
+) -> list[tuple[float, bool]]:
+    """Return each answer's log-likelihood and whether it is greedy, from one forward pass."""
+    objective = replace(model.objective, eod_id=None)  # a question is one document
+    block = objective.block_size
+    contexts = [_fit_context(model, question, eod_id) for question in questions]
+    rows = [context + answer for context, (_, answer) in zip(contexts, questions, strict=True)]
+    # Padding comes after the answer, where no scored position sees it.
+    width = max(block + 1, *map(len, rows))
+    tokens = torch.tensor([row + [eod_id] * (width - len(row)) for row in rows])
+    batch = objective.batch(tokens, [objective.prompt_prefix(len(ids)) for ids in contexts])
+    shortest = min(width - 1, *map(len, contexts))
+    positions = width - 1 - (shortest - block)  # a token is predicted one block before it
+    logits = pipeline_forward(
+        model, batch.tokens, batch.position_ids, batch.spans, last_positions=positions
+    )
+    return [
+        _score(row[len(context) - shortest :][: len(answer)], answer)
+        for row, context, (_, answer) in zip(logits, contexts, questions, strict=True)
+    ]
+
+
+def _fit_context(model: SemiAutoregressiveGPT, question: Question, eod_id: int) -> list[int]:
+    """Fill a short context up to a block, and cut off the beginning of a long one."""
+    (context, answer), block = question, model.objective.block_size
+    room = model.max_sequence_length + 1 - len(answer)
+    if room < block:
+        raise UsageError(f"an answer of {len(answer)} tokens does not fit the model's context")
+    return ([eod_id] * (block - len(context)) + context)[-room:]
+
+
+def _score(logits: torch.Tensor, answer: list[int]) -> tuple[float, bool]:
+    wanted = torch.tensor(answer, dtype=torch.int64, device=logits.device)
+    loss = torch.nn.functional.cross_entropy(logits, wanted, reduction="sum")
+    return -float(loss), torch.equal(logits.argmax(-1), wanted)
