@@ -1,9 +1,13 @@
 """Our lm-eval model against the harness's own, on an export of the same causal weights."""
 
+import importlib.util
+import sys
+from unittest import mock
+
 import pytest
 import torch
+import transformers
 from lm_eval.api.instance import Instance
-from lm_eval.models.huggingface import HFLM
 from tokenizer_kinds import LINES, write_gpt2, write_llama, write_sentencepiece
 
 from megatron_ext.checkpoint.manifest import Manifest, write_manifest
@@ -39,6 +43,17 @@ def store(folder, tokenizer, objective):
     return str(folder)
 
 
+def harness_model(folder):
+    """Build the harness's own model. Given loaded weights, it imports but never uses accelerate."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    with pytest.MonkeyPatch.context() as patch:
+        if not importlib.util.find_spec("accelerate"):
+            for name in ("accelerate", "accelerate.utils"):
+                patch.setitem(sys.modules, name, mock.NonCallableMock())
+        from lm_eval.models.huggingface import HFLM
+    return HFLM(model)
+
+
 def ask(model, method, arguments):
     return getattr(model, method)([Instance(method, {}, each, 0) for each in arguments])
 
@@ -49,7 +64,7 @@ def models(request, tmp_path_factory):
     path = store(folder / "ours", KINDS[request.param](folder), PrefixLM("none"))
     export_model(folder / "ours", folder / "theirs")
     ours = SemiAutoregressiveLM(path, batch_size=3, device="cpu")
-    return ours, HFLM(str(folder / "theirs"), device="cpu")
+    return ours, harness_model(folder / "theirs")
 
 
 def test_scores_agree(models):

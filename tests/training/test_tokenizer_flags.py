@@ -6,7 +6,7 @@ from tokenizer_kinds import LINES, write_byte_pairs, write_llama, write_sentence
 from megatron_ext import cli
 from megatron_ext.checkpoint.manifest import open_checkpoint
 from megatron_ext.tokenizers import read_tokenizer
-from megatron_ext.training.flags import read_command_line
+from megatron_ext.training.command_line import read_command_line
 from megatron_ext.training.source import find_source
 from megatron_ext.util.errors import UsageError
 
