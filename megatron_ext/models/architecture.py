@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
+from torch.distributed import distributed_c10d
 
 from megatron_ext.config.shape import Shape
 from megatron_ext.objectives.base import Objective
@@ -40,6 +42,16 @@ class Architecture(torch.nn.Module, ABC):
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Copy the weights and the configuration, and share the process groups."""
+        memo.update({id(group): group for group in distributed_c10d._world.pg_map})
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        # torch drops a parameter's attributes, by which Megatron knows how it is sharded.
+        for source, target in zip(self.parameters(), twin.parameters(), strict=True):
+            vars(target).update({k: v for k, v in vars(source).items() if isinstance(v, int)})
+        return twin
 
 
 def architectures() -> dict[str, Any]:

@@ -42,6 +42,9 @@ def build_model(preset: str, *, device: Device = None, **overrides: Any) -> Any:
     Overrides are fields of Megatron's `TransformerConfig` and `GPTModel`, plus `vocab_size`,
     `seq_length`, `attention_kernel` and `seed`. The seed decides the weights, and is by default
     the last one given to `torch.manual_seed`.
+
+    Logits are padded with `-inf` to a multiple of 128 x TP columns. For label smoothing or a KL
+    term, call the model with `unpadded=True`.
     """
     seed = overrides.pop("seed", None)
     overrides = {SHAPE_ALIASES.get(name, name): value for name, value in overrides.items()}

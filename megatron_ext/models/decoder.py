@@ -61,9 +61,13 @@ class SemiAutoregressiveGPT(GPTModel, Architecture):
         attention_mask: torch.Tensor | None = None,
         *args: Any,
         last_positions: int | None = None,
+        unpadded: bool = False,
         **kwargs: Any,
     ) -> torch.Tensor:
-        """Return logits `[b, s, vocabulary]`, or with `labels` the losses `[b, s]`.
+        """Return logits `[b, s, padded vocabulary]`, or with `labels` the losses `[b, s]`.
+
+        The padding's logits are `-inf`, which makes label smoothing infinite and a KL term NaN.
+        With `unpadded=True` they are left out, and `shape.vocab_size` columns remain.
 
         Inputs may stay on the host, which saves waiting for the device to hand them back.
         With `last_positions`, only that many positions at the end of each row get logits.
@@ -81,7 +85,7 @@ class SemiAutoregressiveGPT(GPTModel, Architecture):
         if isinstance(attention_mask, torch.Tensor) and attention_mask.dtype == torch.int32:
             # Planned once for all layers, and safe from the caller until they are recomputed.
             attention_mask = freeze(attention_mask)
-        kwargs.setdefault("output_processor", partial(_logits_or_losses, last_positions))
+        kwargs.setdefault("output_processor", partial(_logits_or_losses, last_positions, unpadded))
         return super().forward(input_ids, position_ids, attention_mask, *args, **kwargs)
 
     def _preprocess(self, input_ids: Any, position_ids: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -96,6 +100,7 @@ class SemiAutoregressiveGPT(GPTModel, Architecture):
 
 def _logits_or_losses(
     last_positions: int | None,
+    unpadded: bool,
     *,
     hidden_states: torch.Tensor,
     output_layer: Head,
@@ -117,4 +122,15 @@ def _logits_or_losses(
         loss_mask,
         runtime_gather_output=runtime_gather_output,
     )
-    return result.transpose(0, 1).contiguous() if labels is None else result
+    if labels is not None:
+        return result
+    if unpadded:
+        result = _without_padding(result, output_layer)
+    return result.transpose(0, 1).contiguous()
+
+
+def _without_padding(logits: torch.Tensor, head: Head) -> torch.Tensor:
+    """Cut whole logits, or one tensor-parallel rank's, at the end of the vocabulary."""
+    width = logits.shape[-1]
+    first_id = 0 if width == head.output_size else head.tp_group.rank() * width
+    return logits[..., : max(0, head.vocab_size - first_id)]
