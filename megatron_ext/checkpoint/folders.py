@@ -13,6 +13,8 @@ from megatron_ext.util.files import DRAFT_SUFFIX, draft_name, write_atomically
 
 MANIFEST = "sagpt.json"
 TRACKER = "latest_checkpointed_iteration.txt"
+RELEASE = "release"  # stock Megatron's name for a folder of weights without a step
+STEP_FILES = (".metadata", "*.distcp", "mp_rank_*", "*/.zarray")  # in any of Megatron's formats
 SUSPECT_SUFFIX = ".damaged"
 
 
@@ -36,6 +38,8 @@ def latest_checkpoint(root: Path) -> Path | None:
         steps = saved_steps(root)
         return step_folder(root, steps[-1]) if steps else None
     text = tracker.read_text(errors="replace").strip()
+    if text == RELEASE and (root / RELEASE).is_dir():
+        return root / RELEASE
     if not text.isdecimal() or not step_folder(root, int(text)).is_dir():
         raise UsageError(
             f"{tracker} holds {text[:20]!r}, but the saved steps are {saved_steps(root)}: "
@@ -47,13 +51,22 @@ def latest_checkpoint(root: Path) -> Path | None:
 def find_checkpoint(path: str | Path) -> Path:
     """Find the checkpoint in a run folder, its `checkpoints`, a step's folder or a model's."""
     path = Path(path)
-    if (path / MANIFEST).exists() or (path / ".metadata").exists():
+    if (path / MANIFEST).exists() or _has_any(path, STEP_FILES):
         return path
     if found := latest_checkpoint(path / "checkpoints") or latest_checkpoint(path):
         return found
     raise UsageError(
         f"there is no checkpoint in {path}" + ("" if path.exists() else ": it does not exist")
     )
+
+
+def holds_megatron(path: Path) -> bool:
+    """Tell whether `path` is like Megatron's `--save` folder, or the folder of one of its steps."""
+    return not (path / "config.json").exists() and _has_any(path, (TRACKER, "iter_*", *STEP_FILES))
+
+
+def _has_any(folder: Path, patterns: tuple[str, ...]) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in patterns)
 
 
 def mark_latest(root: Path, step: int) -> None:

@@ -146,6 +146,8 @@ def open_checkpoint(path: str | Path) -> tuple[Path, Manifest]:
     Of the tensors' files only the size is checked: `read_tensors` checks what it reads.
     """
     folder = find_checkpoint(path)
+    if not (folder / MANIFEST).exists():
+        _refuse_stock(folder)
     try:
         manifest = read_manifest(folder)
     except UsageError as error:
@@ -155,6 +157,16 @@ def open_checkpoint(path: str | Path) -> tuple[Path, Manifest]:
     except DamageError as error:
         raise UsageError(f"the checkpoint is damaged: {error}{way_back(folder)}") from None
     return folder, manifest
+
+
+def _refuse_stock(folder: Path) -> None:
+    from megatron_ext.checkpoint.stock import is_stock  # it imports Megatron
+
+    if is_stock(folder):
+        raise UsageError(
+            f"{folder} is a checkpoint of stock Megatron: take its weights with `sagpt import`, "
+            "or with --pretrained-checkpoint and a --run-dir of its own"
+        )
 
 
 def way_back(folder: Path) -> str:

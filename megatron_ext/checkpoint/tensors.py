@@ -21,6 +21,7 @@ from megatron_ext.checkpoint.checksums import DamageError, check_shard, hash_sha
 from megatron_ext.checkpoint.coverage import require_coverage
 from megatron_ext.checkpoint.folders import mark_suspect
 from megatron_ext.checkpoint.manifest import way_back
+from megatron_ext.checkpoint.stock import StockCheckpoint, is_stock
 from megatron_ext.patches import checkpoint_path
 from megatron_ext.util.errors import UsageError
 
@@ -49,6 +50,15 @@ def write_tensors(folder: Path, shards: list[ShardedTensor], group: Any = None) 
 
 def read_tensors(folder: Path, shards: list[ShardedTensor], *, marks_damage: bool = False) -> None:
     """Fill this rank's shards in place, reading and checking nothing that they do not cover."""
+    if is_stock(folder):
+        stock = StockCheckpoint(folder)
+        _read(folder, [stock.as_stored(shard) for shard in shards], marks_damage=False)
+        stock.restore_gains(shards)
+    else:
+        _read(folder, shards, marks_damage)
+
+
+def _read(folder: Path, shards: list[ShardedTensor], marks_damage: bool) -> None:
     planner = strategy.MCoreLoadPlanner(shapes_validation_sharded_tensors=shards, **UNFLATTENED)
     state, reader = _for_torch(_as_state(shards), is_loading=True), _CheckingReader(folder)
     try:

@@ -1,17 +1,18 @@
-"""`sagpt import` and `sagpt export`: from and to Hugging Face."""
+"""`sagpt import` and `sagpt export`: from and to Hugging Face or stock Megatron."""
 
 from __future__ import annotations
 
 import argparse
 from pathlib import Path
 
+from megatron_ext.cli import convert_megatron
 from megatron_ext.cli.output import Figures, add_json_flag, report
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
     for name, source, summary in (
-        ("import", "NAME_OR_DIR", "bring in a model from Hugging Face"),
-        ("export", "RUN", "write a model that transformers loads"),
+        ("import", "NAME_OR_DIR", "bring in a model from Hugging Face or stock Megatron"),
+        ("export", "RUN", "write a model that transformers or stock Megatron loads"),
     ):
         parser = subparsers.add_parser(name, help=summary)
         parser.add_argument("source", metavar=source)
@@ -19,11 +20,15 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
             "--output", type=Path, required=True, metavar="DIR", help="a new folder"
         )
         add_json_flag(parser)
+        convert_megatron.add_flags(parser, name)
         parser.set_defaults(direction=name)
 
 
 def run(args: argparse.Namespace) -> None:
-    report(lambda: _convert(args), _describe, args.json)
+    if convert_megatron.applies(args):
+        convert_megatron.run(args)
+    else:
+        report(lambda: _convert(args), _describe, args.json)
 
 
 def _convert(args: argparse.Namespace) -> Figures:

@@ -23,6 +23,9 @@ from megatron_ext.checkpoint.manifest import (
     open_checkpoint,
     read_manifest,
 )
+from megatron_ext.checkpoint.stock import StockCheckpoint, is_stock
+from megatron_ext.checkpoint.stock_shape import stock_manifest
+from megatron_ext.config.shape import SHAPE_FIELDS
 from megatron_ext.training.flags import Flags
 from megatron_ext.util.errors import UsageError
 
@@ -58,6 +61,10 @@ def find_start(flags: Flags, own: Path) -> StartingPoint | None:
             return None
         folder = _at_step(find_checkpoint(source or own), flags.ckpt_step)
         resumes = bool(flags.load) and not flags.finetune
+        if not resumes and is_stock(folder):
+            return StartingPoint(
+                folder, _stock_manifest(folder, flags), False, Lineage(origin, step)
+            )
         return _open(folder, resumes, Lineage(origin, step))
 
     lineage = _lineage(latest)
@@ -128,6 +135,13 @@ def _at_step(folder: Path, step: int | None) -> Path:
     if step not in steps:
         raise UsageError(f"--ckpt-step {step}: {folder.parent} has the steps {steps}")
     return step_folder(folder.parent, step)
+
+
+def _stock_manifest(folder: Path, flags: Flags) -> Manifest:
+    given = flags.chosen(*SHAPE_FIELDS)
+    if flags.use_rotary_position_embeddings:
+        given["position_embedding_type"] = "rope"
+    return stock_manifest(StockCheckpoint(folder), given)
 
 
 def _open(folder: Path, resumes: bool, lineage: Lineage) -> StartingPoint:
