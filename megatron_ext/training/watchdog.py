@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import traceback
+from types import FrameType
 from typing import Self
 
 import torch.distributed as dist
@@ -19,6 +20,7 @@ from megatron_ext.training import out_of_memory
 from megatron_ext.training.ranks import NO_TIMEOUT
 
 PATIENCE = 3  # times the timeout, outside a step: flushing one large file shows no progress
+INNER_FRAMES = 3  # reading a frame's variables keeps them alive, so outer frames are left alone
 WORK_COUNTER = "work"
 
 
@@ -68,6 +70,7 @@ class Watchdog:
 
     def beat(self) -> None:
         self._last_beat = time.monotonic()
+        self._deadline = self._last_beat + 0.8 * self._limit
         # This one needs no interpreter lock, so it also catches a hang that holds it.
         faulthandler.dump_traceback_later(0.95 * self._limit, file=2, exit=True)
 
@@ -76,8 +79,8 @@ class Watchdog:
             if time.monotonic() - self._last_beat > pause:  # quick steps cost the store nothing
                 with contextlib.suppress(dist.DistError):  # the store's host has died
                     self._ask_the_others()
-            if (idle := time.monotonic() - self._last_beat) >= 0.8 * self._limit:
-                self._end_process(idle)
+            if (now := time.monotonic()) >= self._deadline:
+                self._end_process(now - self._last_beat)
 
     def _ask_the_others(self) -> None:
         if out_of_memory.was_reported(self._store):
@@ -94,10 +97,10 @@ class Watchdog:
         """Take a snapshot that changes with work. CPU time would not do: a wait for a GPU spins."""
         ignored = self._bystanders | {threading.get_ident()}
         places = [
-            (frame.f_code, frame.f_lasti, [id(value) for value in list(frame.f_locals.values())])
+            (frame.f_code, frame.f_lasti, depth < INNER_FRAMES and _variables(frame))
             for thread, innermost in sys._current_frames().items()
             if thread not in ignored
-            for frame, _ in traceback.walk_stack(innermost)
+            for depth, (frame, _) in enumerate(traceback.walk_stack(innermost))
         ]
         usage = resource.getrusage(resource.RUSAGE_SELF)
         return places, (usage.ru_inblock + usage.ru_oublock) // 2048  # MiB; a log line is no work
@@ -108,3 +111,8 @@ class Watchdog:
         os.write(2, f"{heading}:\n{''.join(traceback.format_stack(frame))}".encode())
         time.sleep(0.1 * self._limit)  # for the other ranks to write theirs
         os._exit(1)
+
+
+def _variables(frame: FrameType) -> list[int]:
+    """Identify a frame's values, which tell one turn of a loop from the next."""
+    return [id(value) for value in list(frame.f_locals.values())]
