@@ -153,3 +153,6 @@ def test_merges_read_alike_however_saved_and_wrong_ones_are_named(tmp_path):
         merges.write_text(content)
         with pytest.raises(UsageError, match=f"merges.txt.*{message}"):
             read_tokenizer(vocabulary, merges)
+    vocabulary.write_text('{"a": "0"}')
+    with pytest.raises(UsageError, match="each token to an integer id"):
+        read_tokenizer(vocabulary, merges)

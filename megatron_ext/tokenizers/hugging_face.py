@@ -121,6 +121,8 @@ def open_byte_pairs(vocabulary: Path, merges: Path) -> HuggingFaceTokenizer:
         lines = merges.read_text("utf-8-sig").split("\n")
         pairs = [tuple(line.split()) for line in lines if not line.startswith("#version")]
         ids = json.loads(vocabulary.read_bytes())
+        if not (isinstance(ids, dict) and all(isinstance(index, int) for index in ids.values())):
+            raise ValueError("the vocabulary must map each token to an integer id")
         if not any(pairs) or any(len(pair) not in (0, 2) for pair in pairs):
             raise ValueError("the merges must be two tokens a line")
         if missing := next((pair for pair in pairs if pair and "".join(pair) not in ids), None):
