@@ -19,6 +19,13 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         parser.add_argument(
             "--output", type=Path, required=True, metavar="DIR", help="a new folder"
         )
+        if name == "export":
+            parser.add_argument(
+                "--dtype",
+                choices=("fp32", "bf16", "fp16"),
+                default="fp32",
+                help="of the weights written (default: fp32)",
+            )
         add_json_flag(parser)
         convert_megatron.add_flags(parser, name)
         parser.set_defaults(direction=name)
@@ -36,12 +43,18 @@ def _convert(args: argparse.Namespace) -> Figures:
 
     if args.direction == "import":
         return importing.import_model(args.source, args.output)
-    return exporting.export_model(Path(args.source), args.output)
+    return exporting.export_model(Path(args.source), args.output, args.dtype)
 
 
 def _describe(figures: Figures) -> str:
     article = "with its" if figures["tokenizer"] else "without a"
-    return (
+    text = (
         "Wrote {output}: {parameters:,} parameters, {article} tokenizer. "
-        "Its logits are within {largest_logit_difference:.1e} of the source's."
+        "Its logits are within {largest_logit_difference:.1e} of the source's"
     ).format(**figures, article=article)
+    if figures.get("dtype", "fp32") != "fp32":
+        text += f", with the weights of both rounded to {figures['dtype']}"
+    if unused := figures.get("unused_weights"):
+        text += f".\nLeft out {len(unused)} tensors that config.json has no use for: {unused[0]}"
+        text += " and others" * (len(unused) > 1)
+    return text + "."

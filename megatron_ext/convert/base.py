@@ -33,8 +33,13 @@ class Weight:
 
     def join(self, parts: list[torch.Tensor], shape: Shape) -> torch.Tensor:
         """The inverse of `split`."""
-        tensor = torch.cat([part.t() if self.transposed else part for part in parts])
+        tensor = _stacked([part.t() if self.transposed else part for part in parts])
         return tensor[torch.cat(_qkv_rows(shape)).argsort()] if self.qkv else tensor
+
+
+def _stacked(blocks: list[torch.Tensor]) -> torch.Tensor:
+    """`torch.cat`, without its copy of a lone block such as the embedding."""
+    return torch.cat(blocks) if len(blocks) > 1 else blocks[0]
 
 
 def _qkv_rows(shape: Shape) -> list[torch.Tensor]:
@@ -56,6 +61,11 @@ class Converter(ABC):
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
 
+    @property
+    def base_module(self) -> str:
+        """The module that holds everything but the head."""
+        return self.layers.partition(".")[0]
+
     @abstractmethod
     def to_config(self) -> dict[str, Any]:
         """The arguments of the family's configuration that come closest to the shape."""
@@ -71,13 +81,15 @@ class Converter(ABC):
             kept = vars(self.to_shape(self.to_config()))
         except UsageError as error:
             return [f"this shape: {error}"]
+        if not self.shape.use_rope_scaling:  # then the factor has no effect
+            kept = kept | {"rope_scaling_factor": self.shape.rope_scaling_factor}
         return [f"{key}={value}" for key, value in vars(self.shape).items() if value != kept[key]]
 
     def export_weights(self, shards: list[ShardedTensor]) -> dict[str, torch.Tensor]:
-        """Copy one process's shards into tensors under the family's names."""
+        """One process's shards under the family's names. Some are views of the shards."""
         tensors: dict[str, torch.Tensor] = {}
         for weight, names, blocks in self._entries(shards):
-            parts = weight.split(torch.cat(blocks), self.shape)
+            parts = weight.split(_stacked(blocks), self.shape)
             tensors.update(zip(names, parts, strict=True))
         return tensors
 
@@ -100,6 +112,14 @@ class Converter(ABC):
             yield weight, names, [shard.data for shard in group]
 
 
+def require_settings(config: dict[str, Any], supported: dict[str, list[Any]]) -> None:
+    """Refuse, by name, a setting whose value is not among those listed for it."""
+    for key, values in supported.items():
+        if key in config and config[key] not in values:
+            known = " or ".join(str(value) for value in values if value is not None)
+            raise UsageError(f"{key}={config[key]} has no counterpart here, only {known}")
+
+
 def families() -> dict[str, type[Converter]]:
     return members(Converter)
 
@@ -109,9 +129,10 @@ def export_family(shape: Shape) -> str | None:
     return next((name for name, cls in families().items() if not cls(shape).unexpressed()), None)
 
 
-def converter_for(shape: Shape) -> Converter:
-    """The converter of `export_family`, or an error that names what the nearest family lacks."""
-    nearest = min((cls(shape) for cls in families().values()), key=lambda c: len(c.unexpressed()))
+def converter_for(shape: Shape, preferred: str | None = None) -> Converter:
+    """The `preferred` family if it fits, or `export_family`. Names what the nearest one lacks."""
+    converters = [cls(shape) for cls in families().values()]
+    nearest = min(converters, key=lambda each: (len(each.unexpressed()), each.name != preferred))
     if lost := nearest.unexpressed():
         raise UsageError(f"transformers' {nearest.name} cannot express {', '.join(lost)}")
     return nearest

@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from megatron_ext.config.shape import Shape
-from megatron_ext.convert.base import Converter, Weight
-from megatron_ext.util.errors import UsageError
+from megatron_ext.convert.base import Converter, Weight, require_settings
 
 TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")
 SUPPORTED: dict[str, list[Any]] = {
@@ -49,9 +48,7 @@ class GPT2(Converter):
 
     @staticmethod
     def to_shape(config: dict[str, Any]) -> Shape:
-        for key, values in SUPPORTED.items():
-            if key in config and config[key] not in values:
-                raise UsageError(f"{key}={config[key]} has no counterpart here")
+        require_settings(config, SUPPORTED)
         return Shape(
             num_layers=config["n_layer"],
             hidden_size=config["n_embd"],

@@ -1,70 +1,133 @@
-"""Import a transformers model as a checkpoint."""
+"""Import a transformers model as a checkpoint, a layer at a time."""
 
 from __future__ import annotations
 
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
 
 from megatron_ext.checkpoint.manifest import Manifest, write_manifest
-from megatron_ext.checkpoint.shards import model_shards
-from megatron_ext.checkpoint.tensors import write_tensors
-from megatron_ext.convert.base import families
-from megatron_ext.convert.check import require_same_logits
+from megatron_ext.convert.base import Converter, families
+from megatron_ext.convert.check import our_logits, require_same_logits, their_logits
+from megatron_ext.convert.layers import OneLayerModel, write_in_parts
 from megatron_ext.convert.model_card import OBJECTIVE_KEY
-from megatron_ext.models.build import empty_model
+from megatron_ext.convert.origin import (
+    GENERATION_FILE,
+    TOKEN_KEYS,
+    Origin,
+    end_tokens,
+    write_origin,
+)
+from megatron_ext.convert.weight_files import WeightFiles, find_file
 from megatron_ext.objectives.base import find_objective
 from megatron_ext.tokenizers import Tokenizer, has_tokenizer, read_tokenizer
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.extras import require
 from megatron_ext.util.files import new_folder
 
+# Constants that older releases of transformers saved beside the weights.
+BUFFERS = re.compile(r"\.attn\.(masked_)?bias$|\.inv_freq$")
+
 
 @torch.no_grad()
 def import_model(source: str, output: Path) -> dict[str, Any]:
     """Convert a folder or a model on the Hub. Only safetensors are read, never a pickle."""
     with new_folder(output) as draft:
-        theirs = _open(source)
-        config, family = theirs.config.to_dict(), families()[theirs.config.model_type]
-        shape = family.to_shape(config)
-        ours = empty_model(shape, "cpu").eval()
-        family(shape).import_weights(model_shards(ours), theirs.get_parameter)
-        difference = require_same_logits(ours, theirs)
-        write_tensors(draft, model_shards(ours))
-        end_token_id = config.get("eos_token_id")
-        if tokenizer := _tokenizer(source):
+        with _reading(source):
+            config, files, converter = _open(source)
+            origin = _origin(source, config)
+            wanted = their_logits(config, files, converter)
+        tokenizer = _tokenizer(source)
+        write_in_parts(draft, _shards(converter, files))
+        difference = require_same_logits(our_logits(draft, converter.shape), wanted)
+        if tokenizer:
             tokenizer.save(draft)
-            end_token_id = tokenizer.eod_id
-        if not (isinstance(end_token_id, int) and end_token_id < shape.vocab_size):
-            end_token_id = None
-        # Other people's models are causal, and the first release's exports name no objective.
-        record = config.get(OBJECTIVE_KEY, {"prefix_length": "none"})
-        objective = find_objective(record.get("name", "prefix")).from_record(record)
-        write_manifest(draft, Manifest(shape, objective, end_token_id))
+        write_origin(draft, origin)
+        write_manifest(draft, _manifest(config.to_dict(), converter, tokenizer))
     return {
         "output": str(output),
-        "parameters": shape.parameter_count(),
+        "family": converter.name,
+        "parameters": converter.shape.parameter_count(),
         "tokenizer": tokenizer is not None,
         "largest_logit_difference": difference,
+        "unused_weights": sorted(name for name in files.unread if not BUFFERS.search(name)),
     }
 
 
-def _open(source: str) -> Any:
+@contextmanager
+def _reading(source: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # transformers, the Hub and safetensors each have their own
+        reason = " ".join(line.strip() for line in str(error).strip().splitlines()[:2])
+        raise UsageError(f"cannot import {source}: {reason}") from None
+
+
+def _open(source: str) -> tuple[Any, WeightFiles, Converter]:
     transformers = require("transformers", "hf")
     transformers.logging.disable_progress_bar()
+    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    if not (family := families().get(config.model_type)):
+        raise UsageError(f"it is a {config.model_type} model, not one of {', '.join(families())}")
+    if getattr(config, "quantization_config", None):
+        raise UsageError("it has a quantization_config: import the unquantized model")
+    converter = family(family.to_shape(config.to_dict()))  # refuses before any download
+    files = WeightFiles(source, converter.base_module)
+    if config.tie_word_embeddings and _has_own_head(files, converter):
+        config.tie_word_embeddings = False  # as transformers does when it loads such files
+        converter = family(family.to_shape(config.to_dict()))
+    return config, files, converter
+
+
+def _has_own_head(files: WeightFiles, converter: Converter) -> bool:
+    embedding, head = (
+        f"{converter.weights[key].modules[0]}.weight"
+        for key in ("embedding.word_embeddings.", "output_layer.")
+    )
+    if not files.stored_name(head):
+        return False
+    if not files.stored_name(embedding):  # the tied pair was stored under the head's name
+        files.aliases[embedding] = head
+    return not torch.equal(files.read(embedding), files.read(head))
+
+
+def _origin(source: str, config: Any) -> Origin:
+    token_ids = {key: getattr(config, key, None) for key in TOKEN_KEYS}
+    path = find_file(source, GENERATION_FILE)
     try:
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-        if config.model_type not in families():
-            raise UsageError(f"it is a {config.model_type} model, not {' or '.join(families())}")
-        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-            source, use_safetensors=True, dtype=torch.float32, output_loading_info=True
+        return Origin(
+            config.model_type, token_ids, dict(json.loads(path.read_bytes())) if path else None
         )
-    except Exception as error:  # transformers, the Hub and safetensors each have their own
-        raise UsageError(f"cannot import {source}: {str(error).strip().splitlines()[0]}") from None
-    if missing := sorted(loading["missing_keys"]):
-        raise UsageError(f"cannot import {source}: it lacks the weights {', '.join(missing[:3])}")
-    return model.eval()
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"{GENERATION_FILE} is damaged: {error}") from None
+
+
+def _shards(converter: Converter, files: WeightFiles) -> Iterator[list[ShardedTensor]]:
+    """Fill and give what lies outside the layers, then each layer in the same memory."""
+    model = OneLayerModel(converter.shape)
+    for shards in ([shard] for shard in model.outer):
+        converter.import_weights(shards, files.read)
+        yield shards
+    for shards in map(model.shards, range(model.num_layers)):
+        converter.import_weights(shards, files.read)
+        yield shards
+
+
+def _manifest(
+    config: dict[str, Any], converter: Converter, tokenizer: Tokenizer | None
+) -> Manifest:
+    shape, candidates = converter.shape, [tokenizer.eod_id] if tokenizer else end_tokens(config)
+    end_token_id = next((each for each in candidates if 0 <= each < shape.vocab_size), None)
+    # Other people's models are causal, and the first release's exports name no objective.
+    record = config.get(OBJECTIVE_KEY, {"prefix_length": "none"})
+    objective = find_objective(record.get("name", "prefix")).from_record(record)
+    return Manifest(shape, objective, end_token_id)
 
 
 def _tokenizer(source: str) -> Tokenizer | None:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers
+from comparing import TEXT, assert_same_model
 from launching import Job, train
 
 from megatron_ext import cli
@@ -14,31 +14,12 @@ from megatron_ext.convert import exporting, gpt2
 from megatron_ext.convert.base import Weight
 from megatron_ext.convert.importing import import_model
 from megatron_ext.data.builtin import builtin_documents
-from megatron_ext.masks import additive_mask, build_batch
+from megatron_ext.masks import build_batch
 from megatron_ext.models import load_model, load_tokenizer
 from megatron_ext.tokenizers import read_tokenizer
 from megatron_ext.tokenizers.hugging_face import convert
 from megatron_ext.tokenizers.sentence_piece import train_tokenizer
 from megatron_ext.util.errors import UsageError
-
-TEXT = "It is a truth universally acknowledged, that a single man in possession of a good fortune"
-
-
-@torch.no_grad()
-def assert_same_model(ours, theirs, ids):
-    """Under a causal mask and a prefix."""
-    batch = build_batch(torch.tensor([ids, ids]), [1, len(ids) // 2])
-    expected = theirs(batch.tokens, attention_mask=additive_mask(batch.spans)).logits
-    assert not torch.allclose(expected[0], expected[1], atol=1e-2)
-    torch.testing.assert_close(theirs(batch.tokens[:1]).logits[0], expected[0], rtol=0, atol=1e-3)
-    inputs = (batch.tokens, batch.position_ids, batch.spans)
-    logits = ours(*inputs)[..., : expected.shape[-1]].cpu()
-    torch.testing.assert_close(logits, expected, rtol=0, atol=1e-3)
-    losses = ours(*inputs, labels=batch.labels, loss_mask=batch.loss_mask).cpu()
-    wanted = F.cross_entropy(expected.double().mT, batch.labels, reduction="none") * batch.loss_mask
-    errors = (losses - wanted).sum(1) / batch.loss_mask.sum(1)
-    assert errors.abs().max() < 1e-4
-    print(f"logits within {(logits - expected).abs().max():.1e}, loss {errors.abs().max():.1e}")
 
 
 def compare_in_halves(imported, source, ids):
@@ -148,9 +129,9 @@ def test_what_cannot_be_converted_is_refused_by_name(run, tmp_path, corpus):
         exporting.export_model(tmp_path / "rope", tmp_path / "out")
     with pytest.raises(UsageError, match="is not empty"):
         exporting.export_model(run, tmp_path / "rope")
-    transformers.LlamaConfig().save_pretrained(tmp_path / "llama")
-    with pytest.raises(UsageError, match="a llama model"):
-        import_model(str(tmp_path / "llama"), tmp_path / "out")
+    transformers.BertConfig().save_pretrained(tmp_path / "bert")
+    with pytest.raises(UsageError, match="a bert model"):
+        import_model(str(tmp_path / "bert"), tmp_path / "out")
 
 
 def test_a_converted_tokenizer_gives_the_same_ids_and_prepares_a_corpus(tmp_path, capfd):

@@ -30,9 +30,8 @@ from megatron_ext.util.registry import members
 MODERN = {
     "position_embedding_type": "rope",
     "normalization": "RMSNorm",
-    "swiglu": True,
+    "squared_relu": True,
     "add_bias_linear": False,
-    "qk_layernorm": True,
 }
 SIZES = {
     "num_layers": "num_hidden_layers",
@@ -47,17 +46,17 @@ SIZES = {
 }
 
 
-class SmallQwen3(Converter):
-    name, layers = "qwen3", "model.layers"
+class Arcee(Converter):
+    """Llama with a squared ReLU and no gate."""
+
+    name, layers = "arcee", "model.layers"
     weights: ClassVar = {
         "embedding.word_embeddings.": Weight("model.embed_tokens"),
         "self_attention.linear_qkv.layer_norm_": Weight("input_layernorm"),
         "self_attention.linear_qkv.": Weight(*(f"self_attn.{x}_proj" for x in "qkv"), qkv=True),
-        "self_attention.q_layernorm.": Weight("self_attn.q_norm"),
-        "self_attention.k_layernorm.": Weight("self_attn.k_norm"),
         "self_attention.linear_proj.": Weight("self_attn.o_proj"),
         "mlp.linear_fc1.layer_norm_": Weight("post_attention_layernorm"),
-        "mlp.linear_fc1.": Weight("mlp.gate_proj", "mlp.up_proj"),
+        "mlp.linear_fc1.": Weight("mlp.up_proj"),
         "mlp.linear_fc2.": Weight("mlp.down_proj"),
         "decoder.final_layernorm.": Weight("model.norm"),
     }
@@ -132,17 +131,18 @@ def test_a_new_family_and_objective_evaluate_generate_and_convert(tmp_path, monk
 
     assert export_family(Shape(2, 32, 4)) == "gpt2"
     assert export_family(Shape(2, 30, 4, kv_channels=8)) is None
-    monkeypatch.setitem(families(), "qwen3", SmallQwen3)
+    assert export_family(model.shape) is None
+    monkeypatch.setitem(families(), "arcee", Arcee)
     monkeypatch.setitem(members(Objective), "every-other", EveryOther)
-    assert export_family(model.shape) == "qwen3"
+    assert export_family(model.shape) == "arcee"
     assert export_family(replace(model.shape, rotary_percent=0.5)) is None
 
     (tmp_path / "run").mkdir()
     write_tensors(tmp_path / "run", model_shards(model))
     write_manifest(tmp_path / "run", Manifest(model.shape, model.objective, None))
     export_model(tmp_path / "run", tmp_path / "out")
-    assert json.loads((tmp_path / "out" / "config.json").read_text())["model_type"] == "qwen3"
-    assert "tags: [qwen3," in (tmp_path / "out" / "README.md").read_text()
+    assert json.loads((tmp_path / "out" / "config.json").read_text())["model_type"] == "arcee"
+    assert "tags: [arcee," in (tmp_path / "out" / "README.md").read_text()
     import_model(str(tmp_path / "out"), tmp_path / "back")
     back = load_model(tmp_path / "back")
     assert (back.objective, back.shape) == (model.objective, model.shape)

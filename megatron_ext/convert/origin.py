@@ -1,0 +1,73 @@
+"""`hugging_face.json`: what an imported model came with and an export gives back."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from megatron_ext.checkpoint.folders import find_checkpoint
+from megatron_ext.checkpoint.manifest import Manifest, read_manifest
+from megatron_ext.util.errors import UsageError
+from megatron_ext.util.files import read_versioned, write_versioned
+
+ORIGIN_FILE, FORMAT_VERSION = "hugging_face.json", 1
+GENERATION_FILE = "generation_config.json"
+TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+class Origin(NamedTuple):
+    family: str | None  # a shape alone does not tell Mistral from Llama
+    token_ids: dict[str, Any]  # config.json's; there may be several end tokens
+    generation_config: dict[str, Any] | None
+
+
+def write_origin(folder: Path, origin: Origin) -> None:
+    write_versioned(folder / ORIGIN_FILE, FORMAT_VERSION, origin._asdict())
+
+
+def find_origin(folder: Path, manifest: Manifest) -> Origin:
+    """The settings of the imported model that a checkpoint is, or that its run began from."""
+    for path in (ancestor / ORIGIN_FILE for ancestor in _ancestry(folder, manifest)):
+        if path.exists():
+            content = read_versioned(path, FORMAT_VERSION)
+            try:
+                return Origin(*(content[key] for key in Origin._fields))
+            except KeyError as error:
+                raise UsageError(f"{path} is damaged: {error!r}") from None
+    return Origin(None, dict.fromkeys(TOKEN_KEYS[:2], manifest.end_token_id), None)
+
+
+def _ancestry(folder: Path, manifest: Manifest) -> list[Path]:
+    folders = [folder]
+    while not (folders[-1] / ORIGIN_FILE).exists():
+        if not (manifest.training and (parent := manifest.training.lineage.origin)):
+            break
+        try:
+            found = find_checkpoint(parent)
+            manifest = read_manifest(found)
+        except UsageError:
+            print(
+                f"warning: {parent}, which this run began from, cannot be read. If it came from "
+                "Hugging Face, the export lacks its generation settings and further end tokens",
+                file=sys.stderr,
+            )
+            break
+        if found in folders:
+            break
+        folders.append(found)
+    return folders
+
+
+def end_tokens(settings: dict[str, Any]) -> list[int]:
+    """transformers' `eos_token_id`, which is none, one or a list."""
+    ids = settings.get("eos_token_id")
+    return ids if isinstance(ids, list) else [] if ids is None else [ids]
+
+
+def with_end_token(settings: dict[str, Any], token_id: int | None) -> dict[str, Any]:
+    """Make generation stop also at the token that ended the training documents."""
+    ids = end_tokens(settings)
+    if token_id is None or token_id in ids:
+        return settings
+    return settings | {"eos_token_id": [*ids, token_id] if ids else token_id}
