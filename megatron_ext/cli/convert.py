@@ -7,6 +7,7 @@ from pathlib import Path
 
 from megatron_ext.cli import convert_megatron
 from megatron_ext.cli.output import Figures, add_json_flag, report
+from megatron_ext.util.errors import UsageError
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
@@ -33,6 +34,8 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
 
 def run(args: argparse.Namespace) -> None:
     if convert_megatron.applies(args):
+        if getattr(args, "dtype", "fp32") != "fp32":
+            raise UsageError("--format megatron writes fp32: leave out --dtype")
         convert_megatron.run(args)
     else:
         report(lambda: _convert(args), _describe, args.json)

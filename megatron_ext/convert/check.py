@@ -43,9 +43,14 @@ def their_logits(config: Any, files: WeightFiles, converter: Converter) -> torch
 
 
 def require_same_logits(ours: torch.Tensor, theirs: torch.Tensor) -> float:
-    """Refuse logits that differ by more than rounding explains. Returns the max error."""
-    difference = float((ours - theirs).abs().max())
-    if not difference <= 1e-4 * max(1.0, float(theirs.abs().max())):
+    """Refuse logits that differ by more than rounding explains. Returns the max error.
+
+    A trained model can amplify rounding at a few positions of random text. A wrong weight or
+    setting shows at most of them, so the tight bound is on the median position.
+    """
+    errors, scale = (ours - theirs).abs().amax(-1), max(1.0, float(theirs.abs().max()))
+    difference = float(errors.max())
+    if not (float(errors.median()) <= 1e-4 * scale and difference <= 1e-2 * scale):
         raise UsageError(
             f"the converted model's logits differ by {difference:.3g}, so nothing was written. "
             "Are its weights finite, and is transformers at version 5?"
