@@ -229,6 +229,7 @@ def test_real_smollm2_comes_in_trains_on_and_goes_out(tmp_path):
     assert cli.main(["export", str(run), "--output", str(out)]) == 0
     trained = open_model(out)
     assert_same_model(load_model(run), trained, ids)
-    assert not torch.equal(trained.lm_head.weight, theirs.lm_head.weight)
+    text = torch.tensor([ids])
+    assert trained(text, labels=text).loss < theirs(text, labels=text).loss
     assert trained.generation_config.to_dict() == theirs.generation_config.to_dict()
     assert transformers.AutoTokenizer.from_pretrained(out).encode(TEXT) == ids

@@ -59,6 +59,7 @@ class Arcee(Converter):
         "mlp.linear_fc1.": Weight("mlp.up_proj"),
         "mlp.linear_fc2.": Weight("mlp.down_proj"),
         "decoder.final_layernorm.": Weight("model.norm"),
+        "output_layer.": Weight("lm_head"),
     }
 
     def to_config(self):
