@@ -1,4 +1,4 @@
-"""Listing the settings in which a resumed run differs from the stored one."""
+"""Listing the settings in which a run differs from the stored one, and from Megatron's defaults."""
 
 from __future__ import annotations
 
@@ -13,6 +13,27 @@ from megatron_ext.util.files import read_versioned
 # They say where a run lies or begins, or may not differ at all.
 UNLISTED = """run_dir save load pretrained_checkpoint finetune ckpt_step exit_on_missing_checkpoint
     corpus data_path"""
+# What bears on the result, and has another default here or in a preset.
+OTHER_DEFAULTS = """hidden_dropout attention_dropout adam_beta2 weight_decay lr_decay_style min_lr
+    lr_warmup_fraction"""
+
+
+def describe_defaults(flags: Flags) -> str:
+    """The settings that were not given, where stock Megatron would have taken another value."""
+    default = full_parser().get_default
+    names = [*OTHER_DEFAULTS.split(), *["initial_loss_scale"] * flags.fp16]
+    listed = [
+        f"{name.replace('_', '-')} {_short(flags.values[name])} ({_short(default(name))})"
+        for name in names
+        if name not in flags.given and flags.values[name] != default(name)
+    ]
+    if not flags.chosen("objective", "prefix_length"):
+        listed.insert(0, "prefix-length uniform (none)")
+    return f"here (in Megatron): {', '.join(listed)}" if listed else ""
+
+
+def _short(value: object) -> str:
+    return f"{value:g}" if isinstance(value, float) else str(value).lower()
 
 
 def stored_form(flags: Flags) -> dict[str, str]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from megatron_ext.checkpoint.folders import saved_steps
 from megatron_ext.training.engines.deepspeed.config import with_file_settings
@@ -19,6 +21,10 @@ def read_command_line(argv: Sequence[str]) -> Flags:
     flags, mistakes = parse_flags(argv)
     wrong = out_of_range(flags)
     flags, mistakes = flags.without(*wrong), [*mistakes, *wrong.values()]
+    if flags.load and flags.save and Path(flags.load).resolve() == Path(flags.save).resolve():
+        flags = flags.filled({}, {"load": None})  # a run resumes its own checkpoints, if any
+    if "--deepspeed" in argv and flags.pipeline_model_parallel_size > 1:
+        flags = _under_megatron(flags, mistakes)
     try:
         flags = with_file_settings(flags)
     except UsageError as error:
@@ -31,3 +37,15 @@ def read_command_line(argv: Sequence[str]) -> Flags:
     if not (is_resumed or flags.load or flags.pretrained_checkpoint):
         mistakes += mistakes_of_a_new_run(flags, int(os.environ.get("WORLD_SIZE", 1)))
     raise UsageError("\n".join(mistakes))
+
+
+def _under_megatron(flags: Flags, mistakes: list[str]) -> Flags:
+    """Megatron-DeepSpeed's scripts pass `--deepspeed` for a pipeline, which here is Megatron's."""
+    if flags.deepspeed_config:
+        mistakes.append(
+            f"a pipeline runs under Megatron's engine, which cannot read {flags.deepspeed_config}: "
+            "drop --deepspeed_config, and give its settings as flags"
+        )
+    note = "--deepspeed is not needed: a pipeline runs under Megatron's engine"
+    notes = tuple(note if each.startswith("--deepspeed ") else each for each in flags.notes)
+    return replace(flags.without("engine", "deepspeed_config"), notes=notes)

@@ -61,6 +61,8 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
 EXCLUSIVE = [
     "fp16 bf16",
     "train_iters train_samples",
+    "step_batch_size_schedule global_batch_size",
+    "step_batch_size_schedule rampup_batch_size",
     "lr_warmup_fraction lr_warmup_iters lr_warmup_samples",
     "ddp_num_buckets ddp_bucket_size",
     "num_layers_per_virtual_pipeline_stage num_virtual_stages_per_pipeline_rank",
@@ -171,7 +173,8 @@ def schedule_mistakes(flags: Flags) -> Iterator[str]:
 
 
 def find_warnings(flags: Flags) -> Iterator[str]:
-    """Of the resolved flags: those that were given and have no effect, or were given twice."""
+    """Of the resolved flags: those that were translated, have no effect, or were given twice."""
+    yield from flags.notes
     own = {action.dest for action in own_parser()._actions}
     for name, flag in changed(flags).items():
         verdict = None if name in own else classify(name, flags.engine, flags.sharding)

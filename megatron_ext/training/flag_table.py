@@ -42,7 +42,9 @@ HONOURED = """
     log_(interval|throughput|progress|memory_interval|device_memory_used|energy|straggler)
     log_.*_to_tensorboard timing_log_.* tensorboard_.* wandb_.* logging_level (enable_)?one_logger.*
     app_tag_.* otel_.* straggler_.* disable_straggler_on_startup run_workload_inspector_server
-    enable_ft_package calc_ft_timeouts ft_num_warmup_iters fault_injector_.*"""
+    enable_ft_package calc_ft_timeouts ft_num_warmup_iters fault_injector_.*
+    rampup_batch_size step_batch_size_schedule checkpoint_activations batch_size model_parallel_size
+    warmup"""
 
 # What they ask for always happens here, or makes no difference.
 HARMLESS = """
@@ -138,11 +140,6 @@ REFUSED = {
         optimizer_cuda_graph""",
     "corpora and checkpoints are files on a shared file system": """
         enable_msc object_storage_cache_path""",
-    "resume with a new --global-batch-size": "rampup_batch_size step_batch_size_schedule",
-    "use --recompute-granularity full": "checkpoint_activations",
-    "use --micro-batch-size": "batch_size",
-    "use --tensor-model-parallel-size": "model_parallel_size",
-    "use --lr-warmup-fraction": "warmup",
 }
 
 

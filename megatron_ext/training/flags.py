@@ -20,6 +20,7 @@ from megatron_ext.objectives.base import add_objective_flags
 from megatron_ext.ops.kernels import KERNEL_NAMES
 from megatron_ext.optimizers.base import optimizer_kinds
 from megatron_ext.training.fast_paths import FAST_PATHS
+from megatron_ext.training.old_flags import translate
 from megatron_ext.util.errors import UsageError, did_you_mean
 
 DESCRIPTION = """Train a semi-autoregressive GPT. Megatron's own flags, such as --train-iters, --lr,
@@ -33,6 +34,7 @@ class Flags:
     values: Mapping[str, Any]
     given: Mapping[str, str]  # from the stored name to the flag as typed
     repeated: tuple[str, ...] = ()  # given twice, with different values
+    notes: tuple[str, ...] = ()  # on old flags that were translated
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -92,7 +94,8 @@ def parse_flags(argv: Sequence[str]) -> tuple[Flags, list[str]]:
     if {"-h", "--help", "--help-all"} & set(argv):
         (parser if "--help-all" in argv else own_parser()).print_help()
         raise SystemExit(0)
-    parser.mistakes, parser.seen = [], {}
+    argv, notes, parser.mistakes = translate(argv)
+    parser.seen = {}
     parsed, unknown = parser.parse_known_args(argv)
     actions = parser._option_string_actions
     for word in [word for word in unknown if word.startswith("--")] or unknown[:1]:
@@ -102,7 +105,8 @@ def parse_flags(argv: Sequence[str]) -> tuple[Flags, list[str]]:
     typed = [flag for word in argv if (flag := word.partition("=")[0]) in actions]
     given = {actions[flag].dest: flag for flag in typed if actions[flag].dest in parser.seen}
     repeated = tuple(name for name in given if parser.seen[name][0] != parser.seen[name][-1])
-    return Flags(MappingProxyType(vars(parsed)), MappingProxyType(given), repeated), parser.mistakes
+    values = MappingProxyType(vars(parsed))
+    return Flags(values, MappingProxyType(given), repeated, tuple(notes)), parser.mistakes
 
 
 @functools.cache

@@ -110,7 +110,10 @@ def check_precision(flags: Flags, capability: tuple[int, int] | None) -> None:
 def choose_for_device(
     flags: Flags, shape: Shape, layout: Layout, card: Card, stored: TrainingRecord | None
 ) -> tuple[Layout, Candidates]:
-    """The layout with its micro-batch. A resume on the same kind of GPU keeps what it chose."""
+    """The layout with its micro-batch. A resume on the same kind of GPU keeps what it chose.
+
+    Under a batch size schedule, `layout` has the sizes' common divisor as its global batch size.
+    """
     check_precision(flags, card.capability)
     paths, sizes = _fast_paths(flags, card.device), _sizes(flags, shape, layout, card.device)
     budget = _budget(flags, shape, card.free_bytes, "activation" in paths)

@@ -62,7 +62,7 @@ class Recorder:
         self, step: int, totals: Totals, seconds: float, **figures: float | None
     ) -> metrics.Record:
         """Log a training step, and return its line of metrics."""
-        schedule, tokens = self._schedule, self._schedule.step_tokens
+        schedule, tokens = self._schedule, totals.positions
         work = (tokens, totals.targets, totals.visible_pairs)
         flops = model_class(self._shape).training_flops(self._shape, *work)
         record: metrics.Record = {

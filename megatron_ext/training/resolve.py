@@ -12,6 +12,7 @@ from megatron_ext.config.layout import Layout
 from megatron_ext.config.presets import PRESETS, Preset, nearest_preset
 from megatron_ext.config.shape import SHAPE_FIELDS, Shape
 from megatron_ext.objectives.base import find_objective
+from megatron_ext.training.batch_schedule import BatchSchedule
 from megatron_ext.training.changes import stored_form
 from megatron_ext.training.flag_checks import choose_sharding, schedule_mistakes
 from megatron_ext.training.flags import Flags
@@ -39,9 +40,11 @@ def resolve(
     stored = start.training if start else None
     flags, shape, layout = _fill(flags, start, source.vocab_size, ranks)
     flags = flags.filled({}, source.flags)
-    if mistakes := _mistakes(flags, shape, layout, is_new=start is None):
+    if mistakes := _mistakes(flags, shape, layout, start):
         raise UsageError("\n".join(mistakes))
-    layout, candidates = choose_for_device(flags, shape, layout, card, stored)
+    finest = replace(layout, global_batch_size=_common_divisor(flags, start))
+    finest, candidates = choose_for_device(flags, shape, finest, card, stored)
+    layout = replace(layout, micro_batch_size=finest.micro_batch_size)
     flags = flags.filled({}, {"micro_batch_size": layout.micro_batch_size})
     saving = _saving(flags, shape, folder, start, source)
     if start and stored:
@@ -53,7 +56,7 @@ def resolve(
 def mistakes_of_a_new_run(flags: Flags, ranks: int) -> list[str]:
     """What `resolve` would refuse whatever the data is."""
     try:
-        return _mistakes(*_fill(flags, None, flags.vocab_size or 1, ranks), is_new=True)
+        return _mistakes(*_fill(flags, None, flags.vocab_size or 1, ranks), start=None)
     except UsageError as error:
         return [str(error)]
 
@@ -66,6 +69,8 @@ def _fill(
     name = name or (nearest_preset(start.manifest.shape) if start else "tiny")
     shape, length = _shape(flags, name, start, vocab_size)
     layout = _layout(flags, ranks, PRESETS[name], shape, stored)
+    batches = BatchSchedule.from_flags(flags, length, layout.global_batch_size)
+    layout = replace(layout, global_batch_size=batches.full_size)
     decided = asdict(shape) | {"preset": name, "seq_length": length}
     decided["group_query_attention"] = shape.num_query_groups != shape.num_attention_heads
     decided |= {"sharding": layout.sharding, "global_batch_size": layout.global_batch_size}
@@ -73,9 +78,22 @@ def _fill(
     return flags.filled(recipe, decided), shape, layout
 
 
-def _mistakes(flags: Flags, shape: Shape, layout: Layout, is_new: bool) -> list[str]:
+def _batches(flags: Flags) -> BatchSchedule:
+    return BatchSchedule.from_flags(flags, flags.seq_length, flags.global_batch_size)
+
+
+def _common_divisor(flags: Flags, start: StartingPoint | None) -> int:
+    stored = start.training if start else None
+    return _batches(flags).common_divisor(stored.consumed_samples if stored else 0)
+
+
+def _mistakes(flags: Flags, shape: Shape, layout: Layout, start: StartingPoint | None) -> list[str]:
     mistakes = [*layout.problems(shape, flags.seq_length), *schedule_mistakes(flags)]
-    if is_new and shape.apply_residual_connection_post_layernorm:
+    for name in flags.chosen("rampup_batch_size", "step_batch_size_schedule"):
+        if _common_divisor(flags, start) % layout.batch_multiple:
+            rule = f"multiples of {layout.batch_multiple}, to split over micro-batches and ranks"
+            mistakes.append(f"the sizes of {flags.given[name]} must be {rule}")
+    if start is None and shape.apply_residual_connection_post_layernorm:
         mistakes.append(
             "--apply-residual-connection-post-layernorm is not supported: no layer reads it"
         )
@@ -161,11 +179,11 @@ def _recipe(flags: Flags, preset: Preset, step_tokens: int) -> dict[str, Any]:
 
 
 def _schedule(flags: Flags, first_step: int) -> Schedule:
-    last_step = flags.train_iters or flags.train_samples // flags.global_batch_size
+    last_step = flags.train_iters or _batches(flags).steps_for(flags.train_samples)
     return Schedule(
         first_step,
         last_step,
-        flags.global_batch_size,
+        _batches(flags),
         flags.seq_length,
         flags.seed,
         flags.log_interval,

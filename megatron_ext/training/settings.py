@@ -7,6 +7,7 @@ from typing import Any
 
 from megatron_ext.checkpoint.manifest import Manifest
 from megatron_ext.config.layout import Layout
+from megatron_ext.training.batch_schedule import BatchSchedule
 from megatron_ext.training.fast_paths import LayerSizes
 from megatron_ext.training.flags import Flags
 from megatron_ext.training.folder import RunFolder
@@ -20,7 +21,7 @@ class Schedule:
 
     first_step: int
     last_step: int
-    step_rows: int
+    batches: BatchSchedule
     seq_length: int
     seed: int
     log_interval: int
@@ -29,10 +30,6 @@ class Schedule:
     min_loss_scale: float | None  # in fp16
     timeout_after_first_step: float | None
     steps_to_skip: frozenset[int] = frozenset()
-
-    @property
-    def step_tokens(self) -> int:
-        return self.step_rows * self.seq_length
 
 
 @dataclass(frozen=True)
@@ -74,4 +71,5 @@ class Settings:
         """The samples that the run will have read by its last step."""
         schedule, training = self.schedule, self.saving.manifest.training
         consumed = training.consumed_samples if training else 0
-        return consumed + max(1, schedule.last_step - schedule.first_step) * schedule.step_rows
+        steps = max(1, schedule.last_step - schedule.first_step)
+        return schedule.batches.consumed_after(steps, consumed)

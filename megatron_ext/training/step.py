@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.distributed import finalize_model_grads
+from megatron.core.num_microbatches_calculator import get_current_global_batch_size
 
 from megatron_ext.data.inspect import check_ids
 from megatron_ext.masks import Batch
@@ -19,6 +20,7 @@ class Totals(NamedTuple):
     """A step's loss and token counts, summed over all ranks."""
 
     loss_sum: float
+    positions: int
     targets: int
     visible_pairs: int
 
@@ -36,12 +38,17 @@ class ForwardStep:
     """
 
     def __init__(
-        self, positions: int, vocab_size: int, device: torch.device, beat: Callable[[], None]
+        self, seq_length: int, vocab_size: int, device: torch.device, beat: Callable[[], None]
     ) -> None:
-        self.positions, self._vocab_size, self._beat = positions, vocab_size, beat
+        self._seq_length, self._vocab_size, self._beat = seq_length, vocab_size, beat
         self._loss_sum = torch.zeros((), dtype=torch.float64, device=device)
         self._targets = self._visible_pairs = 0
-        self.totals = Totals(0.0, 0, 0)  # of the latest training step
+        self.totals = Totals(0.0, 0, 0, 0)  # of the latest training step
+
+    @property
+    def positions(self) -> int:
+        """Of the current training step, on all ranks."""
+        return get_current_global_batch_size() * self._seq_length
 
     def __call__(
         self, batches: Iterator[Batch], model: Any
@@ -86,4 +93,4 @@ class ForwardStep:
         self._loss_sum.zero_()
         self._targets = self._visible_pairs = 0
         loss_sum, targets, visible_pairs = sums.tolist()
-        return Totals(loss_sum, int(targets), int(visible_pairs))
+        return Totals(loss_sum, self.positions, int(targets), int(visible_pairs))

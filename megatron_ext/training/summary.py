@@ -7,9 +7,10 @@ from collections.abc import Callable
 import torch
 
 from megatron_ext.config.layout import Layout
+from megatron_ext.convert.base import export_family
 from megatron_ext.models.architecture import model_class
 from megatron_ext.ops import native
-from megatron_ext.training.changes import describe_changes
+from megatron_ext.training.changes import describe_changes, describe_defaults
 from megatron_ext.training.ranks import Ranks
 from megatron_ext.training.settings import Settings
 
@@ -25,16 +26,21 @@ def summarize(settings: Settings, ranks: Ranks, tuned: dict[str, str]) -> dict[s
     extras += [f"{layout.chunks} chunks a stage"] * (layout.chunks > 1)
     extras += ["sequence parallel"] * (layout.sequence_parallel and layout.tp > 1)
     origin = f"new weights, seed {flags.seed}"
+    if "load" in flags.given:
+        origin += f", as {folder.checkpoints} holds no checkpoint yet"
     if start:
         origin = f"resuming at step {start.step} from" if start.resumes else "the weights of"
         origin += f" {start.folder}"
     changes = describe_changes(start, flags) if start and start.resumes else ""
+    family, defaults = export_family(shape), describe_defaults(flags)
     return {
         "model": f"{flags.preset}: {model_class(shape).parameter_count(shape):,} parameters, "
         f"{shape.num_layers} layers of width {shape.hidden_size}, vocabulary {shape.vocab_size}",
+        "exports": f"as transformers' {family}" if family else "to no family of transformers",
         "objective": str(settings.saving.manifest.objective),
+        **({"defaults": defaults} if defaults else {}),
         "data": settings.source.name,
-        "batch": f"{layout.global_batch_size} x {flags.seq_length} tokens a step, "
+        "batch": f"{settings.schedule.batches} x {flags.seq_length} tokens a step, "
         f"in micro-batches of {layout.micro_batch_size}{settings.candidates.micro_batch_reason}",
         "layout": f"TP {layout.tp} x PP {layout.pp} x DP {layout.dp}, {', '.join(extras)}",
         "placement": _placement(layout, ranks),

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import io
+import os
 import pickle
 import pkgutil
 import re
@@ -33,7 +34,7 @@ NEEDED = {
     "fsdp_meta_device": (1, "--sharding full", "reset_parameters"),
     "fsdp_loss_scaling": (2, "--sharding full --fp16", "NoneType"),
     "engine_hooks": (1, "--engine deepspeed", "_engine|meta"),
-    "deepspeed_cpu": (1, "--engine deepspeed --fp16", "fp16 is not supported|[Nn]inja|shm"),
+    "deepspeed_cpu": (1, "--engine deepspeed --fp16", "fp16 is not supported|[Nn]inja|shm|false"),
     "warm_up": (1, "", "fail_on_recompile"),
     "final_norm": (1, "--normalization RMSNorm", "not supported in FusedLayerNorm"),
     "fsdp_adam": (1, "--sharding full", "adam_w_mode"),
@@ -48,6 +49,7 @@ def with_hard_conditions(argv):
     from megatron.core.ops.norm.fused_layer_norm import FusedLayerNorm
     from megatron.core.transformer import transformer_block
 
+    os.environ["CXX"] = "false"
     torch.compiler.set_stance("fail_on_recompile")
     torch.serialization._legacy_load = None
     transformer_block.LayerNormImpl = FusedLayerNorm

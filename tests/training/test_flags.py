@@ -45,7 +45,6 @@ def mistakes(flags):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--checkpoint-activations", "use --recompute-granularity full"),
         ("--apply-residual-connection-post-layernorm", "no layer reads it"),
         ("--embedding-min-norm 1 --engine deepspeed", "it needs --engine megatron"),
         ("--save-params-interval 1 --engine deepspeed", "it needs --engine megatron"),
@@ -57,7 +56,7 @@ def mistakes(flags):
         ("--adam-beta2 1.5", "--adam-beta2 must lie in [0, 1), not 1.5"),
         ("--lr nan", "--lr must be finite"),
         ("--min-lr 1", "--min-lr 1.0 must not exceed --lr 0.003"),
-        ("--wandb-project p", "--wandb-project needs"),
+        ("--wandb-project p", "--wandb-project needs --wandb-exp-name"),
         ("--lr-decay-style WSD", "needs --lr-wsd-decay-iters"),
         ("--start-weight-decay 0.1", "go together"),
         ("--train-samples 9", "choose one of --train-iters and --train-samples"),

@@ -6,6 +6,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable
+from typing import Any
 
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.optimizer_param_scheduler import get_canonical_lr_for_logging
@@ -20,6 +21,8 @@ from megatron_ext.training.settings import Schedule
 from megatron_ext.training.step import ForwardStep
 from megatron_ext.training.stopping import StopRequests
 from megatron_ext.training.watchdog import Watchdog
+
+PLOTTED = ("target_tokens", "tokens_per_second", "tflops_per_rank")
 
 
 class Progress(Callback):
@@ -96,9 +99,7 @@ class Progress(Callback):
             loss_scale=self._loss_scale,
             peak_memory_gib=peak_memory / 2**30,
         )
-        if writer := global_vars.get_tensorboard_writer():
-            for name in ("target_tokens", "tokens_per_second", "tflops_per_rank"):
-                writer.add_scalar(name, record[name], step)
+        _plot(step, {name: record[name] for name in PLOTTED})
         self._refuse_divergence(step, skipped, grad_norm)
         if line := self._overflows.count(step, skipped, self._loss_scale):
             self._recorder.say(line)
@@ -107,10 +108,15 @@ class Progress(Callback):
         self._recorder.say(f"step {context.durable_iteration}  saved")
 
     def on_eval_end(self, context: CallbackContext) -> None:
-        self._recorder.evaluated(self._state.iteration, "valid_loss", self._forward.collect().loss)
+        self._evaluated("valid_loss")
 
     def on_test_end(self, context: CallbackContext) -> None:
-        self._recorder.evaluated(self._state.iteration, "test_loss", self._forward.collect().loss)
+        self._evaluated("test_loss")
+
+    def _evaluated(self, name: str) -> None:
+        step, loss = self._state.iteration, self._forward.collect().loss
+        self._recorder.evaluated(step, name, loss)
+        _plot(step, {name: loss})
 
     def outcome(self) -> str:
         """How the run ended: "finished", "paused" if it may be requeued, or "stopped"."""
@@ -133,3 +139,12 @@ class Progress(Callback):
                 f"training diverged at step {step} (loss {loss}, gradient norm {grad_norm}). "
                 "Resume with a lower --lr, or with --ckpt-step and --iterations-to-skip"
             )
+
+
+def _plot(step: int, figures: dict[str, Any]) -> None:
+    """Add to what Megatron sends to TensorBoard and wandb, from the rank that has the writers."""
+    if writer := global_vars.get_tensorboard_writer():
+        for name, value in figures.items():
+            writer.add_scalar(name, value, step)
+    if wandb := global_vars.get_wandb_writer():
+        wandb.log(figures, step)

@@ -51,6 +51,8 @@ FIXED = {
     **dict.fromkeys(("load", "pretrained_checkpoint", "ckpt_step")),
     **dict.fromkeys(("finetune", "use_checkpoint_args", "exit_on_missing_checkpoint"), False),
 }
+# Otherwise Megatron saves and exits each time that the batch size rises.
+GO_ON = {"suppress_microbatch_rampup_handling": True}
 # No rank then ever holds its whole part of the model.
 FROM_THE_META_DEVICE = {"init_model_with_meta_device": True, "use_cpu_initialization": True}
 
@@ -79,6 +81,7 @@ class MegatronEngine:
         defaults, decided = _placement(settings, ranks)
         more_defaults, sharding = self._sharding(settings)
         decided |= FIXED | sharding | {"optimizer": self._kind.built_as}
+        decided |= settings.schedule.batches.megatron_flags(settings.schedule.seq_length)
         is_full = decided.get("use_megatron_fsdp", False)
         patches.apply(*PATCHES.split(), *FULL_SHARDING_PATCHES.split() * is_full, "cpu_device")
         self.config = _configure(
@@ -106,7 +109,7 @@ class MegatronEngine:
         ended: list[CallbackContext] = []
         callbacks.register("on_train_end", ended.append)
         try:
-            training.pretrain(self.config, datasets, kind, forward, callbacks=callbacks)
+            training.pretrain(self.config, datasets, kind, forward, callbacks=callbacks, **GO_ON)
         except SystemExit as stop:  # at the end of its loop, this is how Megatron leaves early
             if stop.code:
                 raise
@@ -157,6 +160,7 @@ def _placement(settings: Settings, ranks: Ranks) -> tuple[dict[str, Any], dict[s
     folder = settings.folder
     defaults = {
         "tensorboard_dir": str(folder.path / "tensorboard"),
+        "wandb_save_dir": str(folder.path),
         "pin_memory": ranks.on_gpu,
         "num_workers": 2 * ranks.on_gpu,
         "enable_one_logger": False,

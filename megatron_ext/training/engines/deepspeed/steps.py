@@ -7,7 +7,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core.num_microbatches_calculator import get_num_microbatches
+from megatron.core.num_microbatches_calculator import (
+    get_current_global_batch_size,
+    get_num_microbatches,
+)
 from megatron.training import training
 from megatron.training.callbacks import CallbackContext, CallbackManager
 
@@ -67,6 +70,10 @@ class DeepSpeedEngine(MegatronEngine):
     def _train_step(self, batches: Any, scheduler: Any) -> tuple[float, float | None]:
         """DeepSpeed averages over ranks, so each loss is weighted to give the mean over targets."""
         forward, engine = self._forward, self._engine
+        rows = get_current_global_batch_size()
+        if rows != engine.train_batch_size():
+            engine.set_train_batch_size(rows)
+            engine.micro_steps = 0  # it finds a step's end by this count's remainder
         micro_batches = [next(batches) for _ in range(get_num_microbatches())]
         targets = sum(int(batch.loss_mask.count_nonzero()) for batch in micro_batches)
         count = torch.tensor(targets, device=self._sizes.device)
@@ -79,6 +86,6 @@ class DeepSpeedEngine(MegatronEngine):
                 engine.step()  # which only counts, until the last one
         grad_norm = zero.take_step(engine)
         if grad_norm is not None:
-            scheduler.step(self._layout.global_batch_size)
+            scheduler.step(rows)
         forward.totals = forward.collect()
         return forward.totals.loss, grad_norm

@@ -1,0 +1,96 @@
+"""The global batch size over a run: constant, ramped up, or in Megatron's steps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from megatron.core.num_microbatches_calculator import StepBatchsizeNumMicroBatchesCalculator
+
+from megatron_ext.training.flags import Flags
+from megatron_ext.util.errors import UsageError
+
+
+@dataclass(frozen=True)
+class BatchSchedule:
+    sizes: dict[int, int]  # from the samples consumed before a step, ascending, to its batch size
+
+    @classmethod
+    def from_flags(cls, flags: Flags, seq_length: int, full_size: int) -> BatchSchedule:
+        """`full_size` is the size without a schedule, and the end of a ramp."""
+        if text := flags.step_batch_size_schedule:
+            return cls(_parse(text, seq_length))
+        return cls(_ramp(full_size, *flags.rampup_batch_size or (full_size, 1, 0)))
+
+    @property
+    def full_size(self) -> int:
+        return max(self.sizes.values())
+
+    def size_at(self, consumed: int) -> int:
+        return max(size for first, size in self.sizes.items() if first <= consumed)
+
+    def common_divisor(self, consumed: int) -> int:
+        """Of the sizes still to come: the most rows that a layout may split a step into."""
+        now = self.size_at(consumed)
+        return math.gcd(*(size for size in self.sizes.values() if size >= now))
+
+    def consumed_after(self, steps: int, consumed: int) -> int:
+        for size, most_steps in self._stretches(consumed):
+            taken = min(steps, most_steps)
+            steps, consumed = steps - taken, consumed + taken * size
+        return consumed + steps * self.full_size
+
+    def steps_for(self, samples: int) -> int:
+        """The steps of `--train-samples`. Megatron rounds down, but up under a schedule."""
+        if len(self.sizes) == 1:
+            return samples // self.full_size
+        steps = 0
+        for size, most_steps in [*self._stretches(0), (self.full_size, samples)]:
+            taken = min(most_steps, max(0, math.ceil(samples / size)))
+            steps, samples = steps + taken, samples - taken * size
+        return steps
+
+    def _stretches(self, consumed: int) -> Iterator[tuple[int, int]]:
+        """Each size before the last, with its number of steps from `consumed` on."""
+        for size, end in zip(self.sizes.values(), list(self.sizes)[1:], strict=False):
+            steps = max(0, math.ceil((end - consumed) / size))
+            consumed += steps * size
+            yield size, steps
+
+    def megatron_flags(self, seq_length: int) -> dict[str, object]:
+        """Megatron ignores a ramp, so it gets the same sizes as a schedule, in tokens."""
+        entries = [f"{first * seq_length}:{size}" for first, size in self.sizes.items()]
+        return {
+            "rampup_batch_size": None,
+            "step_batch_size_schedule": " ".join(entries) if len(entries) > 1 else None,
+            "_is_global_batch_size_explicitly_specified": False,
+        }
+
+    def __str__(self) -> str:
+        if len(self.sizes) == 1:
+            return str(self.full_size)
+        return f"{self.sizes[0]}, rising to {self.full_size} after {max(self.sizes):,} samples,"
+
+
+def _ramp(full_size: int, first: int, increment: int, samples: int) -> dict[int, int]:
+    """Raise the size by `increment` at even intervals, to reach `full_size` after `samples`."""
+    is_in_range = 0 < first <= full_size and increment > 0 and samples >= 0
+    if not is_in_range or (full_size - first) % increment:
+        raise UsageError(
+            f"--rampup-batch-size {first} {increment} {samples}: give the first size, an increment "
+            f"that leads from it to the global batch size {full_size}, and the samples that takes"
+        )
+    rises = (full_size - first) // increment
+    return {-(-n * samples // max(1, rises)): first + n * increment for n in range(rises + 1)}
+
+
+def _parse(text: str, seq_length: int) -> dict[int, int]:
+    try:
+        parsed = StepBatchsizeNumMicroBatchesCalculator(1, 1, False, -1, text, seq_length).schedule
+    except (AssertionError, ValueError, OverflowError) as error:
+        raise UsageError(f"--step-batch-size-schedule, as TOKENS:SIZE pairs: {error}") from None
+    sizes = dict(parsed)
+    if list(sizes.values()) != sorted(sizes.values()):
+        raise UsageError("--step-batch-size-schedule must not lower the batch size")
+    return sizes
