@@ -1,13 +1,10 @@
 """Our lm-eval model against the harness's own, on an export of the same causal weights."""
 
-import importlib.util
-import sys
-from unittest import mock
-
 import pytest
 import torch
 import transformers
 from lm_eval.api.instance import Instance
+from lm_eval.models.huggingface import HFLM
 from tokenizer_kinds import LINES, write_gpt2, write_llama, write_sentencepiece
 
 from megatron_ext.checkpoint.manifest import Manifest, write_manifest
@@ -44,14 +41,7 @@ def store(folder, tokenizer, objective):
 
 
 def harness_model(folder):
-    """Build the harness's own model. Given loaded weights, it imports but never uses accelerate."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    with pytest.MonkeyPatch.context() as patch:
-        if not importlib.util.find_spec("accelerate"):
-            for name in ("accelerate", "accelerate.utils"):
-                patch.setitem(sys.modules, name, mock.NonCallableMock())
-        from lm_eval.models.huggingface import HFLM
-    return HFLM(model)
+    return HFLM(transformers.AutoModelForCausalLM.from_pretrained(folder))
 
 
 def ask(model, method, arguments):
