@@ -24,10 +24,17 @@ class Layout:
     sharding: str = "optimizer"
     sequence_parallel: bool = False
     even_stages: bool = True  # False where Megatron's flags place the layers by hand
+    cp: int = 1  # ranks that share each row, and hold the same weights
 
     @property
     def dp(self) -> int:
-        return max(1, self.world_size // (self.tp * self.pp))
+        """Data-parallel replicas, each of which reads rows of its own."""
+        return max(1, self.world_size // (self.tp * self.cp * self.pp))
+
+    @property
+    def dp_cp(self) -> int:
+        """Ranks with the same weights, over which gradients are summed and state is sharded."""
+        return self.dp * self.cp
 
     @property
     def micro_batches(self) -> int:
@@ -56,6 +63,14 @@ class Layout:
                 *split
             ),
         )
+        if shape.num_attention_heads % self.tp == 0:
+            heads = shape.num_attention_heads // self.tp
+            require(
+                "--context-parallel-size",
+                self.cp,
+                lambda cp: heads % cp == 0,
+                f"must divide the {heads} attention heads" + " of a TP rank" * (self.tp > 1),
+            )
         if self.even_stages:
             require(
                 "--pipeline-model-parallel-size",
@@ -72,11 +87,12 @@ class Layout:
             )
         if self.chunks > 1 and self.pp == 1:
             found.append("interleaving needs --pipeline-model-parallel-size 2 or more")
+        context = f" x CP {self.cp}" * (self.cp > 1)
         require(
             "the world size",
             self.world_size,
-            lambda ranks: ranks % (self.tp * self.pp) == 0,
-            f"must be a multiple of TP {self.tp} x PP {self.pp}",
+            lambda ranks: ranks % (self.tp * self.cp * self.pp) == 0,
+            f"must be a multiple of TP {self.tp}{context} x PP {self.pp}",
         )
         groups = f" x PP {self.pp} (interleaved)" if self.chunks > 1 else ""
         require(
@@ -85,14 +101,18 @@ class Layout:
             lambda size: size % self.batch_multiple == 0,
             f"must be a multiple of micro-batch {self.micro_batch_size} x DP {self.dp}{groups}",
         )
-        if self.sequence_parallel:
-            require(
-                "--seq-length",
-                seq_length,
-                lambda length: length % self.tp == 0,
-                f"must be a multiple of TP {self.tp} under --sequence-parallel",
-            )
+        multiple, rule = self._length_rule(context)
+        require("--seq-length", seq_length, lambda length: length % multiple == 0, rule)
         return found
+
+    def _length_rule(self, context: str) -> tuple[int, str]:
+        """What a row's length must be a multiple of. Megatron asks for an even share under CP."""
+        if self.sequence_parallel and self.cp > 1 and self.tp % 2:
+            return 2 * self.tp * self.cp, f"must be a multiple of 2 x TP {self.tp}{context}"
+        if self.sequence_parallel:
+            rule = f"must be a multiple of TP {self.tp}{context} under --sequence-parallel"
+            return self.tp * self.cp, rule
+        return (2 * self.cp if context else 1), f"must be a multiple of 2{context}"
 
 
 def _nearest(value: int, fits: Callable[[int], bool]) -> str:
