@@ -14,14 +14,14 @@ import torch.distributed as dist
 
 from megatron_ext.inference.stages import pipeline_forward
 from megatron_ext.masks import Batch, with_causal_prefix
-from megatron_ext.models.decoder import SemiAutoregressiveGPT
+from megatron_ext.models.architecture import Architecture
 from megatron_ext.objectives.base import Objective
 from megatron_ext.util.errors import UsageError
 
 
 @torch.no_grad()
 def evaluate(
-    model: SemiAutoregressiveGPT,
+    model: Architecture,
     tokens: np.ndarray,
     *,
     seq_length: int,
@@ -60,7 +60,7 @@ def _figures(loss: float) -> dict[str, float]:
     return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
 
 
-def _total_loss(model: SemiAutoregressiveGPT, batch: Batch, spans: torch.Tensor) -> torch.Tensor:
+def _total_loss(model: Architecture, batch: Batch, spans: torch.Tensor) -> torch.Tensor:
     targets = {"labels": batch.labels, "loss_mask": batch.loss_mask}
     losses = pipeline_forward(model, batch.tokens, batch.position_ids, spans, **targets)
     return losses.sum(dtype=torch.float64)

@@ -12,8 +12,8 @@ import torch
 from megatron_ext.inference.sampling import Sampler
 from megatron_ext.inference.stages import broadcast_tokens, pipeline_forward
 from megatron_ext.masks import visible_length
+from megatron_ext.models.architecture import Architecture
 from megatron_ext.models.attention import KeyValueCache, SpanAttention
-from megatron_ext.models.decoder import SemiAutoregressiveGPT
 from megatron_ext.util.errors import UsageError
 
 
@@ -42,7 +42,7 @@ class _Row:
 
 
 def generate(
-    model: SemiAutoregressiveGPT,
+    model: Architecture,
     prompts: Sequence[Sequence[int]],
     *,
     max_new_tokens: int,
@@ -80,7 +80,7 @@ def generate(
     return [row.tokens[row.prompt_length :] for row in rows]
 
 
-def _token_ids(model: SemiAutoregressiveGPT, prompt: Sequence[int]) -> list[int]:
+def _token_ids(model: Architecture, prompt: Sequence[int]) -> list[int]:
     try:
         ids = [operator.index(token) for token in prompt]
     except TypeError:
@@ -95,7 +95,7 @@ def _token_ids(model: SemiAutoregressiveGPT, prompt: Sequence[int]) -> list[int]
     return ids
 
 
-def _row(model: SemiAutoregressiveGPT, prompt: list[int], max_new_tokens: int) -> _Row:
+def _row(model: Architecture, prompt: list[int], max_new_tokens: int) -> _Row:
     objective, block = model.objective, model.objective.block_size
     visible = len(prompt)
     if objective.splitting_id in prompt:
@@ -120,7 +120,7 @@ def _row(model: SemiAutoregressiveGPT, prompt: list[int], max_new_tokens: int) -
 
 
 def _decode(
-    model: SemiAutoregressiveGPT,
+    model: Architecture,
     rows: list[_Row],
     sample: Callable[[torch.Tensor], torch.Tensor],
     until: Callable[[list[int]], bool] | None,
@@ -152,7 +152,7 @@ def _decode(
 
 
 def _training_mask(
-    model: SemiAutoregressiveGPT, rows: list[_Row], width: int, columns: int
+    model: Architecture, rows: list[_Row], width: int, columns: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Build position ids and spans for all steps. Padding and overflow get empty spans."""
     position_ids = torch.zeros(len(rows), columns, dtype=torch.int64)
@@ -169,7 +169,7 @@ def _training_mask(
 
 
 @contextmanager
-def _decoding(model: SemiAutoregressiveGPT, capacity: int) -> Iterator[None]:
+def _decoding(model: Architecture, capacity: int) -> Iterator[None]:
     """Run in evaluation mode with a key-value cache, then restore the model."""
     layers = [module for module in model.modules() if isinstance(module, SpanAttention)]
     modes = {module: module.training for module in model.modules()}

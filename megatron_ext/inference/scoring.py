@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from megatron_ext.inference.stages import pipeline_forward
-from megatron_ext.models.decoder import SemiAutoregressiveGPT
+from megatron_ext.models.architecture import Architecture
 from megatron_ext.util.errors import UsageError
 
 
@@ -20,7 +20,7 @@ class Question(NamedTuple):
 
 @torch.no_grad()
 def score_answers(
-    model: SemiAutoregressiveGPT, questions: Sequence[Question], eod_id: int
+    model: Architecture, questions: Sequence[Question], eod_id: int
 ) -> list[tuple[float, bool]]:
     """Return each answer's log-likelihood and whether it is greedy, from one forward pass."""
     objective = replace(model.objective, eod_id=None)  # a question is one document
@@ -42,7 +42,7 @@ def score_answers(
     ]
 
 
-def _fit_context(model: SemiAutoregressiveGPT, question: Question, eod_id: int) -> list[int]:
+def _fit_context(model: Architecture, question: Question, eod_id: int) -> list[int]:
     """Fill a short context up to a block, and cut off the beginning of a long one."""
     (context, answer), block = question, model.objective.block_size
     room = model.max_sequence_length + 1 - len(answer)

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_ext.models.decoder import SemiAutoregressiveGPT
+from megatron_ext.models.architecture import Architecture
 
 
 def pipeline_forward(
-    model: SemiAutoregressiveGPT, tokens: torch.Tensor, *inputs: torch.Tensor, **options: Any
+    model: Architecture, tokens: torch.Tensor, *inputs: torch.Tensor, **options: Any
 ) -> torch.Tensor:
     """Run the model's stages in turn. Collective: all ranks give the same inputs and get fp32."""
     stages = model.pg_collection.pp
@@ -32,7 +32,7 @@ def pipeline_forward(
     return result
 
 
-def broadcast_tokens(model: SemiAutoregressiveGPT, drawn: torch.Tensor) -> torch.Tensor:
+def broadcast_tokens(model: Architecture, drawn: torch.Tensor) -> torch.Tensor:
     """Give all ranks of the model its first rank's sampled tokens, so that they stay in step."""
     if model.pg_collection.mp.size() > 1:
         drawn = drawn.to(model.device).contiguous()

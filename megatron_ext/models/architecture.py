@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import torch
@@ -30,9 +31,19 @@ class Architecture(torch.nn.Module, ABC):
     objective: Objective = PrefixLM()  # what it was trained with
     end_token_id: int | None = None  # where generation stops
 
+    # Megatron's model sets these.
+    config: Any
+    pg_collection: Any
+    pre_process: bool
+    post_process: bool
+    vocab_size: int  # with padding
+    max_sequence_length: int
+    rotary_pos_emb: Any
+    set_input_tensor: Callable[[torch.Tensor], None]
+
     @staticmethod
-    @abstractmethod
-    def parameter_count(shape: Shape) -> int: ...
+    def parameter_count(shape: Shape) -> int:
+        return shape.parameter_count()
 
     @staticmethod
     @abstractmethod

@@ -21,8 +21,6 @@ class SemiAutoregressiveGPT(GPTModel, Architecture):
     """The decoder: one stack of layers, which reads the prefix and predicts the rest."""
 
     name = "decoder"
-    parameter_count = staticmethod(Shape.parameter_count)
-    training_flops = staticmethod(Shape.training_flops)
 
     def __init__(
         self,
@@ -53,6 +51,10 @@ class SemiAutoregressiveGPT(GPTModel, Architecture):
             Head.adopt(self.output_layer, shape.vocab_size)
         # Taken now, because full sharding later swaps the parameters for flat shards.
         self.placements = locate_parameters(self)
+
+    @staticmethod
+    def training_flops(shape: Shape, tokens: int, targets: int, visible_pairs: int) -> int:
+        return shape.training_flops(tokens, targets, visible_pairs)
 
     def forward(
         self,
