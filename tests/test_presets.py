@@ -57,3 +57,29 @@ def test_an_unknown_preset_lists_the_known_ones():
 def test_an_impossible_shape_is_refused_by_name(overrides):
     with pytest.raises(UsageError, match=next(iter(overrides))):
         PRESETS["tiny"].shape(**overrides)
+
+
+@pytest.mark.parametrize(
+    ("asked", "stacks"),
+    [
+        ({}, (2, 2)),
+        ({"num_layers": 5}, (2, 3)),
+        ({"encoder_num_layers": 3}, (3, 1)),
+        ({"decoder_num_layers": 3}, (1, 3)),
+        ({"num_layers": 9, "decoder_num_layers": 3}, (6, 3)),
+        ({"encoder_num_layers": 5, "decoder_num_layers": 2}, (5, 2)),
+        ({"num_layers": 1}, None),
+        ({"encoder_num_layers": 4}, None),
+        ({"num_layers": 6, "encoder_num_layers": 2, "decoder_num_layers": 2}, None),
+        ({"architecture": "decoder", "decoder_num_layers": 2}, None),
+        ({"architecture": "decoder", "encoder_num_layers": 2}, None),
+    ],
+)
+def test_the_layers_are_divided_between_the_stacks(asked, stacks):
+    asked = {"architecture": "encoder-decoder"} | asked
+    if stacks is None:
+        with pytest.raises(UsageError, match="num-layers"):
+            PRESETS["tiny"].shape(**asked)
+    else:
+        shape = PRESETS["tiny"].shape(**asked)
+        assert (shape.encoder_num_layers, shape.decoder_num_layers) == stacks

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_ext.config.shape import GPT2_VOCAB_SIZE, Shape
+from megatron_ext.config.shape import GPT2_VOCAB_SIZE, Shape, with_stack_sizes
 from megatron_ext.util.errors import UsageError
 
 
@@ -34,7 +34,7 @@ class Preset:
             "vocab_size": self.vocab_size,
             "max_position_embeddings": self.seq_length,
         }
-        return Shape(**sizes | overrides)
+        return Shape(**sizes | with_stack_sizes(overrides, self.num_layers))
 
 
 # Shapes, rates, batches, warm-up and token budget follow Table 2.1 and Appendix B of "Language

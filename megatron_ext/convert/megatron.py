@@ -14,7 +14,7 @@ from megatron_ext.checkpoint.shards import model_shards
 from megatron_ext.checkpoint.stock import StockCheckpoint, is_stock
 from megatron_ext.checkpoint.stock_shape import HIDDEN_FIELDS, OWN_KEY, flag_name, stock_manifest
 from megatron_ext.checkpoint.tensors import read_tensors, write_tensors
-from megatron_ext.config.shape import Shape
+from megatron_ext.config.shape import ENCODER_DECODER_FIELDS, Shape
 from megatron_ext.models.build import empty_model
 from megatron_ext.models.load import load_model, load_tokenizer
 from megatron_ext.models.save import describe_weights
@@ -94,7 +94,7 @@ def _common_state(model: Any) -> dict[str, Any]:
     if shape.openai_gelu and not shape.add_bias_linear:
         raise UsageError("Megatron cannot express openai_gelu without biases: it fuses the two")
     args = Namespace(
-        **asdict(shape),
+        **{k: v for k, v in asdict(shape).items() if k not in ENCODER_DECODER_FIELDS},
         group_query_attention=shape.num_query_groups != shape.num_attention_heads,
         bias_gelu_fusion=shape.openai_gelu,
         padded_vocab_size=model.vocab_size,

@@ -72,6 +72,7 @@ def _fill(
     batches = BatchSchedule.from_flags(flags, length, layout.global_batch_size)
     layout = replace(layout, global_batch_size=batches.full_size)
     decided = asdict(shape) | {"preset": name, "seq_length": length}
+    decided["encoder_num_layers"] = shape.encoder_num_layers or None
     decided["group_query_attention"] = shape.num_query_groups != shape.num_attention_heads
     decided |= {"sharding": layout.sharding, "global_batch_size": layout.global_batch_size}
     recipe = _recipe(flags, PRESETS[name], layout.global_batch_size * length)

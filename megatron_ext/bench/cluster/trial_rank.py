@@ -20,11 +20,11 @@ import megatron_ext.training  # noqa: F401  (first, since it imports Megatron qu
 import torch
 from megatron.training import get_args
 from megatron.training.callbacks import Callback, CallbackContext
+from megatron.training.global_vars import get_run_config
 
 from megatron_ext import pretrain
 from megatron_ext.bench.cluster.trials import parse_size_flags
 from megatron_ext.bench.timing import default_device, hardware_name
-from megatron_ext.config.shape import SHAPE_FIELDS, Shape
 from megatron_ext.patches import checkpoint_hook
 from megatron_ext.training.out_of_memory import is_out_of_memory
 from megatron_ext.util.files import write_atomically
@@ -42,7 +42,7 @@ class _TrialCallback(Callback):
         if os.environ["RANK"] != "0":
             return
         args = get_args()
-        shape = Shape(**{name: getattr(args, name) for name in SHAPE_FIELDS})
+        shape = get_run_config().model.shape
         setting = {
             "hardware": hardware_name(default_device()),
             "backend": torch.distributed.get_backend(),
