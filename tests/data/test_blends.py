@@ -59,7 +59,7 @@ def corpora(tmp_path, monkeypatch):
 )
 def test_the_advice_fits_the_mistake(flags, message):
     with pytest.raises(UsageError, match=message):
-        find_source(parse_flags(flags.split()), Path("run"), None)
+        find_source(parse_flags(flags.split())[0], Path("run"), None)
 
 
 @settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))

@@ -1,8 +1,7 @@
 import pytest
 
 from megatron_ext.planner import Question, load_cluster, search
-from megatron_ext.training.engines.deepspeed.config import check_flags
-from megatron_ext.training.flags import parse_flags
+from megatron_ext.training.command_line import read_command_line
 from megatron_ext.util.errors import UsageError
 
 CLUSTER = load_cluster("v100-32gb-x4")
@@ -12,9 +11,7 @@ def test_the_deepspeed_engine_accepts_every_plan_made_for_it():
     plans = search(Question(CLUSTER, "gpt3-2.7b", engine="deepspeed"), nodes=4, top=30)
     assert {plan.job.layout.tp for plan in plans} > {1}
     for plan in plans:
-        flags = parse_flags(plan.flags)
-        check_flags(flags)
-        assert flags.engine == "deepspeed"
+        assert read_command_line(plan.flags).engine == "deepspeed"
 
 
 def test_it_has_no_pipeline():
