@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import argparse
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -21,9 +22,20 @@ class OptimizerKind(ABC):
     built_as: ClassVar[str] = "adam"  # what Megatron builds, before `replace` gets it
     shardings: ClassVar[Sequence[str]] = SHARDINGS
 
-    def __init__(self, optimizer: Any, masters: Sequence[MasterShard]) -> None:
-        self.masters = masters
+    def __init__(
+        self, optimizer: Any, masters: Sequence[MasterShard], flags: Mapping[str, Any]
+    ) -> None:
+        self.masters, self.flags = masters, flags
         self.optimizer = self.replace(optimizer)
+
+    @staticmethod  # noqa: B027
+    def add_flags(parser: argparse.ArgumentParser) -> None:
+        """Declare the flags that Megatron lacks, each as `--NAME-...`."""
+
+    @staticmethod
+    def missing_state(flags: Mapping[str, Any], stored: Mapping[str, str]) -> str | None:
+        """The flag, if any, that needs state which a run with the `stored` settings has not."""
+        return None
 
     def replace(self, optimizer: Any) -> Any:
         """The optimizer to step in place of Megatron's, on the same `param_groups`."""

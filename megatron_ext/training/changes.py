@@ -22,6 +22,7 @@ def describe_defaults(flags: Flags) -> str:
     """The settings that were not given, where stock Megatron would have taken another value."""
     default = full_parser().get_default
     names = [*OTHER_DEFAULTS.split(), *["initial_loss_scale"] * flags.fp16]
+    names = [name for name in names if flags.optimizer == "adam" or not name.startswith("adam_")]
     listed = [
         f"{name.replace('_', '-')} {_short(flags.values[name])} ({_short(default(name))})"
         for name in names

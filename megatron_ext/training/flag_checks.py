@@ -6,6 +6,7 @@ import importlib.util
 import math
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from megatron_ext.objectives.base import objective_flags
@@ -67,11 +68,16 @@ EXCLUSIVE = [
     "ddp_num_buckets ddp_bucket_size",
     "num_layers_per_virtual_pipeline_stage num_virtual_stages_per_pipeline_rank",
 ]
+
+
+def _uses(optimizer: str, flags: Flags) -> bool:
+    return flags.optimizer == optimizer
+
+
 # Flags that act only beside another: what they need, a test of that, and their patterns.
 DEPENDENT: list[tuple[str, Callable[[Flags], bool], str]] = [
     ("--fp16", lambda flags: flags.fp16, "(initial|min)_loss_scale loss_scale_window hysteresis"),
-    ("--optimizer adam", lambda flags: flags.optimizer == "adam", "adam_.*"),
-    ("--optimizer sgd", lambda flags: flags.optimizer == "sgd", "sgd_momentum"),
+    *((f"--optimizer {name}", partial(_uses, name), f"{name}_.*") for name in optimizer_kinds()),
     ("--lr-decay-style WSD", lambda flags: flags.lr_decay_style == "WSD", "lr_wsd_.*"),
     ("--decoupled-lr", lambda flags: flags.decoupled_lr is not None, "decoupled_min_lr"),
     ("--wandb-project", lambda flags: flags.wandb_project, "wandb_(?!project).*"),

@@ -126,6 +126,8 @@ def own_parser() -> argparse.ArgumentParser:
     add("--run-dir", type=Path, metavar="DIR", help="resumed if used again (default: runs/PRESET)")
     add("--architecture", choices=architectures(), default="decoder", help="default: decoder")
     add_objective_flags(parser)
+    for kind in optimizer_kinds().values():
+        kind.add_flags(parser)
     add("--sharding", choices=SHARDINGS, default="optimizer", help="default: optimizer")
     add("--engine", choices=("megatron", "deepspeed"), default="megatron", help="default: megatron")
     add("--deepspeed-config", type=Path, metavar="FILE", help="the rest of DeepSpeed's settings")

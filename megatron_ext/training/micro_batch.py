@@ -145,7 +145,6 @@ def choose_for_device(
 def _fast_paths(flags: Flags, device: torch.device) -> tuple[str, ...]:
     applies = {SWITCHES[name]: False for name in flags.chosen(*SWITCHES)}
     applies.setdefault("rotary", flags.position_embedding_type == "rope")
-    applies.setdefault("optimizer", flags.optimizer == "adam")
     applies.setdefault("weight-gradients", flags.engine == "megatron")  # DeepSpeed uses autograd's
     return tuple(name for name in wanted_paths(flags.fast_paths, device) if applies.get(name, True))
 

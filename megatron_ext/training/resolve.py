@@ -12,6 +12,7 @@ from megatron_ext.config.layout import Layout
 from megatron_ext.config.presets import PRESETS, Preset, nearest_preset
 from megatron_ext.config.shape import SHAPE_FIELDS, Shape
 from megatron_ext.objectives.base import find_objective
+from megatron_ext.optimizers.base import optimizer_kinds
 from megatron_ext.training.batch_schedule import BatchSchedule
 from megatron_ext.training.changes import stored_form
 from megatron_ext.training.flag_checks import choose_sharding, schedule_mistakes
@@ -204,10 +205,9 @@ def _saving(
         flags.values, source.eod_id, flags.seq_length
     )
     loads = bool(stored) and not (flags.no_load_optim or flags.skip_train)
-    if start and stored and loads and stored.optimizer != flags.optimizer:
+    if start and stored and loads and (missing := _missing_state(flags, stored)):
         raise UsageError(
-            f"{start.folder} has no state for --optimizer {flags.optimizer}: "
-            "--no-load-optim goes on with a fresh one"
+            f"{start.folder} has no state for {missing}: --no-load-optim goes on with a fresh one"
         )
     order = {name: getattr(flags, name) for name in ("seed", "seq_length", "split")}
     training = TrainingRecord(
@@ -226,6 +226,12 @@ def _saving(
     manifest = Manifest(shape, objective, source.eod_id, start.step if start else 0, training)
     milestones = flags.save_retain_interval
     return Saving(manifest, loads, flags.keep_checkpoints or (milestones and 1), milestones)
+
+
+def _missing_state(flags: Flags, stored: TrainingRecord) -> str | None:
+    if stored.optimizer != flags.optimizer:
+        return f"--optimizer {flags.optimizer}"
+    return optimizer_kinds()[flags.optimizer].missing_state(flags.values, stored.settings)
 
 
 def _corpus_path(source: Source, folder: RunFolder) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import traceback
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -77,10 +78,11 @@ class MegatronEngine:
     """Translates the settings once, into `config`, and trains under them."""
 
     def __init__(self, settings: Settings, forward: ForwardStep, ranks: Ranks) -> None:
-        self._forward, self._kind = forward, optimizer_kinds()[settings.flags.optimizer]
+        kind = optimizer_kinds()[settings.flags.optimizer]
+        self._forward, self._kind = forward, partial(kind, flags=settings.flags.values)
         defaults, decided = _placement(settings, ranks)
         more_defaults, sharding = self._sharding(settings)
-        decided |= FIXED | sharding | {"optimizer": self._kind.built_as}
+        decided |= FIXED | sharding | {"optimizer": kind.built_as}
         decided |= settings.schedule.batches.megatron_flags(settings.schedule.seq_length)
         is_full = decided.get("use_megatron_fsdp", False)
         patches.apply(*PATCHES.split(), *FULL_SHARDING_PATCHES.split() * is_full, "cpu_device")
