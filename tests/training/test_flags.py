@@ -60,7 +60,7 @@ def mistakes(flags):
         ("--lr-decay-style WSD", "needs --lr-wsd-decay-iters"),
         ("--start-weight-decay 0.1", "go together"),
         ("--train-samples 9", "choose one of --train-iters and --train-samples"),
-        ("--optimizer lion", "--optimizer must be adam"),
+        ("--optimizer lion", "--optimizer must be adafactor or adam or sgd, not lion"),
     ],
 )
 def test_a_mistake_names_its_flag(flags, message):
