@@ -39,6 +39,11 @@ def test_a_preset_is_the_size_that_its_name_says(name):
     assert PRESETS[name].shape().parameter_count() == pytest.approx(named, rel=0.02)
 
 
+def test_the_llama_presets_have_the_published_counts():
+    counts = [PRESETS[name].shape().parameter_count() for name in ("llama3-8b", "llama3-70b")]
+    assert counts == [8_030_261_248, 70_553_706_496]
+
+
 def test_an_unknown_preset_lists_the_known_ones():
     with pytest.raises(UsageError, match="gpt3-175b"):
         find_preset("gpt4")

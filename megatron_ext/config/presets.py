@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from megatron_ext.config.shape import GPT2_VOCAB_SIZE, Shape, with_stack_sizes
@@ -25,6 +26,11 @@ class Preset:
     log_interval: int = 1
     eval_interval: int = 1000
     save_interval: int = 1000
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)  # other fields of `Shape`
+
+    @property
+    def step_tokens(self) -> int:
+        return self.global_batch_size * self.seq_length
 
     def shape(self, **overrides: Any) -> Shape:
         sizes: dict[str, Any] = {
@@ -34,7 +40,25 @@ class Preset:
             "vocab_size": self.vocab_size,
             "max_position_embeddings": self.seq_length,
         }
-        return Shape(**sizes | with_stack_sizes(overrides, self.num_layers))
+        return Shape(**{**sizes, **self.options, **with_stack_sizes(overrides, self.num_layers)})
+
+
+def _llama3(layers: int, width: int, heads: int, mlp_width: int, lr: float) -> Preset:
+    """A published Llama 3 shape, with 4M tokens a step and 15T in all."""
+    options = {
+        "ffn_hidden_size": mlp_width,
+        "num_query_groups": 8,
+        "position_embedding_type": "rope",
+        "rotary_base": 500000,
+        "normalization": "RMSNorm",
+        "add_bias_linear": False,
+        "untie_embeddings_and_output_weights": True,
+        "swiglu": True,
+    }
+    return Preset(
+        layers, width, heads, lr, global_batch_size=512, seq_length=8192, vocab_size=128256,
+        train_tokens=15 * 10**12, options=options,
+    )  # fmt: skip
 
 
 # Shapes, rates, batches, warm-up and token budget follow Table 2.1 and Appendix B of "Language
@@ -55,6 +79,8 @@ PRESETS = {
     "gpt3-13b": Preset(40, 5120, 40, lr=1e-4, global_batch_size=2048),
     "gpt3-175b": Preset(96, 12288, 96, lr=6e-5, global_batch_size=3072, save_interval=100),
     "sagpt-200b": Preset(110, 12288, 96, lr=6e-5, global_batch_size=3072, save_interval=100),
+    "llama3-8b": _llama3(32, 4096, 32, 14336, lr=3e-4),
+    "llama3-70b": _llama3(80, 8192, 64, 28672, lr=1.5e-4),
 }  # fmt: skip
 
 
@@ -67,4 +93,5 @@ def find_preset(name: str) -> Preset:
 def nearest_preset(shape: Shape) -> str:
     """The preset nearest in size, whose batch and learning rate suit a shape that has none."""
     size = shape.parameter_count()
-    return min(PRESETS, key=lambda n: abs(math.log(PRESETS[n].shape().parameter_count() / size)))
+    plain = (name for name, preset in PRESETS.items() if not preset.options)  # they suit any shape
+    return min(plain, key=lambda n: abs(math.log(PRESETS[n].shape().parameter_count() / size)))
