@@ -5,6 +5,7 @@
 #SBATCH --job-name=bench-availability
 #SBATCH --ntasks=1
 #SBATCH --time=00:05:00
+#SBATCH --mem=0
 
 PATH=$PATH:$SLURM_SUBMIT_DIR/.venv/bin
 exec sagpt bench availability "$@"

@@ -1,7 +1,8 @@
 #!/bin/bash
 # sbatch examples/slurm/gpt3-175b.sbatch --corpus DIR [more training flags]
-# GPT-3's shape on nodes of 4 x V100-32GB. Run rehearsal.sbatch first.
-# On a slow network a pipeline is predicted to be several times faster: see docs/planning.md.
+# GPT-3's shape, fully sharded, on nodes of 4 x V100-32GB. Run rehearsal.sbatch first.
+# gpt3-175b-pipeline.sbatch is predicted to be several times faster: see docs/planning.md.
+# A checkpoint is 2.1 TB, and with its milestones the disk needs 27.2 TB.
 #
 #SBATCH --job-name=gpt3-175b
 #SBATCH --nodes=128
@@ -19,4 +20,5 @@ SIZE=(--preset gpt3-175b --micro-batch-size 12)
 PATH=$PATH:$SLURM_SUBMIT_DIR/.venv/bin
 exec sagpt launch "${SIZE[@]}" --run-dir "runs/$SLURM_JOB_NAME" \
     --fp16 --tensor-model-parallel-size 4 --sequence-parallel --sharding full \
-    --recompute-granularity full --keep-checkpoints 3 --distributed-timeout-minutes 40 "$@"
+    --recompute-granularity full --attention-kernel tiled --save-interval 20 \
+    --save-retain-interval 10000 --keep-checkpoints 3 --distributed-timeout-minutes 40 "$@"

@@ -1,7 +1,8 @@
 #!/bin/bash
 # sbatch examples/slurm/rehearsal.sbatch --corpus DIR [more training flags]
 # gpt3-175b.sbatch in all but size, to try the cluster before asking for 128 nodes.
-# On a slow network a pipeline is predicted to be several times faster: see docs/planning.md.
+# Tensor parallelism stays inside each node, and full sharding crosses between them.
+# rehearsal-pipeline.sbatch does the same for gpt3-175b-pipeline.sbatch.
 #
 #SBATCH --job-name=rehearsal
 #SBATCH --nodes=2
@@ -19,4 +20,5 @@ SIZE=(--preset tiny --train-iters 20)
 PATH=$PATH:$SLURM_SUBMIT_DIR/.venv/bin
 exec sagpt launch "${SIZE[@]}" --run-dir "runs/$SLURM_JOB_NAME" \
     --fp16 --tensor-model-parallel-size 4 --sequence-parallel --sharding full \
-    --recompute-granularity full --keep-checkpoints 3 --distributed-timeout-minutes 40 "$@"
+    --recompute-granularity full --attention-kernel tiled --save-interval 20 \
+    --save-retain-interval 10000 --keep-checkpoints 3 --distributed-timeout-minutes 40 "$@"

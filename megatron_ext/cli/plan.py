@@ -7,16 +7,24 @@ import itertools
 from collections.abc import Callable
 from pathlib import Path
 
-from megatron_ext.cli import plan_tables
+from megatron_ext.cli import plan_model, plan_tables
 from megatron_ext.cli.numbers import count, positive, tokens
 from megatron_ext.cli.output import Figures, add_json_flag, report
+from megatron_ext.planner.job import OPTIMIZERS
+from megatron_ext.planner.kernels import KERNELS
 from megatron_ext.util.outputs import require_replaceable
 
-CLUSTER, PRESET = "v100-32gb-x4", "gpt3-175b"
-FIXED = ("global_batch_size", "dtype", "tp", "pp", "chunks", "micro_batch_size", "sharding")
+CLUSTER = "v100-32gb-x4"
+FIXED = """global_batch_size dtype tp cp pp chunks micro_batch_size sharding recompute engine
+    optimizer adafactor_beta1 attention_kernel fp32_gradients"""
 OPTIONS = ("tokens", "nodes", "top", "sbatch", "rehearsal", "chart", "loss", "gbit")
+FROM_A_MODEL = (
+    "The flags give the shape of {}, with new weights. Add --pretrained-checkpoint to start from "
+    "those of a run or an imported model, or --load to go on with a run."
+)
 LAYOUT_FLAGS = {
     "--tensor-model-parallel-size": "tp",
+    "--context-parallel-size": "cp",
     "--pipeline-model-parallel-size": "pp",
     "--num-virtual-stages-per-pipeline-rank": "chunks",
     "--micro-batch-size": "micro_batch_size",
@@ -69,18 +77,21 @@ def run(args: argparse.Namespace) -> None:
 
 def _answer(args: argparse.Namespace) -> Figures:
     from megatron_ext.planner import Question, answers
-    from megatron_ext.planner.plan import SIZES
 
     _protect_other_files(args)
     clusters = answers.load_clusters(args.cluster, args.calibrate)
-    sizes = {name: size for name in SIZES if (size := getattr(args, name, None))}
-    fixed = {name: getattr(args, name) for name in (*FIXED, "recompute", "engine") if name in args}
-    questions = [
-        Question(cluster, preset, sizes=sizes, seq_length=length, **fixed)
-        for cluster, preset, length in itertools.product(clusters, args.preset, args.seq_length)
+    fixed = {name: getattr(args, name, None) for name in FIXED.split()}
+    fixed = {name: value for name, value in fixed.items() if value is not None}
+    models = [
+        plan_model.model_fields(args, preset, length) | fixed
+        for preset, length in itertools.product(args.preset, args.seq_length)
     ]
+    questions = [Question(cluster, **model) for cluster in clusters for model in models]
     options = {name: getattr(args, name) for name in OPTIONS if name in args}
-    return answers.answer(args.question, questions, **options)
+    figures = answers.answer(args.question, questions, **options)
+    if args.model:
+        figures["assumptions"].append(FROM_A_MODEL.format(args.model))
+    return figures
 
 
 def _protect_other_files(args: argparse.Namespace) -> None:
@@ -102,23 +113,44 @@ def _add_question(
         nargs="+" if name in ("largest", "fewest", "scaling", "strategy") else 1,
         default=[CLUSTER],
         metavar="NAME|FILE",
-        help="a TOML file, v100-{16,32}gb-x{4,8}, a100-{40,80}gb-x8 or h100-80gb-x8 "
-        f"(default: {CLUSTER})",
+        help="a TOML file, v100-{16,32}gb-x{4,8}, a100-{40,80}gb-x8, h100-80gb-x8 or "
+        f"h200-141gb-x8 (default: {CLUSTER})",
     )
     add("--calibrate", type=Path, nargs="+", default=[], metavar="JSON", help="from sagpt bench")
 
-    add = parser.add_argument_group("the model and its training").add_argument
     several = "+" if name == "fewest" else 1
-    parser.set_defaults(preset=[PRESET], seq_length=[None])
-    if name != "largest":
-        add("--preset", nargs=several, default=[PRESET], help=f"default: {PRESET}")
-        for flag in ("--num-layers", "--hidden-size", "--num-attention-heads"):
-            add(flag, type=count, metavar="N")
+    parser.set_defaults(preset=[None], seq_length=[None], model=None)
+    add = parser.add_argument_group("the model; the shape's flags are the trainer's").add_argument
+    if name == "largest":
+        add("--vocab-size", type=count, metavar="N")
+    else:
+        add(
+            "--preset",
+            nargs=several,
+            default=[None],
+            help=f"default: {plan_model.PRESET}, or the nearest in size",
+        )
+        add(
+            "--model", type=Path, metavar="PATH", help="a run folder, a checkpoint or a config.json"
+        )
+        plan_model.add_shape_flags(add)
+
+    add = parser.add_argument_group("its training").add_argument
     add("--engine", choices=("megatron", "deepspeed"), default="megatron", help="default: megatron")
-    add("--vocab-size", type=count, metavar="N")
     add("--seq-length", type=count, nargs=several, metavar="N")
-    add("--global-batch-size", type=count, metavar="N", help="default: up to 10%% over the preset")
+    add("--global-batch-size", type=count, metavar="N", help="default: the preset's tokens a step")
     add("--dtype", choices=("fp32", "fp16", "bf16"), help="default: bf16, or fp16 on a V100")
+    for dtype in ("fp16", "bf16"):
+        add(f"--{dtype}", dest="dtype", action="store_const", const=dtype)
+    add(
+        "--accumulate-allreduce-grads-in-fp32",
+        dest="fp32_gradients",
+        action=argparse.BooleanOptionalAction,
+        help="in fp16 (default: where a rank sums many micro-batches)",
+    )
+    add("--optimizer", choices=OPTIMIZERS, help="default: adam")
+    add("--adafactor-beta1", type=float, metavar="X", help="default: 0, for no momentum")
+    add("--attention-kernel", choices=KERNELS, help="default: auto")
     add("--tokens", type=tokens, help="such as 300B or 3e11 (default: the preset's)")
 
     add = parser.add_argument_group("parts of the layout to fix; the rest is searched").add_argument

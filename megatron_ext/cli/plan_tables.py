@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import shlex
 import textwrap
 
 from megatron_ext.cli.output import Cell, Figures, figure_table, format_cell, paragraphs, printable
+from megatron_ext.planner.memory import DOES_NOT_FIT
+from megatron_ext.planner.saving import SavePlan, describe_saves
 
 WIDTH = 100
 
@@ -35,14 +38,17 @@ CONTEXT: dict[str, Cell] = {
 }
 LAYOUT = {
     "TP": "{tp}",
+    "CP": "{cp}",
     "PP": "{pp}",
     "chunks": "{chunks}",
     "DP": "{dp}",
     "sharding": "{sharding}",
     "recompute": "{recompute}",
+    "kernel": "{attention_kernel}",
     "micro": "{micro_batch_size}",
     "batch": "{global_batch_size}",
     "GiB": "{allocated_gib:.1f}",
+    "memory": "{verdict}",
 }
 SPEED = {heading: f"{{{heading}}}" for heading in ("tokens/s", "days", "range", "GPU-hours")}
 RUNS: dict[str, Cell] = {
@@ -53,8 +59,8 @@ RUNS: dict[str, Cell] = {
     "GiB": "{peak_mem_gb:.2f}",
     "measured GiB": "{measured_peak_mem_gb:.2f}",
     "memory error": "{memory_error:+.1%}",
-    "fits": lambda run: "yes" if run["fits"] else "no",
-    "did": lambda run: "yes" if run["measured_fits"] else "no",
+    "memory": "{verdict}",
+    "fitted": lambda run: "yes" if run["measured_fits"] else "no",
 }
 
 
@@ -65,18 +71,21 @@ def describe(figures: Figures) -> str:
     varying = {name: CONTEXT[name] for name in cells if len(cells[name]) > 1}
     shared = {name: cells[name].pop() for name in cells if name not in varying}
     rows = [plan | _speed(plan) for plan in plans]
+    has_cp = any(plan["cp"] > 1 for plan in plans)
+    layout = {name: cell for name, cell in LAYOUT.items() if name != "CP" or has_cp}
     parts = [
         "Predicted for " + ", ".join(f"{name} {cell}" for name, cell in shared.items() if cell),
         figure_table(
-            {**varying, **LAYOUT, **SPEED}, rows, left=len({"cluster", "strategy"} & set(varying))
+            {**varying, **layout, **SPEED}, rows, left=len({"cluster", "strategy"} & set(varying))
         ),
     ]
-    if not any(plan["fits"] for plan in plans):
+    if all(plan["verdict"] == DOES_NOT_FIT for plan in plans):
         missing = min(plan["missing_gib"] for plan in plans)
         parts.append(f"Nothing fits: the closest layout needs {missing:,.2f} GiB more on a GPU.")
     if len(plans) == 1 or figures["question"] == "search":
         parts.append(_breakdown(plans[0]))
-        if plans[0]["fits"]:
+        if plans[0]["verdict"] != DOES_NOT_FIT:
+            parts.append(textwrap.fill(describe_saves(SavePlan(**plans[0]["checkpoints"])), WIDTH))
             parts.append(f"Training flags:\n  {shlex.join(plans[0]['flags'])}")
     if figures.get("rehearsal"):
         parts.append(f"Rehearsal on this machine's CPU:\n  {figures['rehearsal']}")
@@ -91,7 +100,7 @@ def _bullet(line: str) -> str:
 
 
 def _speed(plan: Figures) -> dict[str, str]:
-    if not plan["fits"]:
+    if plan["verdict"] == DOES_NOT_FIT:
         return {"tokens/s": f"{plan['missing_gib']:,.1f} GiB short", "days": ""}
     return {
         "tokens/s": _number(plan["tokens_per_second"]),
@@ -104,10 +113,13 @@ def _speed(plan: Figures) -> dict[str, str]:
 def _breakdown(plan: Figures) -> str:
     seconds = dict(plan["seconds"])
     hidden = seconds.pop("data_parallel_hidden")
-    memory = {**plan["memory_gib"], "needed": sum(plan["memory_gib"].values())}
+    memory = {**plan["memory_gib"], "likely need": sum(plan["memory_gib"].values())}
+    memory["worst case"] = plan["worst_case_gib"]
     seconds |= {"step": plan["step_seconds"], "(data parallel, hidden)": hidden}
     left, right = _parts("fullest GPU", "GiB", memory), _parts("step", "seconds", seconds)
-    return "\n".join(map("      ".join, zip(left.splitlines(), right.splitlines(), strict=True)))
+    pairs = itertools.zip_longest(left.splitlines(), right.splitlines(), fillvalue="")
+    width = len(left.splitlines()[0])
+    return "\n".join(f"{a:<{width}}      {b}" for a, b in pairs)
 
 
 def _parts(whole: str, unit: str, parts: dict[str, float]) -> str:
@@ -128,11 +140,10 @@ def describe_runs(figures: Figures) -> str:
         for subject, key in (("step time", "mean_step_error"), ("true peaks", "mean_memory_error"))
         if summary[key] is not None
     ]
-    if summary["out_of_memory"] or summary["fitted"]:
-        lines.append(
-            "Out of memory: {out_of_memory_predicted} of {out_of_memory} predicted. "
-            "Fitted: {fitted_but_refused} of {fitted} refused.".format(**summary)
-        )
+    for outcome, key in (("Ran out of memory", "out_of_memory"), ("Fitted", "fitted")):
+        if summary[key]:
+            counts = ", ".join(f"{n} {name}" for name, n in summary[f"{key}_verdicts"].items())
+            lines.append(f"{outcome}: {summary[key]} runs, predicted as {counts}")
     heading = ["Defaults for empty cells and unknown frameworks:"] * bool(defaults)
     body = figure_table(RUNS, figures["runs"])
     return paragraphs(body, "\n".join(heading + defaults), "\n".join(lines))

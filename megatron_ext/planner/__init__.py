@@ -2,8 +2,9 @@
 
 from megatron_ext.planner.calibration import calibrate
 from megatron_ext.planner.cluster_file import load_cluster
-from megatron_ext.planner.layouts import Question, search
+from megatron_ext.planner.layouts import search
 from megatron_ext.planner.plan import Plan
+from megatron_ext.planner.question import Question
 from megatron_ext.planner.runs import predict_runs
 from megatron_ext.planner.sweeps import fewest_nodes, largest_model
 

@@ -8,14 +8,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from megatron_ext.planner import scaling_law, sweeps
+from megatron_ext.planner import layouts, scaling_law, sweeps
+from megatron_ext.planner.assumptions import assumptions, describe_cluster, warnings
 from megatron_ext.planner.calibration import Figures, calibrate
 from megatron_ext.planner.cluster_file import load_cluster
 from megatron_ext.planner.hardware import Cluster
-from megatron_ext.planner.layouts import Question, search
-from megatron_ext.planner.plan import Plan, assumptions, describe_cluster
+from megatron_ext.planner.layouts import search
+from megatron_ext.planner.memory import DOES_NOT_FIT, likely_need
+from megatron_ext.planner.plan import Plan, layout_flags
+from megatron_ext.planner.question import Question
 from megatron_ext.planner.sbatch import job_script, rehearsal_command, rehearsal_script
 from megatron_ext.util.errors import UsageError
+
+WORTH_A_RISK = 1.1  # how much faster a tight layout must be to get a mention
 
 
 def load_clusters(names: Sequence[str], benchmarks: Sequence[Path]) -> list[Cluster]:
@@ -38,7 +43,18 @@ def answer(name: str, questions: list[Question], **options: Any) -> Figures:
 
 def _listed(plans: Sequence[Plan], tokens: float | None, *notes: str) -> Figures:
     stated = dict.fromkeys(line for plan in plans for line in assumptions(plan))
+    stated |= dict.fromkeys(line for plan in plans for line in warnings(plan))
     return {"plans": [plan.figures(tokens) for plan in plans], "assumptions": [*stated, *notes]}
+
+
+def _faster_but_tight(question: Question, best: Plan) -> list[str]:
+    jobs = list(layouts.smallest_jobs(question, best.job.nodes))
+    return [
+        f"A tight layout would be {plan.tokens_per_second / best.tokens_per_second:.1f} times as "
+        f"fast: {' '.join(layout_flags(plan.job))}"
+        for plan in layouts.fastest(question, jobs, likely_need)
+        if plan.tokens_per_second > WORTH_A_RISK * best.tokens_per_second
+    ]
 
 
 def _ranked(question: Question, nodes: int | None, top: int = 1) -> list[Plan]:
@@ -55,7 +71,8 @@ def _search(
 ) -> Figures:
     plans = _ranked(questions[0], nodes, top)
     best = plans[0]
-    if not best.fits and (sbatch or rehearsal):
+    may_fit = best.verdict != DOES_NOT_FIT
+    if not may_fit and (sbatch or rehearsal):
         raise UsageError(
             f"nothing fits, by {best.missing_gib:.1f} GiB a GPU, so no job is written: "
             "see `sagpt plan fewest`"
@@ -66,8 +83,8 @@ def _search(
         sbatch.write_text(job_script(best, tokens))
     if rehearsal:
         rehearsal.write_text(rehearsal_script(best))
-    return _listed(plans, tokens) | {
-        "rehearsal": rehearsal_command(best) if best.fits else None,
+    return _listed(plans, tokens, *_faster_but_tight(questions[0], best)) | {
+        "rehearsal": rehearsal_command(best) if may_fit else None,
         "written": [str(path) for path in (sbatch, rehearsal) if path],
     }
 

@@ -14,7 +14,7 @@ from megatron_ext.config.presets import find_preset
 from megatron_ext.config.shape import Shape
 from megatron_ext.planner.frameworks import ENGINES
 from megatron_ext.planner.hardware import GIB, Cluster
-from megatron_ext.planner.job import SHORTEST_TILED, Job
+from megatron_ext.planner.job import Job
 from megatron_ext.planner.memory import peak_memory
 from megatron_ext.planner.sheet import read_text
 from megatron_ext.planner.timing import step_time
@@ -102,15 +102,15 @@ def _step(cluster: Cluster, figures: Figures) -> tuple[Cluster, str]:
         length,
         Layout(1, rows, rows, sharding="none"),
         figures["dtype"],
-        fused_attention=figures["kernel"] != "softmax",
+        kernel=figures["kernel"],
         framework=replace(ENGINES[figures["engine"]], scored_share=figures["scored_share"]),
     )
 
-    def seconds(slowdown: float) -> float:
-        time = step_time(replace(job, cluster=_with_slowdown(cluster, slowdown)))
+    def seconds(changed: Cluster) -> float:
+        time = step_time(replace(job, cluster=changed))
         return time.seconds - time.update  # the benchmark has no optimizer
 
-    return _slowed(cluster, _solve(seconds, figures["milliseconds"]["ours"] / 1000))
+    return _fit_compute(job, seconds, figures["milliseconds"]["ours"] / 1000)
 
 
 def _scaling(cluster: Cluster, figures: Figures) -> tuple[Cluster, str]:
@@ -120,17 +120,17 @@ def _scaling(cluster: Cluster, figures: Figures) -> tuple[Cluster, str]:
         raise UsageError("none of its trials trained")
     rows.sort(key=lambda row: row["nodes"])
 
-    def solve(row: Figures, changed: Callable[[float], Cluster]) -> float | None:
-        tokens = row["setting"]["global_batch_size"] * row["setting"]["seq_length"]
-        return _solve(
-            lambda factor: step_time(_trial(changed(factor), row["setting"])).seconds,
-            tokens / row["tokens_per_second"],
-        )
+    def seconds(row: Figures) -> Callable[[Cluster], float]:
+        return lambda changed: step_time(_trial(changed, row["setting"])).seconds
 
-    slowed, note = _slowed(cluster, solve(rows[0], lambda factor: _with_slowdown(cluster, factor)))
+    def measured(row: Figures) -> float:
+        return _trial(cluster, row["setting"]).step_tokens / row["tokens_per_second"]
+
+    first, last = rows[0], rows[-1]
+    slowed, note = _fit_compute(_trial(cluster, first["setting"]), seconds(first), measured(first))
     if len(rows) == 1:
         return slowed, note
-    factor = solve(rows[-1], lambda factor: _with_rate(slowed, 1 / factor))
+    factor = _solve(lambda factor: seconds(last)(_with_rate(slowed, 1 / factor)), measured(last))
     if factor is None:
         return slowed, f"{note}, and no network rate, since none explains its largest trial"
     both, nodes = _with_rate(slowed, 1 / factor), rows[-1]["nodes"]
@@ -156,6 +156,7 @@ def _trial(cluster: Cluster, setting: Figures) -> Job:
         setting["virtual_pipeline_model_parallel_size"] or 1,
         setting["sharding"],
         setting["sequence_parallel"],
+        cp=setting.get("context_parallel_size", 1),
     )
     length, kernel = setting["seq_length"], setting["attention_kernel"]
     is_causal, framework = setting["prefix_length"] == "none", ENGINES[setting["engine"]]
@@ -166,15 +167,27 @@ def _trial(cluster: Cluster, setting: Figures) -> Job:
         layout,
         setting["dtype"],
         setting["recompute_granularity"] or "none",
-        length >= SHORTEST_TILED if kernel == "auto" else kernel in ("tiled", "flex"),
+        kernel,
         replace(framework, scored_share=1, visible_share=0.5) if is_causal else framework,
+        setting.get("optimizer", "adam").replace("sgd", "adam"),
+        fp32_gradients=setting.get("accumulate_allreduce_grads_in_fp32") or None,
     )
 
 
-def _slowed(cluster: Cluster, slowdown: float | None) -> tuple[Cluster, str]:
-    if slowdown is None:
-        raise UsageError("no speed of compute explains its time: measure a larger model")
-    return _with_slowdown(cluster, slowdown), f"{slowdown:.2f} times the compute time"
+def _fit_compute(
+    job: Job, seconds: Callable[[Cluster], float], measured: float
+) -> tuple[Cluster, str]:
+    """Explain a time by the device's speed, or by the host's where a layer waits for that."""
+    cluster, time = job.cluster, step_time(job)
+    if cluster.has_gpus and time.host > time.products + time.memory_bound:
+        usual = cluster.host_seconds
+        factor = _solve(lambda x: seconds(replace(cluster, host_seconds=x * usual)), measured)
+        if factor:
+            note = f"{factor:.2f} times the host's time"
+            return replace(cluster, host_seconds=factor * usual), note
+    elif slowdown := _solve(lambda x: seconds(_with_slowdown(cluster, x)), measured):
+        return _with_slowdown(cluster, slowdown), f"{slowdown:.2f} times the compute time"
+    raise UsageError("no speed of compute explains its time: measure a larger model or micro-batch")
 
 
 def _solve(seconds: Callable[[float], float], measured: float) -> float | None:

@@ -15,10 +15,11 @@ from megatron_ext.util.errors import UsageError, did_you_mean
 
 FORMAT_VERSION = 1
 REQUIRED = ("format_version", "gpu", "gpu_memory", "gpus_per_node", "between_nodes")
-OPTIONAL = ("within_node", "fabric", "congestion", "overlap")
+OPTIONAL = ("within_node", "fabric", "congestion", "overlap", "storage", "host_time")
 # Case matters: Gb/s and GB/s differ eightfold.
 RATES = {"Gbit/s": 1, "Gb/s": 1, "Gbps": 1, "GB/s": 8, "Mbit/s": 1e-3, "Tbit/s": 1e3}
 SIZES = {"GiB": 1, "GB": 1, "MiB": 1 / 1024}  # a card's "32 GB" are GiB
+TIMES = {"ms": 1, "us": 1e-3}
 
 
 def load_cluster(name_or_path: str | Path) -> Cluster:
@@ -55,7 +56,12 @@ def _cluster(name: str, entries: dict[str, Any]) -> Cluster:
     per_node = entries["gpus_per_node"]
     if type(per_node) is not int or not 1 <= per_node <= 128:
         raise UsageError(f"gpus_per_node is {per_node!r}, not a whole number from 1 to 128")
-    return Cluster(name, gpu, _quantity(entries, "gpu_memory", SIZES), per_node, network)
+    cluster = Cluster(name, gpu, _quantity(entries, "gpu_memory", SIZES), per_node, network)
+    if "storage" in entries:
+        cluster = replace(cluster, storage_gbit=_quantity(entries, "storage", RATES))
+    if "host_time" in entries:
+        cluster = replace(cluster, host_seconds=_quantity(entries, "host_time", TIMES) / 1000)
+    return cluster
 
 
 def _check_keys(entries: dict[str, Any]) -> None:

@@ -22,12 +22,11 @@ class Framework:
     state: Mapping[str, StateBytes]  # by dtype
     fully_sharded_state: Mapping[str, StateBytes]
     fragmentation: float  # cache that the allocator cannot give back, over what is allocated
+    engine: str | None = None  # this package's `--engine`: then the layers and kernels are ours
     overlaps_gradients: bool = False  # full sharding always prefetches
     overlaps_tensor_parallel: bool = False
     fused_attention: bool = False  # keeps no [s, s] scores, unless a run says otherwise
     dropout: bool = True
-    keeps_mlp_activation: bool = True
-    logit_copy_bytes: int = 6  # an fp32 copy of each logit, and its gradient
     scored_share: float = 1.0  # of positions, on average
     visible_share: float = 0.5  # of query-key pairs, which a fused kernel alone exploits
     pipeline_before_data: bool = False  # the order of ranks after tensor parallelism
@@ -38,10 +37,11 @@ class Framework:
     gradient_buckets: int = 1  # whole layers' gradients that await their reduce-scatter
 
 
+ADAM_MOMENTS, ADAM_SCRATCH = 8, 4  # bytes a parameter; only an unfused Adam on a GPU has scratch
 FP32 = StateBytes(4, 8, 4, 4)
 MIXED = StateBytes(4, 12, 0, 4)
 ZERO_3 = {"fp32": FP32, "fp16": StateBytes(4, 12, 0, 2), "bf16": StateBytes(4, 12, 0, 2)}
-# Megatron-FSDP accumulates in fp32 and sends fp16 as it is. torch's Adam needs 4 bytes of scratch.
+# Megatron-FSDP accumulates in fp32 and sends fp16 as it is.
 MEGATRON_FSDP = {"fp32": FP32, "fp16": StateBytes(4, 12, 4, 2), "bf16": StateBytes(4, 12, 4, 4)}
 
 OURS = Framework(
@@ -49,11 +49,10 @@ OURS = Framework(
     {"fp32": FP32, "fp16": StateBytes(2, 12, 8, 2), "bf16": StateBytes(4, 12, 4, 4)},
     MEGATRON_FSDP,
     fragmentation=0.12,
+    engine="megatron",
     overlaps_gradients=True,
     fused_attention=True,
     dropout=False,
-    keeps_mlp_activation=False,
-    logit_copy_bytes=0,
     scored_share=1 / 2,  # under the default, uniform prefix
     visible_share=2 / 3,
     pipeline_before_data=True,
@@ -96,6 +95,7 @@ DEEPSPEED_ZERO = replace(
 OURS_UNDER_ZERO = replace(
     OURS,
     name="megatron-ext + DeepSpeed",
+    engine="deepspeed",
     state=MEGATRON_DEEPSPEED.state,
     fully_sharded_state=ZERO_3,
     overlaps_gradients=False,

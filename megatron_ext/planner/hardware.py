@@ -31,6 +31,10 @@ FITTED = {
 }
 # Of step time, with each run left out of the fit in turn: the mean, and what nine in ten keep to.
 MEAN_ERROR, ERROR_RANGE = 0.076, 0.19
+# Measured with this trainer on one H200: its matmuls ran at 780 TFLOP/s, and the host took this
+# long to issue one layer's forward and backward pass, whatever the width.
+H200_MATMUL_SHARE, HOST_SECONDS = 0.84, 3.2e-3
+STORAGE_GBIT = 40  # assumed of a cluster's file system, for all nodes together
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,12 @@ class Cluster:
     network: Network
     extra_headroom: float = 0.0  # bytes by which a measured peak exceeded its prediction
     notes: tuple[str, ...] = ()  # how it was calibrated
+    host_seconds: float = HOST_SECONDS  # for each layer and micro-batch
+    storage_gbit: float = STORAGE_GBIT
+
+    @property
+    def has_gpus(self) -> bool:
+        return self.gpu.name != "CPU"
 
     @property
     def capacity(self) -> float:
@@ -86,13 +96,15 @@ def find_gpu(name: str, fitted: Mapping[str, float] = FITTED) -> Gpu:
 
     def constants(model: str, sizes_like: str) -> tuple[float, float, float]:
         size = fitted[f"{sizes_like}.half_rate_size"]
-        return fitted[f"{model}.matmul_share"], size, fitted["memory_share"]
+        share = H200_MATMUL_SHARE if model == "H200" else fitted[f"{model}.matmul_share"]
+        return share, size, fitted["memory_share"]
 
     # The V100's link rate is measured. The others are 80% of NVLink's rate in one direction.
     gpus = [
         Gpu("V100", 125, 15.7, 900, 990, False, 8, *constants("V100", "V100")),
         Gpu("A100", 312, 19.5, 2039, 1920, True, 64, *constants("A100", "A100")),
         Gpu("H100", 989, 67, 3350, 2880, True, 64, *constants("H100", "A100")),
+        Gpu("H200", 989, 67, 4800, 2880, True, 64, *constants("H200", "A100")),
         Gpu("CPU", 0.1, 0.1, 10, 10, True, 1, 0.7, 30, 0.7),  # a guess at one core, for rehearsals
     ]
     for gpu in gpus:
@@ -130,6 +142,7 @@ PROFILES = {
     "a100-40gb-x8": ("A100", 40, 8, 1600),
     "a100-80gb-x8": ("A100", 80, 8, 1600),
     "h100-80gb-x8": ("H100", 80, 8, 3200),
+    "h200-141gb-x8": ("H200", 141, 8, 3200),
 }
 
 

@@ -8,12 +8,19 @@ from typing import NamedTuple
 
 from megatron_ext.config.layout import Layout
 from megatron_ext.config.shape import Shape
-from megatron_ext.planner.frameworks import OURS, Framework, StateBytes
-from megatron_ext.planner.hardware import Cluster
+from megatron_ext.planner import kernels
+from megatron_ext.planner.frameworks import (
+    ADAM_MOMENTS,
+    ADAM_SCRATCH,
+    OURS,
+    Framework,
+    StateBytes,
+)
+from megatron_ext.planner.hardware import GIB, Cluster
 
 DTYPE_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
 RECOMPUTATIONS = ("none", "selective", "full")
-SHORTEST_TILED = 512  # below this length the `auto` kernel keeps its scores
+OPTIMIZERS = ("adam", "adafactor")
 
 
 class PipelineStage(NamedTuple):
@@ -31,8 +38,33 @@ class Job:
     layout: Layout
     dtype: str
     recompute: str = "none"
-    fused_attention: bool = True
+    kernel: str = "auto"  # in another framework, `triton` stands for its flash attention
     framework: Framework = OURS
+    optimizer: str = "adam"
+    adafactor_beta1: float = 0.0
+    fp32_gradients: bool | None = None  # by default in bf16, and not in fp16
+    fast_paths: frozenset[str] | None = None  # by default all that the device can run
+
+    @cached_property
+    def is_ours(self) -> bool:
+        return self.framework.engine is not None
+
+    @cached_property
+    def chosen_kernel(self) -> str:
+        return kernels.choose_kernel(self.kernel, self.cluster.gpu, self.dtype, self.seq_length)
+
+    @cached_property
+    def keeps_scores(self) -> bool:
+        return self.chosen_kernel in kernels.KEEP_SCORES
+
+    @cached_property
+    def paths(self) -> frozenset[str]:
+        """The fast paths in use. DeepSpeed has its own optimizer step and gradient buffers."""
+        if not self.is_ours:
+            return frozenset()
+        usual = kernels.default_fast_paths(self.cluster.gpu)
+        paths = usual if self.fast_paths is None else self.fast_paths
+        return paths - kernels.UNCOMPILED_PATHS if self.framework.engine == "deepspeed" else paths
 
     @cached_property
     def nodes(self) -> int:
@@ -43,15 +75,31 @@ class Job:
         """The bytes of one weight or activation."""
         return DTYPE_BYTES[self.dtype]
 
+    @property
+    def moment_bytes(self) -> int:
+        """The optimizer's moments for each parameter. Adafactor's factors are too few to count."""
+        return 4 * bool(self.adafactor_beta1) if self.optimizer == "adafactor" else ADAM_MOMENTS
+
     @cached_property
     def state(self) -> StateBytes:
+        framework, dtype = self.framework, self.dtype
+        if self.fp32_gradients is not None and dtype != "fp32" and framework.engine == "megatron":
+            dtype = "bf16" if self.fp32_gradients else "fp16"  # their bytes differ in nothing else
         is_full = self.layout.sharding == "full"
-        return (self.framework.fully_sharded_state if is_full else self.framework.state)[self.dtype]
+        state = (framework.fully_sharded_state if is_full else framework.state)[dtype]
+        state = state._replace(optimizer=state.optimizer - ADAM_MOMENTS + self.moment_bytes)
+        if self.optimizer == "adafactor" or "optimizer" in self.paths or not self.cluster.has_gpus:
+            state = state._replace(update=max(0, state.update - ADAM_SCRATCH))
+        return state
 
     @cached_property
     def tokens(self) -> int:
-        """The tokens in a micro-batch."""
-        return self.layout.micro_batch_size * self.seq_length
+        """One context-parallel rank's tokens in a micro-batch."""
+        return self.layout.micro_batch_size * self.seq_length // self.layout.cp
+
+    @property
+    def step_tokens(self) -> int:
+        return self.layout.global_batch_size * self.seq_length
 
     @cached_property
     def hidden_bytes(self) -> int:
@@ -66,12 +114,19 @@ class Job:
     def scores(self) -> float:
         """Attention scores that one layer writes to memory on one rank, for a micro-batch."""
         heads = self.shape.num_attention_heads / self.layout.tp
-        return 0 if self.fused_attention else self.tokens * self.seq_length * heads
+        return self.keeps_scores * self.tokens * self.seq_length * heads
 
     @cached_property
     def vocab_rows(self) -> int:
         """The embedding rows on one tensor-parallel rank."""
         return self.shape.padded_vocab_size(self.layout.tp) // self.layout.tp
+
+    @cached_property
+    def kept_logit_bytes(self) -> float:
+        """The most that our loss keeps of its logits. It computes the rest again."""
+        if not self.cluster.has_gpus:
+            return kernels.KEPT_LOGITS_ON_A_CPU
+        return kernels.KEPT_LOGITS_SHARE * self.cluster.gpu_memory_gib * GIB
 
     @cached_property
     def layer_parameters(self) -> float:
@@ -85,7 +140,7 @@ class Job:
         attended = shape.num_attention_heads * shape.kv_channels / tp
         qkv = attended + 2 * shape.num_query_groups * shape.kv_channels / tp
         ffn = shape.ffn_hidden_size / tp
-        return qkv, attended, ffn * (1 + shape.swiglu), ffn
+        return qkv, attended, ffn * (1 + shape.is_gated), ffn
 
     @cached_property
     def stages(self) -> list[PipelineStage]:

@@ -4,75 +4,33 @@ from __future__ import annotations
 
 import itertools
 from bisect import insort
-from collections.abc import Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from megatron_ext.config.layout import SHARDINGS, Layout
-from megatron_ext.config.presets import PRESETS, find_preset
-from megatron_ext.config.shape import Shape
 from megatron_ext.planner.frameworks import ENGINES
-from megatron_ext.planner.hardware import Cluster
-from megatron_ext.planner.job import DTYPE_BYTES, RECOMPUTATIONS, SHORTEST_TILED, Job
-from megatron_ext.planner.memory import peak_memory
+from megatron_ext.planner.job import RECOMPUTATIONS, Job
+from megatron_ext.planner.memory import Memory, likely_need, peak_memory, worst_need
 from megatron_ext.planner.plan import Plan
+from megatron_ext.planner.question import Question
 from megatron_ext.planner.timing import speed_limit, step_time
 from megatron_ext.util.errors import UsageError
 
 MICRO_BATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 MOST_CHUNKS = 8
 BATCH_SLACK = 1.1  # how far a preset's batch may be rounded up to suit a layout
-
-
-@dataclass(frozen=True)
-class Question:
-    """A model to train and its cluster. A field that is None is searched, or is the preset's."""
-
-    cluster: Cluster
-    preset: str = "gpt3-175b"
-    _: KW_ONLY
-    sizes: Mapping[str, int] = field(default_factory=dict)  # fields of `Shape` that differ
-    seq_length: int | None = None
-    global_batch_size: int | None = None
-    dtype: str | None = None
-    tp: int | None = None
-    pp: int | None = None
-    chunks: int | None = None
-    micro_batch_size: int | None = None
-    sharding: str | None = None
-    recompute: str | None = None
-    engine: str = "megatron"
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if isinstance(value, int) and value < 1:
-                raise UsageError(f"{name} must be at least 1, not {value}")
-        known = {"dtype": DTYPE_BYTES, "sharding": SHARDINGS, "recompute": RECOMPUTATIONS}
-        for name, choices in known.items():
-            if getattr(self, name) not in (None, *choices):
-                raise UsageError(f"{name} must be one of {', '.join(choices)}")
-        if self.engine not in ENGINES:
-            raise UsageError(f"engine must be one of {', '.join(ENGINES)}")
-        if self.engine == "deepspeed" and max(self.pp or 1, self.chunks or 1) > 1:
-            raise UsageError("the DeepSpeed engine has no pipeline")
-        if self.dtype == "bf16" and not self.cluster.gpu.has_bf16:
-            raise UsageError(f"the {self.cluster.gpu.name} has no bf16: use fp16")
-
-    @property
-    def length(self) -> int:
-        return self.seq_length or find_preset(self.preset).seq_length
-
-    @property
-    def shape(self) -> Shape:
-        return find_preset(self.preset).shape(max_position_embeddings=self.length, **self.sizes)
-
-    @property
-    def precision(self) -> str:
-        gpu = self.cluster.gpu
-        return self.dtype or ("fp32" if gpu.name == "CPU" else "bf16" if gpu.has_bf16 else "fp16")
+SHORTEST_SHARE = 2048  # of a row, for each context-parallel rank
+# From this many micro-batches on, a sum in fp16 more than doubles the gradient's error. See
+# scripts/accumulation_error.py.
+FP32_GRADIENTS_FROM = 64
+Need = Callable[[Job, Memory], float]
 
 
 def search(question: Question, nodes: int, top: int = 1) -> list[Plan]:
-    """Return the `top` layouts that fit, fastest first, or else the one that comes closest."""
+    """Return the `top` layouts that fit, fastest first.
+
+    Where none does they are tight ones, and failing those, the one that comes closest.
+    """
     if min(nodes, top) < 1:
         raise UsageError(f"nodes and top must be at least 1, not {nodes} and {top}")
     jobs = list(smallest_jobs(question, nodes))
@@ -82,85 +40,125 @@ def search(question: Question, nodes: int, top: int = 1) -> list[Plan]:
 
 
 def rank(question: Question, jobs: list[Job], top: int = 1) -> list[Plan]:
+    for need in (worst_need, likely_need):
+        if plans := fastest(question, jobs, need, top):
+            return plans
+    leaner = (each for job in jobs for each in _with_each_kernel(job))
+    closest = min(leaner, key=lambda job: peak_memory(job).needed)
+    return [Plan(question.preset, closest, peak_memory(closest), step_time(closest))]
+
+
+def fastest(question: Question, jobs: list[Job], need: Need, top: int = 1) -> list[Plan]:
+    """Return the `top` plans whose `need` the GPU has, over all micro-batch sizes."""
     plans: list[Plan] = []
     largest = question.micro_batch_size or MICRO_BATCHES[-1]
-    limits: dict[tuple[int, str, str], float] = {}
-    too_large: set[tuple[tuple[int, str, str], int]] = set()
+    limits: dict[tuple, float] = {}
+    too_large: set[tuple] = set()
     # Likely winners come first, so that most of the others need not be worked out.
     for smallest in sorted(jobs, key=lambda job: RECOMPUTATIONS.index(job.recompute)):
         layout = smallest.layout
-        kind = (layout.tp, layout.sharding, smallest.recompute)
+        kind = (layout.tp, layout.cp, layout.sharding, smallest.recompute)
         if kind not in limits:
             grown = replace(layout, micro_batch_size=largest)
-            limits[kind] = speed_limit(replace(smallest, layout=grown))
+            limits[kind] = speed_limit(replace(smallest, layout=grown, fp32_gradients=False))
         to_beat = plans[-1].tokens_per_second if len(plans) == top else 0
         if limits[kind] < to_beat or (kind, layout.pp) in too_large:
             continue
         for job in _growing(question, smallest):
-            memory = peak_memory(job)
-            if memory.needed > job.cluster.capacity:
+            if not (found := _fitting(job, need)):
                 if job is smallest and layout.chunks == 1:  # interleaving only adds activations
                     too_large.add((kind, layout.pp))
                 break
-            insort(plans, Plan(question.preset, job, memory, step_time(job)), key=_slowness)
+            insort(plans, Plan(question.preset, *found, step_time(found[0])), key=_slowness)
             del plans[top:]
-    if plans:
-        return plans
-    closest = min(jobs, key=lambda job: peak_memory(job).needed)
-    return [Plan(question.preset, closest, peak_memory(closest), step_time(closest))]
+    return plans
 
 
 def _slowness(plan: Plan) -> tuple[float, float]:
     return -plan.tokens_per_second, plan.memory.needed
 
 
+def _with_each_kernel(job: Job) -> Iterator[Job]:
+    """Yield the job, and then as `auto` runs it on a GPU that has no room for the scores."""
+    yield job
+    has_choice = job.kernel == "auto" and job.cluster.has_gpus
+    if has_choice and job.keeps_scores and job.recompute != "selective":
+        yield replace(job, kernel="tiled")
+
+
+def _fitting(job: Job, need: Need) -> tuple[Job, Memory] | None:
+    for each in _with_each_kernel(job):
+        if need(each, memory := peak_memory(each)) <= job.cluster.capacity:
+            return each, memory
+    return None
+
+
 def anything_fits(question: Question, nodes: int) -> bool:
+    """Tell whether some layout fits without being tight."""
     lean = replace(question, recompute=question.recompute or "full", chunks=question.chunks or 1)
-    jobs = smallest_jobs(lean, nodes)
-    return any(peak_memory(job).needed <= job.cluster.capacity for job in jobs)
+    return any(_fitting(job, worst_need) for job in smallest_jobs(lean, nodes))
 
 
 def _divisors(number: int, given: int | None) -> list[int]:
     return [given] if given else [n for n in range(1, number + 1) if number % n == 0]
 
 
-def smallest_jobs(question: Question, nodes: int) -> Iterator[Job]:
-    """Yield each valid layout with its smallest micro-batch. TP stays in a node unless set."""
-    shape, length, cluster = question.shape, question.length, question.cluster
-    world, micro = nodes * cluster.gpus_per_node, question.micro_batch_size or 1
-    is_fused, dtype = length >= SHORTEST_TILED, question.precision
-    # Selective recomputation saves only the scores, which a fused kernel never keeps.
-    useful = [name for name in RECOMPUTATIONS if name != "selective" or not is_fused]
-    is_megatron, framework = question.engine == "megatron", ENGINES[question.engine]
-    stages = _divisors(shape.num_layers, question.pp) if is_megatron else [1]
-    for tp, pp in itertools.product(_divisors(cluster.gpus_per_node, question.tp), stages):
-        if world % (tp * pp):
+def _splits(question: Question, world: int) -> Iterator[Layout]:
+    """Yield each way to split the model and its rows. TP stays in a node unless it is set."""
+    shape, length, is_megatron = question.shape, question.length, question.engine == "megatron"
+    tps = _divisors(question.cluster.gpus_per_node, question.tp)
+    cps = _divisors(shape.num_attention_heads if is_megatron else 1, question.cp)
+    cps = [cp for cp in cps if cp in (1, question.cp) or length >= cp * SHORTEST_SHARE]
+    pps = _divisors(shape.num_layers if is_megatron else 1, question.pp)
+    for tp, cp, pp in itertools.product(tps, cps, pps):
+        if world % (tp * cp * pp):
             continue
-        counts = _divisors(shape.num_layers // pp if pp > 1 else 1, question.chunks)
-        for chunks in (n for n in counts if n <= (question.chunks or MOST_CHUNKS)):
-            is_split = is_megatron and tp > 1 and length % tp == 0
-            bare = Layout(world, micro, 1, tp, pp, chunks, sequence_parallel=is_split)
-            layout = _with_batch(question, bare, micro)
-            if layout is None or layout.problems(shape, length):
-                continue
-            shardings = SHARDINGS if layout.dp > 1 else ["none"]
-            job = Job(cluster, shape, length, layout, dtype, "none", is_fused, framework)
-            for sharding in [question.sharding] if question.sharding else shardings:
-                for name in [question.recompute] if question.recompute else useful:
-                    yield replace(job, layout=replace(layout, sharding=sharding), recompute=name)
+        is_split = is_megatron and tp > 1 and length % (tp * cp) == 0
+        for chunks in _divisors(shape.num_layers // pp if pp > 1 else 1, question.chunks):
+            if chunks <= (question.chunks or MOST_CHUNKS):
+                yield Layout(world, 1, 1, tp, pp, chunks, sequence_parallel=is_split, cp=cp)
+
+
+def smallest_jobs(question: Question, nodes: int) -> Iterator[Job]:
+    """Yield each valid layout with its smallest micro-batch."""
+    for split in _splits(question, nodes * question.cluster.gpus_per_node):
+        layout = _with_batch(question, split)
+        if layout is None or layout.problems(question.shape, question.length):
+            continue
+        shardings = SHARDINGS if layout.dp_cp > 1 else ["none"]
+        for sharding in [question.sharding] if question.sharding else shardings:
+            job = _job(question, replace(layout, sharding=sharding), "none")
+            for name in [question.recompute] if question.recompute else RECOMPUTATIONS:
+                # Selective recomputation saves only the scores.
+                if name != "selective" or job.keeps_scores or question.recompute:
+                    yield replace(job, recompute=name)
+
+
+def _job(question: Question, layout: Layout, recompute: str) -> Job:
+    fp32_gradients = question.fp32_gradients
+    if question.precision != "fp16":
+        fp32_gradients = None
+    elif fp32_gradients is None and question.engine == "megatron":
+        # Full sharding sums in fp32 as it is.
+        fp32_gradients = layout.sharding != "full" and layout.micro_batches >= FP32_GRADIENTS_FROM
+    where = (question.cluster, question.shape, question.length, layout, question.precision)
+    how = (recompute, question.attention_kernel, ENGINES[question.engine])
+    return Job(*where, *how, question.optimizer, question.adafactor_beta1, fp32_gradients)
 
 
 def _growing(question: Question, job: Job) -> Iterator[Job]:
+    """Yield the job with each micro-batch size that divides its step."""
     yield job
     for size in () if question.micro_batch_size else MICRO_BATCHES[1:]:
-        if layout := _with_batch(question, job.layout, size):
-            yield replace(job, layout=layout)
+        layout = replace(job.layout, micro_batch_size=size)
+        if layout.global_batch_size % layout.batch_multiple == 0:
+            yield _job(question, layout, job.recompute)
 
 
-def _with_batch(question: Question, layout: Layout, micro: int) -> Layout | None:
+def _with_batch(question: Question, layout: Layout) -> Layout | None:
     """Set the batch sizes. As in the trainer, only a preset's global batch is rounded up."""
-    wanted = question.global_batch_size or PRESETS[question.preset].global_batch_size
-    batch = wanted + -wanted % (layout.batch_multiple // layout.micro_batch_size * micro)
+    wanted, micro = question.rows, question.micro_batch_size or 1
+    batch = wanted + -wanted % (layout.batch_multiple * micro)
     if batch > wanted * (1 if question.global_batch_size else BATCH_SLACK):
         return None
     return replace(layout, micro_batch_size=micro, global_batch_size=batch)
@@ -170,10 +168,11 @@ def why_no_layout(question: Question, nodes: int) -> str:
     plainest = Layout(
         nodes * question.cluster.gpus_per_node,
         question.micro_batch_size or 1,
-        question.global_batch_size or PRESETS[question.preset].global_batch_size,
+        question.rows,
         question.tp or 1,
         question.pp or 1,
         question.chunks or 1,
+        cp=question.cp or 1,
     )
     problems = plainest.problems(question.shape, question.length)
     return f"the trainer accepts no such layout on {nodes} nodes: {'; '.join(problems)}"

@@ -1,19 +1,19 @@
-"""A layout with its predicted memory and speed, and the assumptions behind them."""
+"""A layout with its predicted memory and speed, and its training flags."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from megatron_ext.config.presets import PRESETS
-from megatron_ext.planner import hardware
-from megatron_ext.planner.frameworks import OURS_UNDER_ZERO
-from megatron_ext.planner.hardware import ERROR_RANGE, GIB, MEAN_ERROR, Cluster
+from megatron_ext.planner.hardware import ERROR_RANGE, GIB
 from megatron_ext.planner.job import Job
-from megatron_ext.planner.memory import CONTEXT_BYTES, Memory
+from megatron_ext.planner.memory import Memory, verdict, worst_need
+from megatron_ext.planner.saving import SavePlan, plan_saves
+from megatron_ext.planner.shape_flags import shape_flags
 from megatron_ext.planner.timing import StepTime
 
-SIZES = ("num_layers", "hidden_size", "num_attention_heads", "vocab_size")
 DAY = 86400
 
 
@@ -31,11 +31,17 @@ class Plan:
 
     @property
     def fits(self) -> bool:
+        """The best guess, as a yes or no. `verdict` says how sure it is."""
         return not self.missing_gib
 
     @property
+    def verdict(self) -> str:
+        """One of "fits", "tight" and "does not fit"."""
+        return verdict(self.job, self.memory)
+
+    @property
     def tokens_per_second(self) -> float:
-        return self.job.layout.global_batch_size * self.job.seq_length / self.time.seconds
+        return self.job.step_tokens / self.time.seconds
 
     def days(self, tokens: float) -> float:
         return tokens / self.tokens_per_second / DAY
@@ -43,12 +49,24 @@ class Plan:
     @property
     def flags(self) -> list[str]:
         """The training flags, for `sagpt launch` or examples/pretrain_sagpt.py."""
-        job, preset = self.job, PRESETS[self.preset]
-        flags = ["--preset", self.preset]
-        for name in SIZES:
-            if (size := getattr(job.shape, name)) != getattr(preset, name):
-                flags += [f"--{name.replace('_', '-')}", str(size)]
-        return [*flags, "--seq-length", str(job.seq_length), *layout_flags(job)]
+        job = self.job
+        shape = shape_flags(job.shape, self.preset, job.seq_length)
+        return [
+            "--preset",
+            self.preset,
+            *shape,
+            "--seq-length",
+            str(job.seq_length),
+            *layout_flags(job),
+        ]
+
+    def steps(self, tokens: float | None = None) -> int:
+        """Count the steps of a token budget, by default the preset's as the trainer rounds it."""
+        usual = max(1, PRESETS[self.preset].train_tokens // self.job.step_tokens)
+        return math.ceil(tokens / self.job.step_tokens) if tokens else usual
+
+    def saves(self, tokens: float | None = None) -> SavePlan:
+        return plan_saves(self.job, self.time.seconds, self.steps(tokens))
 
     def figures(self, tokens: float | None = None) -> dict[str, Any]:
         """Return what `--json` prints. `tokens` defaults to the preset's budget."""
@@ -59,23 +77,30 @@ class Plan:
             "cluster": job.cluster.name,
             "preset": self.preset,
             "parameters": job.shape.parameter_count(),
-            "shape": {name: getattr(job.shape, name) for name in SIZES},
+            "shape": asdict(job.shape),
             "seq_length": job.seq_length,
             "nodes": job.nodes,
             "gpus": layout.world_size,
             "network_gbit": job.cluster.network.gbit_at(job.nodes),
             "tp": layout.tp,
+            "cp": layout.cp,
             "pp": layout.pp,
             "chunks": layout.chunks,
             "dp": layout.dp,
             "sharding": layout.sharding,
             "recompute": job.recompute,
             "dtype": job.dtype,
+            "fp32_gradients": job.state.gradient == 4,
+            "optimizer": job.optimizer,
+            "attention_kernel": job.chosen_kernel,
             "micro_batch_size": layout.micro_batch_size,
             "global_batch_size": layout.global_batch_size,
+            "step_tokens": job.step_tokens,
             "fits": self.fits,
+            "verdict": self.verdict,
             "missing_gib": self.missing_gib,
             "allocated_gib": self.memory.allocated / GIB,
+            "worst_case_gib": worst_need(job, self.memory) / GIB,
             "memory_gib": {name: size / GIB for name, size in self.memory._asdict().items()},
             "step_seconds": self.time.seconds,
             "step_seconds_range": _range(self.time.seconds),
@@ -85,6 +110,7 @@ class Plan:
             "days": days,
             "days_range": _range(days),
             "gpu_hours": 24 * days * layout.world_size,
+            "checkpoints": self.saves(tokens)._asdict(),
             "flags": self.flags,
         }
 
@@ -97,9 +123,14 @@ def _range(predicted: float) -> list[float]:
 def layout_flags(job: Job) -> list[str]:
     layout = job.layout
     flags = [f"--{job.dtype}"] * (job.dtype != "fp32")
-    flags += ["--engine", "deepspeed"] * (job.framework is OURS_UNDER_ZERO)
+    flags += ["--engine", "deepspeed"] * (job.framework.engine == "deepspeed")
+    flags += ["--accumulate-allreduce-grads-in-fp32"] * bool(job.fp32_gradients)
+    flags += ["--optimizer", job.optimizer] * (job.optimizer != "adam")
+    flags += ["--adafactor-beta1", str(job.adafactor_beta1)] * bool(job.adafactor_beta1)
+    flags += ["--attention-kernel", job.kernel] * (job.kernel != "auto")
     for flag, size in {
         "--tensor-model-parallel-size": layout.tp,
+        "--context-parallel-size": layout.cp,
         "--pipeline-model-parallel-size": layout.pp,
         "--num-virtual-stages-per-pipeline-rank": layout.chunks,
     }.items():
@@ -108,28 +139,3 @@ def layout_flags(job: Job) -> list[str]:
     flags += ["--recompute-granularity", job.recompute] * (job.recompute != "none")
     flags += ["--micro-batch-size", str(layout.micro_batch_size)]
     return [*flags, "--global-batch-size", str(layout.global_batch_size)]
-
-
-def describe_cluster(cluster: Cluster) -> str:
-    network, most = cluster.network, hardware.MOST_FITTED_NODES
-    rate = f"{network.gbit:.4g} Gbit/s to each node"
-    if network.congestion:
-        rate += f" of 2, falling to {network.gbit_at(most):.3g} from {most} nodes on"
-    nodes = f"{cluster.gpus_per_node} x {cluster.gpu.name} of {cluster.gpu_memory_gib:g} GiB a node"
-    overlap = f"{network.overlap:.0%} of the traffic that could hide behind compute does"
-    return "; ".join([f"{cluster.name}: {nodes}", rate, overlap, *cluster.notes]) + "."
-
-
-def assumptions(plan: Plan) -> list[str]:
-    job = plan.job
-    scores = "keeps no scores" if job.fused_attention else "keeps its scores"
-    return [
-        f"These are predictions. On published V100 and A100 runs of other frameworks, step time "
-        f"was off by {MEAN_ERROR:.0%} on average, and nine times in ten by at most "
-        f"{ERROR_RANGE:.0%}. No GPU run of this trainer has checked them.",
-        f"{job.dtype}, Adam, no dropout, a uniform prefix, and the auto kernel, which {scores} at "
-        f"length {job.seq_length}.",
-        f"To fit, a GPU needs {job.framework.fragmentation:.0%} more than it allocates, and "
-        f"{CONTEXT_BYTES / GIB:g} GiB for CUDA and NCCL.",
-        "Days count no queueing, checkpoints, validation or failures.",
-    ]

@@ -11,10 +11,11 @@ from typing import Any
 from megatron_ext.config.layout import Layout
 from megatron_ext.config.shape import GPT2_VOCAB_SIZE, Shape
 from megatron_ext.planner import hardware
-from megatron_ext.planner.frameworks import MEGATRON_LM, OURS, find_framework
+from megatron_ext.planner.frameworks import MEGATRON_LM, find_framework
 from megatron_ext.planner.hardware import FITTED, GIB, Cluster
-from megatron_ext.planner.job import DTYPE_BYTES, RECOMPUTATIONS, SHORTEST_TILED, Job
-from megatron_ext.planner.memory import peak_memory
+from megatron_ext.planner.job import DTYPE_BYTES, RECOMPUTATIONS, Job
+from megatron_ext.planner.kernels import KEEP_SCORES, choose_kernel
+from megatron_ext.planner.memory import DOES_NOT_FIT, FITS, TIGHT, peak_memory, verdict
 from megatron_ext.planner.sheet import Row, read_rows
 from megatron_ext.planner.timing import step_time
 from megatron_ext.util.errors import UsageError
@@ -29,6 +30,7 @@ USUAL = {
     "V100": (32, 4, 400, "fp16"),
     "A100": (80, 8, 1600, "fp16"),
     "H100": (80, 8, 3200, "bf16"),
+    "H200": (141, 8, 3200, "bf16"),
     "CPU": (16, 8, 10, "fp32"),
 }
 
@@ -78,7 +80,13 @@ class RowParser:
         framework = find_framework(row.text("framework"))
         if framework is None:
             framework, self.defaults["framework"] = MEGATRON_LM, MEGATRON_LM.name
-        is_fused = framework.fused_attention and (framework is not OURS or length >= SHORTEST_TILED)
+        dtype = self._choice("dtype", {name: name for name in DTYPE_BYTES}, dtype)
+        kernel = "triton" if framework.fused_attention else "softmax"
+        kernel = choose_kernel("auto" if framework.engine else kernel, gpu, dtype, length)
+        if not self._choice("flash_attention", YES_NO, kernel not in KEEP_SCORES):
+            kernel = "softmax"
+        elif kernel in KEEP_SCORES:
+            kernel = "tiled" if framework.engine else "triton"
         usual_recompute = "none" if framework.fused_attention else "full"
         recomputations = {name: name for name in RECOMPUTATIONS} | {"no": "none"}
         return Job(
@@ -86,9 +94,9 @@ class RowParser:
             shape,
             length,
             self._layout(layers),
-            self._choice("dtype", {name: name for name in DTYPE_BYTES}, dtype),
+            dtype,
             self._choice("recompute", recomputations, usual_recompute),
-            self._choice("flash_attention", YES_NO, is_fused),
+            kernel,
             framework,
         )
 
@@ -123,6 +131,7 @@ def predict_row(row: Row, fitted: Mapping[str, float] = FITTED) -> dict[str, Any
         "step_seconds": seconds,
         "peak_mem_gb": memory.allocated / GIB,
         "fits": memory.needed <= parsed.job.cluster.capacity,
+        "verdict": verdict(parsed.job, memory),
         "measured_step_seconds": measured_seconds,
         "step_error": measured_seconds and seconds / measured_seconds - 1,
         "measured_peak_mem_gb": measured_memory,
@@ -142,6 +151,10 @@ def summarize(runs: list[dict[str, Any]]) -> dict[str, Any]:
         errors = [abs(run[name]) for run in runs if run[name] is not None]
         return statistics.fmean(errors) if errors else None
 
+    def verdicts(did_fit: bool) -> dict[str, int]:
+        given = [run["verdict"] for run in runs if run["measured_fits"] is did_fit]
+        return {name: given.count(name) for name in (FITS, TIGHT, DOES_NOT_FIT)}
+
     outcomes = [(run["measured_fits"], run["fits"]) for run in runs]
     return {
         "mean_step_error": mean_error("step_error"),
@@ -150,4 +163,6 @@ def summarize(runs: list[dict[str, Any]]) -> dict[str, Any]:
         "out_of_memory_predicted": outcomes.count((False, False)),
         "fitted": sum(measured is True for measured, _ in outcomes),
         "fitted_but_refused": outcomes.count((True, False)),
+        "out_of_memory_verdicts": verdicts(False),
+        "fitted_verdicts": verdicts(True),
     }

@@ -7,111 +7,112 @@ import shlex
 import textwrap
 from dataclasses import replace
 
+from megatron_ext.planner import rehearsal
+from megatron_ext.planner.assumptions import warnings
 from megatron_ext.planner.job import Job
-from megatron_ext.planner.plan import Plan, layout_flags
+from megatron_ext.planner.plan import Plan
+from megatron_ext.planner.saving import describe_saves
+from megatron_ext.planner.shape_flags import shape_flags
 
 TEMPLATE = """\
 #!/bin/bash
 # sbatch THIS_FILE --corpus DIR [more training flags]
-# Written by `sagpt plan`. {remark}
+{remarks}
 #
 #SBATCH --job-name={name}
 #SBATCH --nodes={nodes}
 #SBATCH --time={time}
 #SBATCH --ntasks-per-node=1
-#SBATCH --gres=gpu:{per_node}
-#SBATCH --exclusive
+{gres}#SBATCH --exclusive
 #SBATCH --mem=0
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@{warning}
 
 PATH=$PATH:$SLURM_SUBMIT_DIR/.venv/bin
-exec sagpt launch --run-dir "runs/$SLURM_JOB_NAME" \\
-{flags} "$@"
+{launches}
 """
-SAVE_SECONDS = 1500  # allowed for a checkpoint between Slurm's warning and its time limit
+SAVE_SECONDS = 1500  # the least allowed for a checkpoint between Slurm's warning and its time limit
 WATCHDOG_SHARE = 0.8  # of --distributed-timeout-minutes, after which a rank counts as hung
 LEAST_HOURS = 20
 
 
 def job_script(plan: Plan, tokens: float | None = None) -> str:
-    job = plan.job
-    # The warning may come just as a step begins, and that step may be slower than predicted.
-    warning = SAVE_SECONDS + 60 * math.ceil(2 * plan.time.seconds / 60)
+    job, saves = plan.job, plan.saves(tokens)
+    # The warning may come just as a step begins, and it and the save may be slower than planned.
+    seconds = max(SAVE_SECONDS, 3 * saves.save_seconds) + 2 * plan.time.seconds
+    warning = 60 * math.ceil(seconds / 60)
     minutes = math.ceil(warning / WATCHDOG_SHARE / 60)  # so it never ends what Slurm still allows
-    flags = [*plan.flags, "--keep-checkpoints", "3", "--distributed-timeout-minutes", str(minutes)]
-    if tokens:
-        steps = math.ceil(tokens / (job.layout.global_batch_size * job.seq_length))
-        flags += ["--train-iters", str(steps)]
+    flags = [*plan.flags, *saves.flags, "--distributed-timeout-minutes", str(minutes)]
+    flags += ["--train-iters", str(plan.steps(tokens))] * bool(tokens)
+    per_node = job.cluster.gpus_per_node * job.cluster.has_gpus
+    remark = f"Predicted: {plan.time.seconds:.3g} s a step, {plan.tokens_per_second:,.0f} tokens/s."
     return TEMPLATE.format(
-        remark=f"Predicted: {plan.time.seconds:.3g} s a step.",
-        name=plan.preset,
+        remarks=_remarks(remark, describe_saves(saves), *warnings(plan)),
+        name=_job_name(plan),
         nodes=job.nodes,
         time=f"{max(LEAST_HOURS, math.ceil(4 * warning / 3600))}:00:00",
-        per_node=job.cluster.gpus_per_node,
+        gres=_gres(per_node),
         warning=min(warning, 2**16 - 1),  # the most that Slurm takes
-        flags=_wrapped(flags),
+        launches=f"exec {_launch(job, per_node, flags)}",
     )
 
 
 def rehearsal_script(plan: Plan) -> str:
-    small = _scaled_down(plan.job)
+    jobs, launches = rehearsal.small_jobs(plan.job), []
+    per_node = max(job.cluster.gpus_per_node for job in jobs) * plan.job.cluster.has_gpus
+    for small in jobs[:-1]:
+        pause = ["--exit-interval", str(rehearsal.STEPS_A_LAYOUT)]
+        flags = [*rehearsal.small_flags(small, len(jobs)), *pause]
+        launches.append(f"{_launch(small, per_node, flags)} || exit")
+    launches.append(
+        f"exec {_launch(jobs[-1], per_node, rehearsal.small_flags(jobs[-1], len(jobs)))}"
+    )
+    remark = f"The layout planned for {_job_name(plan)}, with a tiny model."
+    if kinds := " and then ".join(map(str.upper, rehearsal.crossing(plan.job))):
+        remark += f" One run, with {kinds} across the nodes."
     return TEMPLATE.format(
-        remark=f"The layout planned for {plan.preset}, with a tiny model.",
-        name=_rehearsal_name(small),
-        nodes=small.nodes,
+        remarks=_remarks(remark),
+        name=rehearsal.run_name(jobs),
+        nodes=jobs[-1].nodes,
         time="01:00:00",
-        per_node=small.cluster.gpus_per_node,
+        gres=_gres(per_node),
         warning=300,
-        flags=_wrapped(_rehearsal_flags(small)),
+        launches="\n".join(launches),
     )
 
 
 def rehearsal_command(plan: Plan) -> str:
     """Build a torchrun command that rehearses on the CPU, since GPUs may be fewer than ranks."""
-    small = _scaled_down(plan.job)
+    small = replace(rehearsal.small_jobs(plan.job)[-1], kernel="auto")
     launcher = f"env CUDA_VISIBLE_DEVICES= torchrun --nproc-per-node {small.layout.world_size}"
-    program = ["-m", "megatron_ext.pretrain", "--run-dir", f"runs/{_rehearsal_name(small)}-local"]
-    return shlex.join([*launcher.split(), *program, *_rehearsal_flags(small)])
+    folder = f"runs/{rehearsal.run_name([small])}-local"
+    program = ["-m", "megatron_ext.pretrain", "--run-dir", folder]
+    return shlex.join([*launcher.split(), *program, *rehearsal.small_flags(small)])
 
 
-def _scaled_down(job: Job) -> Job:
-    """Shrink a job but keep every kind of parallelism. Four stages still have middle ones."""
-    layout, per_node = job.layout, job.cluster.gpus_per_node
-    tp = 2 ** min(3, layout.tp.bit_length() - 1)
-    pp, dp = 4 if layout.pp >= 4 else min(layout.pp, 2), min(layout.dp, 2)
-    while tp * pp * dp > 2 * per_node and max(tp, pp) > 2:
-        tp, pp = (tp // 2, pp) if tp > 2 else (tp, pp // 2)
-    world = tp * pp * dp
-    most = min(per_node, max(1, world // min(job.nodes, 2)))
-    small = replace(
-        layout,
-        world_size=world,
-        tp=tp,
-        pp=pp,
-        chunks=min(layout.chunks, 2),
-        micro_batch_size=2,
-        global_batch_size=2 * dp * max(pp, 2),
-    )
-    cluster = replace(job.cluster, gpus_per_node=2 ** (most.bit_length() - 1))
-    return replace(job, layout=small, cluster=cluster)
+def _job_name(plan: Plan) -> str:
+    """Name the job, and so its run folder, after the preset unless the shape is another."""
+    shape = plan.job.shape
+    if not shape_flags(shape, plan.preset, plan.job.seq_length):
+        return plan.preset
+    size = shape.parameter_count()
+    return shape.architecture + (f"-{size / 1e9:.3g}b" if size > 999e6 else f"-{size / 1e6:.3g}m")
 
 
-def _rehearsal_name(small: Job) -> str:
-    """Name the run after its layout, so that it never resumes another one's finished run."""
-    layout = small.layout
-    split = f"tp{layout.tp}-pp{layout.pp}x{layout.chunks}-dp{layout.dp}"
-    return f"rehearsal-{split}-{layout.sharding}-{small.recompute}-{small.dtype}"
+def _remarks(first: str, *others: str) -> str:
+    texts = (f"Written by `sagpt plan`. {first}", *others)
+    return "\n".join(f"# {line}" for text in texts for line in textwrap.wrap(text, 98))
 
 
-def _rehearsal_flags(small: Job) -> list[str]:
-    layers = max(2, small.layout.pp * small.layout.chunks)
-    # The kernel that `auto` takes depends on the length, and a rehearsal should meet the same one.
-    length = 512 if small.fused_attention else 128
-    size = f"--preset tiny --num-layers {layers} --hidden-size 128 --num-attention-heads 8"
-    short = f"--seq-length {length} --train-iters 4 --eval-iters 1"
-    return [*size.split(), *short.split(), *layout_flags(small)]
+def _gres(gpus: int) -> str:
+    return f"#SBATCH --gres=gpu:{gpus}\n" * bool(gpus)
+
+
+def _launch(job: Job, gpus: int, flags: list[str]) -> str:
+    """Write a `sagpt launch` for a job that has asked Slurm for `gpus` on each node."""
+    ranks = f" --nproc-per-node {job.cluster.gpus_per_node}" * (job.cluster.gpus_per_node != gpus)
+    return f'sagpt launch{ranks} --run-dir "runs/$SLURM_JOB_NAME" \\\n{_wrapped(flags)} "$@"'
 
 
 def _wrapped(flags: list[str]) -> str:

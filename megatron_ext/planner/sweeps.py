@@ -9,18 +9,20 @@ from dataclasses import replace
 from megatron_ext.config.presets import nearest_preset
 from megatron_ext.planner import layouts
 from megatron_ext.planner.job import Job
-from megatron_ext.planner.layouts import Question, anything_fits, search
+from megatron_ext.planner.layouts import anything_fits, search
 from megatron_ext.planner.plan import Plan
+from megatron_ext.planner.question import Question
 from megatron_ext.util.errors import UsageError
 
 MOST_NODES = 1024
 HEAD_SIZE = 128
-LEAST_BYTES = 16  # for each parameter, over all ranks, in any layout
+LEAST_BYTES = {"adam": 16, "adafactor": 8}  # for each parameter, over all ranks, in any layout
 
 
 def fewest_nodes(question: Question) -> Plan:
+    """Find the fewest nodes on which a layout fits without being tight."""
     cluster = question.cluster
-    least = LEAST_BYTES * question.shape.parameter_count() / cluster.capacity
+    least = LEAST_BYTES[question.optimizer] * question.shape.parameter_count() / cluster.capacity
     for nodes in range(math.ceil(least / cluster.gpus_per_node), MOST_NODES + 1):
         if anything_fits(question, nodes):
             return search(question, nodes)[0]
@@ -30,7 +32,7 @@ def fewest_nodes(question: Question) -> Plan:
 def largest_model(question: Question, nodes: int) -> Plan:
     """Find the largest model that fits, shaped like GPT-3 175B: about one head of 128 a layer."""
     cluster = question.cluster
-    most = nodes * cluster.gpus_per_node * cluster.capacity / LEAST_BYTES
+    most = nodes * cluster.gpus_per_node * cluster.capacity / LEAST_BYTES[question.optimizer]
     tp = question.tp or math.gcd(cluster.gpus_per_node, 8)
     deepest = math.ceil((max(1, most) / 12 / HEAD_SIZE**2) ** (1 / 3))
     for layers in range(deepest, 0, -1):
@@ -61,7 +63,8 @@ def strategies(question: Question, nodes: int) -> dict[str, Plan | None]:
         raise UsageError(layouts.why_no_layout(question, nodes))
 
     def spans_nodes(job: Job) -> bool:
-        return job.layout.pp > 1 and job.layout.tp * job.layout.pp > job.cluster.gpus_per_node
+        layout = job.layout
+        return layout.pp > 1 and layout.tp * layout.cp * layout.pp > job.cluster.gpus_per_node
 
     rivals = {
         "full sharding": [job for job in sharded if not spans_nodes(job)],

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from megatron_ext.planner.hardware import BYTES_PER_GBIT
 from megatron_ext.planner.job import Job, PipelineStage
 
-LAUNCH_SECONDS = 4e-4  # Python's time to issue one pass through a layer
+LAUNCH_SECONDS = 4e-4  # another framework's time to issue one pass through a layer
 LINK_LATENCY, NETWORK_LATENCY = 3e-6, 1e-5  # seconds for each hop of a ring
 HOST_BYTES_PER_SECOND = 6e9  # to pageable memory over a PCIe link that two GPUs share
 MISALIGNED = 1.25  # BLOOM's authors got 20% less at a width of 14400 than at 13824
 WITHOUT_TENSOR_CORES = 3
-UPDATE_BYTES = 60  # read or written for each parameter by unscaling, clipping and Adam
+# Read or written for each parameter by unscaling, clipping and the optimizer.
+UPDATE_BYTES = {"adam": 60, "adafactor": 100}
+# On an H200: our `triton` kernel against matmuls of its sizes, and `tiled` against `softmax`.
+TRITON_SLOWDOWN, TILED_SLOWDOWN = 1.2, 1.3
 
 
 class StepTime(NamedTuple):
@@ -20,7 +24,9 @@ class StepTime(NamedTuple):
 
     products: float  # matmuls; the name is a JSON key
     memory_bound: float
+    host: float  # the device waits for Python
     tensor_parallel: float
+    context_parallel: float
     pipeline_bubble: float
     pipeline_transfers: float
     data_parallel: float
@@ -37,7 +43,9 @@ class MicroBatchTime(NamedTuple):
 
     matmuls: float
     memory_bound: float
+    host: float
     tensor_parallel: float
+    context_parallel: float
 
 
 def step_time(job: Job) -> StepTime:
@@ -55,15 +63,17 @@ def step_time(job: Job) -> StepTime:
     bubble = max(0.0, everywhere - sum(slowest)) / layout.chunks
     fullest = max(map(job.parameters, stages))
     exposed, hidden = _data_parallel(job, fullest, sum(slowest))
-    updated = fullest if layout.sharding == "none" else fullest / layout.dp
+    updated = fullest if layout.sharding == "none" else fullest / layout.dp_cp
     return StepTime(
         count * slowest.matmuls,
         count * slowest.memory_bound,
+        count * slowest.host,
         count * slowest.tensor_parallel,
+        count * slowest.context_parallel,
         bubble,
         _pipeline_transfers(job),
         exposed,
-        _streaming(job, updated * UPDATE_BYTES),
+        _streaming(job, updated * UPDATE_BYTES[job.optimizer]),
         hidden,
     )
 
@@ -71,7 +81,7 @@ def step_time(job: Job) -> StepTime:
 def speed_limit(job: Job) -> float:
     """Bound the tokens a second of this job, and of any smaller micro-batch, from above."""
     layout = job.layout
-    return layout.dp * layout.pp * job.tokens / (job.shape.num_layers * sum(_layer(job)))
+    return layout.dp_cp * layout.pp * job.tokens / (job.shape.num_layers * sum(_layer(job)))
 
 
 def _matmul(job: Job, m: float, n: float, k: float) -> float:
@@ -88,53 +98,88 @@ def _streaming(job: Job, size: float) -> float:
 
 def _layer(job: Job) -> MicroBatchTime:
     """Time one layer. Backward counts as two forward passes, and recomputation as one more."""
-    shape, framework, tp = job.shape, job.framework, job.layout.tp
+    shape, framework, layout = job.shape, job.framework, job.layout
     passes = 3 + (job.recompute == "full")
     attention_passes = 3 + (job.recompute != "none")
     dense = sum(_matmul(job, job.tokens, shape.hidden_size, width) for width in job.widths)
     if any(width % job.cluster.gpu.alignment for width in job.widths):
         dense *= MISALIGNED
-    heads = job.layout.micro_batch_size * shape.num_attention_heads / tp
-    attention = 2 * heads * _matmul(job, job.seq_length, job.seq_length, shape.kv_channels)
-    if shape.kv_channels % 8:
-        attention *= WITHOUT_TENSOR_CORES
-    if job.fused_attention:  # its backward pass computes the scores again
-        attention *= framework.visible_share * (1 + 0.5 / attention_passes)
-    matmuls = passes * dense + attention_passes * attention
-
-    # Elements read and written by norms and residual sums, by copies of Q, K and V and the
-    # activation, and by the softmax and dropout.
-    qkv, attended, widened, ffn = job.widths
-    moved = 11 * job.hidden_bytes / job.sequence_shards
-    moved += (2 * qkv + 2 * attended + widened + ffn) * job.tokens * job.element
-    scores = job.scores * job.element * (2 + 2.5 * framework.dropout)
-    accumulated = job.layer_parameters * (job.element + 2 * job.state.gradient)
-    streaming = _streaming(job, passes * moved + attention_passes * scores + accumulated)
-    streaming = max(streaming, (passes + attention_passes) / 2 * LAUNCH_SECONDS - matmuls)
+    attention, softmax = _attention(job, attention_passes)
+    matmuls = passes * dense + attention
+    streaming = softmax + _streaming(job, _element_wise_bytes(job, passes))
+    host = _host(job, matmuls + streaming, (passes + attention_passes) / 2)
     if framework.offloads_checkpoints and job.recompute == "full":
-        streaming += 2 * job.hidden_bytes / tp / HOST_BYTES_PER_SECOND
+        streaming += 2 * job.hidden_bytes / layout.tp / HOST_BYTES_PER_SECOND
 
     # Two all-reduces in each direction, each twice around the ring.
-    rings: float = 4 * (passes - 1) + 2 * job.layout.sequence_parallel
+    rings: float = 4 * (passes - 1) + 2 * layout.sequence_parallel
     if framework.overlaps_tensor_parallel:
         rings *= 1 - job.cluster.network.overlap
-    return MicroBatchTime(matmuls, streaming, rings * _ring(job, job.hidden_bytes, tp, stride=1))
+    reduced = rings * _ring(job, job.hidden_bytes, layout.tp, stride=1)
+    # An all-to-all of Q, K and V and one of the output, in each direction.
+    size = sum(job.widths[:2]) * job.tokens * job.element
+    exchanged = (attention_passes - 1) * _ring(job, size, layout.cp, stride=layout.tp)
+    return MicroBatchTime(matmuls, streaming, host, reduced, exchanged)
+
+
+def _attention(job: Job, passes: int) -> tuple[float, float]:
+    """Time one layer's attention: its matmuls, and its softmax and dropout."""
+    shape, layout, length = job.shape, job.layout, job.seq_length
+    heads = layout.micro_batch_size * shape.num_attention_heads / (layout.tp * layout.cp)
+    matmuls = 2 * heads * _matmul(job, length, length, shape.kv_channels)
+    if shape.kv_channels % 8:
+        matmuls *= WITHOUT_TENSOR_CORES
+    is_tiled = job.chosen_kernel == "tiled" and job.cluster.has_gpus
+    if not (job.keeps_scores or is_tiled):  # its backward pass computes the scores again
+        slowdown = TRITON_SLOWDOWN if job.is_ours else 1
+        return matmuls * job.framework.visible_share * (passes + 0.5) * slowdown, 0.0
+    moved = heads * length**2 * job.element * (2 + 2.5 * job.framework.dropout)
+    scale = passes * (TILED_SLOWDOWN if is_tiled else 1)
+    return scale * matmuls, scale * _streaming(job, moved)
+
+
+def _element_wise_bytes(job: Job, passes: int) -> float:
+    """Count the bytes that a layer reads and writes outside its matmuls and attention."""
+    qkv, attended, widened, ffn = job.widths
+    width = widened + ffn  # the activation
+    if "activation" not in job.paths and job.shape.is_gated:
+        width += 2 * ffn
+    if job.keeps_scores or not job.is_ours:  # copies into the layout of a batched matmul, and back
+        width += 2 * qkv + 2 * attended
+    if job.shape.position_embedding_type == "rope":
+        width += (qkv + attended) * (1 if "rotary" in job.paths else 5)
+    norms = (9 if "norm" in job.paths else 11) * job.hidden_bytes / job.sequence_shards
+    fresh = job.element * ("weight-gradients" not in job.paths)
+    accumulated = job.layer_parameters * (fresh + 2 * job.state.gradient)
+    return passes * (norms + width * job.tokens * job.element) + accumulated
+
+
+def _host(job: Job, device_seconds: float, passes: float) -> float:
+    """Time what the device spends waiting for the host, in one layer."""
+    if not job.is_ours:
+        return max(0.0, passes * LAUNCH_SECONDS - device_seconds)
+    # A layer mixes long kernels with short ones, so neither side hides wholly behind the other.
+    issuing = job.cluster.host_seconds * passes / 3
+    return math.hypot(device_seconds, issuing) - device_seconds
 
 
 def _head(job: Job) -> MicroBatchTime:
-    scored = job.tokens * job.framework.scored_share
-    matmuls = 3 * _matmul(job, scored, job.vocab_rows, job.shape.hidden_size)
-    softmax = _streaming(job, 40 * scored * job.vocab_rows)  # ten passes over fp32 logits
-    return MicroBatchTime(
-        matmuls, softmax, 2 * _ring(job, job.hidden_bytes, job.layout.tp, stride=1)
-    )
+    # Prefixes come first, so the last context-parallel rank has the most targets.
+    scored = job.tokens * (1 - (1 - job.framework.scored_share) / job.layout.cp)
+    logit_bytes = scored * job.vocab_rows * job.element
+    passes = 3 + job.is_ours * max(0.0, 1 - job.kept_logit_bytes / max(1, logit_bytes))
+    matmuls = passes * _matmul(job, scored, job.vocab_rows, job.shape.hidden_size)
+    # Three passes over the logits if compiled, and otherwise ten over an fp32 copy.
+    moved = 3 * logit_bytes if "loss" in job.paths else 40 * scored * job.vocab_rows
+    reduced = 2 * _ring(job, job.hidden_bytes, job.layout.tp, stride=1)
+    return MicroBatchTime(matmuls, _streaming(job, moved), 0.0, reduced, 0.0)
 
 
 def _strides(job: Job) -> tuple[int, int]:
     """Return the rank strides of a pipeline group and of a data-parallel group."""
     layout = job.layout
     if job.framework.pipeline_before_data:
-        return layout.tp, layout.tp * layout.pp
+        return layout.tp * layout.cp, layout.tp * (layout.pp if layout.dp > 1 else 1)
     return layout.tp * layout.dp, layout.tp
 
 
@@ -170,7 +215,7 @@ def _pipeline_transfers(job: Job) -> float:
     tied = 0.0
     if not job.shape.untie_embeddings_and_output_weights:
         embedding: float = job.vocab_rows * job.shape.hidden_size * job.state.reduced
-        embedding /= layout.dp if layout.sharding == "full" else 1
+        embedding /= layout.dp_cp if layout.sharding == "full" else 1
         tied = 2 * _ring(job, embedding, 2, stride * (layout.pp - 1))
     return hops * hop + tied
 
@@ -183,11 +228,11 @@ def _data_parallel(job: Job, parameters: float, micro_batch_seconds: float) -> t
         # For every micro-batch, each layer is gathered twice and its gradient is scattered.
         repeats, layers = layout.micro_batches, -(-job.shape.num_layers // layout.pp)
         size = parameters / layers * (2 * job.element + reduced) / 3
-        traffic = 3 * layers * _ring(job, size, layout.dp, stride, framework.gathers_by_tensor)
+        traffic = 3 * layers * _ring(job, size, layout.dp_cp, stride, framework.gathers_by_tensor)
     else:
         returned = reduced if layout.sharding == "none" else job.element
         repeats = 1
-        traffic = sum(_ring(job, parameters * n, layout.dp, stride) for n in (reduced, returned))
+        traffic = sum(_ring(job, parameters * n, layout.dp_cp, stride) for n in (reduced, returned))
     tries = layout.sharding == "full" or framework.overlaps_gradients
     hidden = tries * job.cluster.network.overlap * min(traffic, micro_batch_seconds)
     return repeats * (traffic - hidden), repeats * hidden

@@ -13,7 +13,6 @@ from megatron_ext.checkpoint.manifest import TrainingRecord
 from megatron_ext.config.layout import Layout
 from megatron_ext.config.presets import PRESETS
 from megatron_ext.config.shape import Shape
-from megatron_ext.ops.cross_entropy import CHUNK
 from megatron_ext.ops.kernels import KERNELS, rank_kernels
 from megatron_ext.planner.frameworks import ENGINES
 from megatron_ext.planner.hardware import profile
@@ -27,6 +26,7 @@ from megatron_ext.util.errors import UsageError
 
 USABLE_SHARE = 0.95  # of the free memory, beside the planner's own allowance for the allocator
 MICRO_BATCHES_A_STAGE = 4  # which keeps a pipeline's bubble under a fifth of the step
+NOT_STORED = ("free_bytes", "total_bytes", "shape")  # of a budget, in a checkpoint
 MOST_TOKENS = 2**17  # in a micro-batch: the host is long since idle, and indices stay in 32 bits
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -38,6 +38,7 @@ class Card(NamedTuple):
     name: str = ""
     capability: tuple[int, int] | None = None
     free_bytes: float = 0  # the fewest that any rank has to itself
+    total_bytes: float = 0
 
 
 def describe_card(ranks: Ranks, device: torch.device) -> Card:
@@ -49,7 +50,7 @@ def describe_card(ranks: Ranks, device: torch.device) -> Card:
     found = ranks.gather((str(gpu.uuid), torch.cuda.mem_get_info(device)[0] + cached))
     sharers = Counter(card for card, _ in found)
     free_bytes = min(free / sharers[card] for card, free in found)
-    return Card(device, gpu.name, (gpu.major, gpu.minor), free_bytes)
+    return Card(device, gpu.name, (gpu.major, gpu.minor), free_bytes, gpu.total_memory)
 
 
 @dataclass(frozen=True)
@@ -64,20 +65,30 @@ class MemoryBudget:
     recompute: str
     dropout: bool
     fp32_gradients: bool
-    compiled: bool  # then a layer keeps its activation, and the loss makes no fp32 copies
+    fast_paths: str  # with spaces between them
+    optimizer: str = "adam"
+    adafactor_beta1: float = 0.0
+    total_bytes: float = 0  # of the card, which decides how many logits the loss keeps
 
     def fits(self, layout: Layout, keeps_scores: bool) -> bool:
-        """Whether the planner's memory model, with the loss's scratch added, leaves room."""
-        framework = replace(
-            ENGINES[self.engine], dropout=self.dropout, keeps_mlp_activation=self.compiled
+        """Whether the planner's memory model leaves room."""
+        # Of a cluster, memory depends only on its having GPUs, and on their size.
+        gib = max(self.free_bytes, self.total_bytes) / 2**30
+        job = Job(
+            replace(profile("a100-80gb-x8"), gpu_memory_gib=gib),
+            self.shape,
+            self.seq_length,
+            layout,
+            self.precision,
+            self.recompute,
+            kernel="softmax" if keeps_scores else "flex",  # of the others, it keeps the most
+            framework=replace(ENGINES[self.engine], dropout=self.dropout),
+            optimizer=self.optimizer,
+            adafactor_beta1=self.adafactor_beta1,
+            fp32_gradients=self.fp32_gradients,
+            fast_paths=frozenset(self.fast_paths.split()),
         )
-        # Of a cluster, memory depends only on its having GPUs.
-        where = (profile("a100-80gb-x8"), self.shape, self.seq_length, layout, self.precision)
-        job = Job(*where, self.recompute, not keeps_scores, framework)
-        memory = peak_memory(job)
-        loss = job.tokens * min(CHUNK["cuda"], job.vocab_rows) * (4 if self.compiled else 12)
-        widened = memory.gradients * (self.fp32_gradients and job.state.gradient == 2)
-        return memory.needed + loss + widened <= USABLE_SHARE * self.free_bytes
+        return peak_memory(job).needed <= USABLE_SHARE * self.free_bytes
 
     def largest_micro_batch(self, layout: Layout, keeps_scores: bool, eval_rows: int) -> int:
         """The largest that fits, keeps a pipeline full, and divides a validation's `eval_rows`."""
@@ -116,9 +127,9 @@ def choose_for_device(
     """
     check_precision(flags, card.capability)
     paths, sizes = _fast_paths(flags, card.device), _sizes(flags, shape, layout, card.device)
-    budget = _budget(flags, shape, card.free_bytes, "activation" in paths)
+    budget = _budget(flags, sizes, card, paths)
     made_for = asdict(layout) | {"device": card.name}
-    made_for |= {k: v for k, v in vars(budget).items() if k not in ("free_bytes", "shape")}
+    made_for |= {k: v for k, v in vars(budget).items() if k not in NOT_STORED}
     made_then = {"cp": 1} | stored.choices.get("made_for", {}) if stored else {}  # once left out
     is_same = card.name and made_then == made_for
     kept = stored.choices if stored and is_same else {}
@@ -170,16 +181,19 @@ def _sizes(flags: Flags, shape: Shape, layout: Layout, device: torch.device) -> 
     )
 
 
-def _budget(flags: Flags, shape: Shape, free_bytes: float, compiled: bool) -> MemoryBudget:
+def _budget(flags: Flags, sizes: LayerSizes, card: Card, paths: tuple[str, ...]) -> MemoryBudget:
     is_partly = flags.recompute_method == "block"
     return MemoryBudget(
-        free_bytes,
-        shape,
+        card.free_bytes,
+        sizes.shape,
         flags.seq_length,
         flags.precision,
         flags.engine,
         "none" if is_partly else flags.recompute_granularity or "none",
         bool(flags.hidden_dropout or flags.attention_dropout),
-        flags.accumulate_allreduce_grads_in_fp32,
-        compiled,
+        sizes.gradient_dtype == torch.float32,
+        " ".join(paths),
+        flags.optimizer,
+        flags.values.get("adafactor_beta1", 0.0),
+        card.total_bytes,
     )

@@ -38,6 +38,11 @@ def test_bytes_are_not_bits(load):
     assert load(EXAMPLE.replace("135 Gbit/s", "25 GB/s")).network.gbit == 200
 
 
+def test_the_host_and_the_storage_can_be_given(load):
+    cluster = load(EXAMPLE + 'host_time = "800 us"\nstorage = "20 GB/s"')
+    assert (cluster.host_seconds, cluster.storage_gbit) == pytest.approx((8e-4, 160))
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -93,7 +98,8 @@ def trial(cluster, nodes, engine="megatron"):
         "micro_batch_size": 2, "global_batch_size": 1024, "tensor_model_parallel_size": 2,
         "pipeline_model_parallel_size": 1, "virtual_pipeline_model_parallel_size": None,
         "sharding": "full", "sequence_parallel": engine == "megatron", "engine": engine,
-        "recompute_granularity": None, "attention_kernel": "auto", "prefix_length": "uniform",
+        "recompute_granularity": None, "attention_kernel": plan.job.kernel,
+        "prefix_length": "uniform",
     }  # fmt: skip
     return {
         "nodes": nodes,
@@ -112,6 +118,14 @@ def test_trials_give_back_the_cluster_that_they_ran_on(tmp_path, engine):
     found = calibrated(tmp_path, {"benchmark": "max-model", "largest": one}, scaling)
     assert (found.gpu.slowdown, found.network.gbit_at(4)) == pytest.approx((1.3, 50), rel=1e-3)
     assert found.extra_headroom == pytest.approx(2 * GIB)
+
+
+def test_a_step_that_waits_for_the_host_calibrates_the_host(tmp_path):
+    step = {"preset": "gpt3-125m", "shape": [1, 1024], "dtype": "bf16", "kernel": "triton"}
+    step |= {"hardware": "H200", "engine": "megatron", "scored_share": 0.5}
+    h200 = load_cluster("h200-141gb-x8")
+    found = calibrated(tmp_path, step | {"milliseconds": {"ours": 13}}, cluster=h200)
+    assert found.gpu == h200.gpu and found.host_seconds == pytest.approx(1e-3, rel=0.1)
 
 
 def test_the_largest_all_reduce_sets_the_rates(tmp_path):

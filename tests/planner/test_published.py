@@ -6,8 +6,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from megatron_ext.config.layout import Layout
+from megatron_ext.config.presets import PRESETS
 from megatron_ext.planner import hardware
+from megatron_ext.planner.job import Job
+from megatron_ext.planner.memory import peak_memory
 from megatron_ext.planner.runs import predict_row, summarize
+from megatron_ext.planner.timing import step_time
 
 fitting = SimpleNamespace(**runpy.run_path(Path(__file__).parents[2] / "scripts/fit_planner.py"))
 
@@ -19,6 +24,10 @@ def assert_within_bounds(runs):
     assert len(peaks) == 3 and max(peaks) < 0.05
     assert summary["out_of_memory"] == 3 and summary["out_of_memory_predicted"] >= 2
     assert summary["fitted"] == 32 and summary["fitted_but_refused"] <= 2
+    assert summary["out_of_memory_verdicts"]["fits"] == 0
+    assert (
+        summary["fitted_verdicts"]["does not fit"] == 0 and summary["fitted_verdicts"]["fits"] > 20
+    )
 
 
 def test_the_shipped_constants_are_the_fit():
@@ -27,6 +36,23 @@ def test_the_shipped_constants_are_the_fit():
 
 def test_the_shipped_constants_keep_the_bounds():
     assert_within_bounds([predict_row(row) for row in fitting.published()[0]])
+
+
+@pytest.mark.parametrize(
+    ("preset", "micro", "rows", "fast_paths", "tokens_per_second", "gib"),
+    [
+        ("gpt3-1.3b", 1, 32, frozenset(), 13176, 27.0),
+        ("gpt3-125m", 4, 128, frozenset(), 97997, 3.6),
+        ("gpt3-1.3b", 8, 32, frozenset(), 52075, 32.0),
+        ("gpt3-1.3b", 8, 32, None, 61452, None),
+        ("gpt3-125m", 32, 128, None, 473647, None),
+    ],
+)
+def test_steps_measured_on_an_h200(preset, micro, rows, fast_paths, tokens_per_second, gib):
+    where = (hardware.profile("h200-141gb-x8"), PRESETS[preset].shape(), 1024)
+    job = Job(*where, Layout(1, micro, rows), "bf16", fast_paths=fast_paths)
+    assert job.step_tokens / step_time(job).seconds == pytest.approx(tokens_per_second, rel=0.15)
+    assert gib is None or gib <= peak_memory(job).allocated / hardware.GIB < 1.1 * gib
 
 
 @pytest.mark.slow

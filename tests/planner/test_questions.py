@@ -1,7 +1,6 @@
 """The questions, asked through the command."""
 
 import re
-import shlex
 import subprocess
 import sys
 from dataclasses import replace
@@ -13,7 +12,9 @@ from megatron_ext import cli
 from megatron_ext.config.presets import PRESETS
 from megatron_ext.planner import Question, fewest_nodes, load_cluster, scaling_law, search
 from megatron_ext.planner.hardware import PROFILES
-from megatron_ext.planner.memory import peak_memory
+from megatron_ext.planner.job import OPTIMIZERS
+from megatron_ext.planner.layouts import smallest_jobs
+from megatron_ext.planner.memory import peak_memory, verdict
 from megatron_ext.planner.sweeps import HEAD_SIZE
 
 ROOT = Path(__file__).parents[2]
@@ -33,12 +34,12 @@ def test_no_torch_is_imported():
 @pytest.mark.parametrize("name", PROFILES)
 def test_all_layouts_offered_are_valid_fit_and_are_ranked(name):
     question = Question(load_cluster(name), "gpt3-6.7b")
-    plans = search(question, 3, top=10**6)
-    assert search(question, 3, top=3) == plans[:3]
+    plans = search(question, 6, top=10**6)
+    assert search(question, 6, top=3) == plans[:3]
     speeds = [plan.tokens_per_second for plan in plans]
     assert len(plans) > 3 and speeds == sorted(speeds, reverse=True)
     for plan in plans:
-        assert plan.fits and not plan.job.layout.problems(plan.job.shape, 1024)
+        assert plan.verdict == "fits" and not plan.job.layout.problems(plan.job.shape, 1024)
         assert 2048 <= plan.job.layout.global_batch_size <= 2048 * 1.1
 
 
@@ -52,8 +53,8 @@ def test_the_count_is_the_presets(plan, preset):
 def test_no_fewer_nodes_hold_the_model():
     question = Question(V100, "gpt3-13b")
     fewest = fewest_nodes(question)
-    assert fewest.fits
-    assert not any(search(question, n)[0].fits for n in range(1, fewest.job.nodes))
+    assert fewest.verdict == "fits"
+    assert all(search(question, n)[0].verdict != "fits" for n in range(1, fewest.job.nodes))
 
 
 def test_the_next_larger_model_does_not_fit(plan):
@@ -61,8 +62,8 @@ def test_the_next_larger_model_does_not_fit(plan):
     layers = largest["shape"]["num_layers"] + 1
     heads = layers + -layers % 4
     shape = f"--num-layers {layers} --num-attention-heads {heads} --hidden-size {heads * HEAD_SIZE}"
-    (larger,) = plan(f"search --nodes 1 {shape}")["plans"]
-    assert largest["fits"] and not larger["fits"]
+    (larger,) = plan(f"search --top 1 --nodes 1 {shape}")["plans"]
+    assert largest["verdict"] == "fits" != larger["verdict"]
 
 
 def test_the_shortfall_is_what_would_make_it_fit():
@@ -72,10 +73,43 @@ def test_the_shortfall_is_what_would_make_it_fit():
         assert search(Question(roomier), 8)[0].fits == fits
 
 
+def test_the_winner_is_tight_only_when_nothing_else_fits():
+    question, verdicts = Question(V100, "gpt3-13b"), []
+    for gib in range(6, 24, 2):
+        smaller = replace(question, cluster=replace(V100, gpu_memory_gib=gib))
+        plans = search(smaller, 6, top=3)
+        jobs = [replace(job, kernel="tiled") for job in smallest_jobs(smaller, 6)]
+        is_possible = any(verdict(job, peak_memory(job)) == "fits" for job in jobs)
+        assert {plan.verdict == "fits" for plan in plans} == {is_possible}
+        verdicts.append(plans[0].verdict)
+    assert list(dict.fromkeys(verdicts)) == ["does not fit", "tight", "fits"]
+
+
+def test_a_faster_tight_layout_is_named_and_not_taken(plan):
+    answer = plan("search --nodes 64")
+    assert answer["plans"][0]["verdict"] == "fits"
+    assert any(line.startswith("A tight layout would be") for line in answer["assumptions"])
+
+
+def test_a_long_row_is_split_where_nothing_else_holds_it(plan):
+    words = (
+        "search --top 1 --cluster h100-80gb-x8 --preset llama3-8b --nodes 8 --seq-length 1000000"
+    )
+    (whole,) = plan(f"{words} --global-batch-size 8 --context-parallel-size 1")["plans"]
+    (split,) = plan(f"{words} --global-batch-size 8")["plans"]
+    assert whole["verdict"] != "fits" and split["verdict"] == "fits" and split["cp"] > 1
+
+
+def test_adafactor_needs_fewer_nodes_and_less_disk(plan):
+    adam, adafactor = (plan("fewest --optimizer", name)["plans"][0] for name in OPTIMIZERS)
+    assert adafactor["nodes"] < adam["nodes"]
+    assert adafactor["checkpoints"]["checkpoint_bytes"] == 4 * adam["parameters"]
+
+
 def test_recomputation_and_a_fused_kernel_save_activations():
-    job = search(Question(V100, "gpt3-1.3b", pp=1, recompute="none"), 1)[0].job
-    choices = [("none", False), ("selective", False), ("none", True), ("full", True)]
-    jobs = [replace(job, recompute=name, fused_attention=fused) for name, fused in choices]
+    job = search(Question(V100, "gpt3-1.3b", sizes={"vocab_size": 128}, pp=1), 1)[0].job
+    choices = [("none", "softmax"), ("selective", "softmax"), ("none", "tiled"), ("full", "tiled")]
+    jobs = [replace(job, recompute=name, kernel=kernel) for name, kernel in choices]
     sizes = [peak_memory(job).activations for job in jobs]
     assert sizes == sorted(set(sizes), reverse=True)
 
@@ -104,28 +138,6 @@ def test_the_manuals_figures_are_the_planners(plan, monkeypatch, command, table)
         assert f" {shown} " in table
 
 
-def test_the_example_job_fits_and_its_step_ends_within_slurms_warning(plan):
-    text = (ROOT / "examples/slurm/gpt3-175b.sbatch").read_text()
-    fixed = re.findall(r"--(?:nodes=|(?:preset|micro|tensor|sharding|recompute)\S* )[\w-]+", text)
-    (found,) = plan(f"search {' '.join(fixed)} --pipeline-model-parallel-size 1")["plans"]
-    assert found["fits"] and found["sharding"] == "full"
-    assert found["step_seconds_range"][1] < int(re.search(r"USR1@(\d+)", text)[1]) * 2 / 3
-
-
-def test_the_job_passes_on_the_winners_flags_and_the_users_words(plan, tmp_path):
-    answer = plan("search --nodes 64 --tokens 3B --sbatch", tmp_path / "job")
-    (tmp_path / "sagpt").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
-    (tmp_path / "sagpt").chmod(0o755)
-    words = subprocess.check_output(
-        ["bash", tmp_path / "job", "--corpus", "my $(data)"],
-        env={"PATH": f"{tmp_path}:/usr/bin:/bin"},
-        text=True,
-    ).splitlines()
-    assert shlex.join(answer["plans"][0]["flags"]) in shlex.join(words)
-    assert words[-4:] == ["--train-iters", "954", "--corpus", "my $(data)"]
-    assert "#SBATCH --nodes=64\n" in (tmp_path / "job").read_text()
-
-
 def test_a_clusters_name_stays_text_in_the_chart(tmp_path, capsys):
     path = tmp_path / r"$\nonsense$.toml"
     path.write_text((ROOT / "examples/planner/v100-135gbit.toml").read_text())
@@ -142,6 +154,14 @@ def test_a_clusters_name_stays_text_in_the_chart(tmp_path, capsys):
         ("search --cluster mine", "neither a file nor"),
         ("search --preset gpt4", "unknown preset"),
         ("search --dtype bf16", "no bf16"),
+        ("search --attention-kernel triton", "needs an A100"),
+        ("search --adafactor-beta1 0.9", "needs --optimizer adafactor"),
+        ("search --engine deepspeed --accumulate-allreduce-grads-in-fp32", "DeepSpeed"),
+        ("search --seq-length 2048 --max-position-embeddings 1024", "must not exceed"),
+        ("search --nodes 64 --context-parallel-size 5", "--context-parallel-size 5"),
+        ("search --swiglu --squared-relu", "choose one of"),
+        ("search --norm-epsilon nan", "above 0"),
+        ("search --model nowhere", "does not exist"),
         ("search --tokens many", "positive number"),
         ("search --nodes 64 --pipeline-model-parallel-size 5", "nearest valid: 4 or 6"),
         ("search --nodes 8 --sbatch job", "nothing fits, by"),

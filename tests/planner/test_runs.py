@@ -58,8 +58,8 @@ def test_neither_measurements_nor_names_feed_a_prediction(read):
 
 
 def test_the_framework_decides_the_bytes(read):
-    old, ours = read([ROWS[0], ROWS[0] | {"framework": "megatron-ext"}])
-    assert ours["peak_mem_gb"] > old["peak_mem_gb"] + 1
+    old, core = read([ROWS[0], ROWS[0] | {"framework": "Megatron-Core"}])
+    assert core["peak_mem_gb"] < old["peak_mem_gb"] - 1
 
 
 def test_defaults_are_stated(read):

@@ -8,6 +8,7 @@ from launching import GPUS, PACKED, assert_same_run, numbers, pretrain, records,
 
 from megatron_ext.config.layout import Layout
 from megatron_ext.config.presets import find_preset
+from megatron_ext.training.fast_paths import FAST_PATHS
 from megatron_ext.training.micro_batch import MemoryBudget
 
 slow = pytest.mark.slow
@@ -95,7 +96,7 @@ def test_one_that_fails_its_check_is_named_and_left_out(plain, tmp_path, corpus)
 
 
 def budget(gib, preset="gpt3-1.3b", precision="bf16"):
-    options = (precision, "megatron", "none", False, False, True)
+    options = (precision, "megatron", "none", False, True, " ".join(FAST_PATHS))
     return MemoryBudget(gib * 2**30, find_preset(preset).shape(), 1024, *options)
 
 

@@ -1,0 +1,27 @@
+#!/bin/bash
+# sbatch THIS_FILE --corpus DIR [more training flags]
+# Written by `sagpt plan`. The layout planned for gpt3-175b, with a tiny model. One run, with PP and
+# then DP across the nodes.
+#
+#SBATCH --job-name=rehearsal-tp2-cp1-pp2x1-dp2-optimizer-fp16-90b82f8d
+#SBATCH --nodes=2
+#SBATCH --time=01:00:00
+#SBATCH --ntasks-per-node=1
+#SBATCH --gres=gpu:4
+#SBATCH --exclusive
+#SBATCH --mem=0
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR1@300
+
+PATH=$PATH:$SLURM_SUBMIT_DIR/.venv/bin
+sagpt launch --run-dir "runs/$SLURM_JOB_NAME" \
+    --preset tiny --num-attention-heads 8 --seq-length 128 --train-iters 4 --eval-iters 1 \
+    --fp16 --accumulate-allreduce-grads-in-fp32 --attention-kernel tiled \
+    --tensor-model-parallel-size 2 --pipeline-model-parallel-size 4 --sequence-parallel \
+    --sharding optimizer --micro-batch-size 2 --global-batch-size 16 --exit-interval 2 "$@" || exit
+exec sagpt launch --run-dir "runs/$SLURM_JOB_NAME" \
+    --preset tiny --num-attention-heads 8 --seq-length 128 --train-iters 4 --eval-iters 1 \
+    --fp16 --accumulate-allreduce-grads-in-fp32 --attention-kernel tiled \
+    --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 --sequence-parallel \
+    --sharding optimizer --micro-batch-size 2 --global-batch-size 16 "$@"
