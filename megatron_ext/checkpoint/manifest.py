@@ -49,6 +49,11 @@ _SHAPE = _schema(
     apply_residual_connection_post_layernorm untie_embeddings_and_output_weights swiglu squared_relu
     openai_gelu"""
 )
+_ENCODER_DECODER_SHAPE = _SHAPE | _schema(
+    """encoder_num_layers relative_attention_num_buckets relative_attention_max_distance relu geglu
+    scale_attention scale_output decoder_start_token_id"""
+)
+_SHAPES = {"encoder-decoder": _ENCODER_DECODER_SHAPE}
 _TRAINING = _schema(
     """preset data_order corpus global_batch_size consumed_samples scheduled_samples optimizer
     updates loss_scaler choices settings"""
@@ -100,7 +105,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     training = manifest.training
     content = {
         "architecture": manifest.shape.architecture,
-        "shape": _stored(manifest.shape, _SHAPE),
+        "shape": _stored(manifest.shape, _SHAPES.get(manifest.shape.architecture, _SHAPE)),
         "objective": {"name": manifest.objective.name} | manifest.objective.record(),
         "end_token_id": manifest.end_token_id,
         "step": manifest.step,
@@ -127,8 +132,9 @@ def read_manifest(folder: Path) -> Manifest:
         if training := content["training"]:
             lineage = Lineage(**_fields(training, _LINEAGE))
             training = TrainingRecord(**_fields(training, _TRAINING), lineage=lineage)
+        shape = _fields(content["shape"], _SHAPES.get(architecture, _SHAPE))
         return Manifest(
-            Shape(**_fields(content["shape"], _SHAPE), architecture=architecture),
+            Shape(**shape, architecture=architecture),
             find_objective(objective.get("name", "prefix")).from_record(objective),
             content["end_token_id"],
             content["step"],

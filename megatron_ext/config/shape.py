@@ -218,6 +218,7 @@ class Shape:
 
 
 SHAPE_FIELDS = tuple(field.name for field in fields(Shape))
+SHAPE_OPTIONS = (*SHAPE_FIELDS, "decoder_num_layers")  # what a user may ask for
 ENCODER_DECODER_FIELDS = SHAPE_FIELDS[SHAPE_FIELDS.index("encoder_num_layers") :]
 
 

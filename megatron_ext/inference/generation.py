@@ -13,7 +13,6 @@ from megatron_ext.inference.sampling import Sampler
 from megatron_ext.inference.stages import broadcast_tokens, pipeline_forward
 from megatron_ext.masks import visible_length
 from megatron_ext.models.architecture import Architecture
-from megatron_ext.models.attention import KeyValueCache, SpanAttention
 from megatron_ext.util.errors import UsageError
 
 
@@ -171,16 +170,11 @@ def _training_mask(
 @contextmanager
 def _decoding(model: Architecture, capacity: int) -> Iterator[None]:
     """Run in evaluation mode with a key-value cache, then restore the model."""
-    layers = [module for module in model.modules() if isinstance(module, SpanAttention)]
     modes = {module: module.training for module in model.modules()}
     try:
         model.eval()
-        for layer in layers:
-            layer.cache = KeyValueCache(capacity)
-        with torch.no_grad():
+        with torch.no_grad(), model.decoding(capacity):
             yield
     finally:
-        for layer in layers:
-            layer.cache = None
         for module, training in modes.items():
             module.training = training

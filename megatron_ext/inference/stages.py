@@ -17,12 +17,19 @@ def pipeline_forward(
     stages = model.pg_collection.pp
     rows, length = tokens.shape
     if not model.pre_process:
-        shape = (length, rows, model.config.hidden_size)
+        shape = [length, rows, model.config.hidden_size]
+        if model.any_length:
+            sent = torch.empty(3, dtype=torch.int64, device=model.device)
+            dist.recv(sent, group=stages, group_src=stages.rank() - 1)
+            shape = sent.tolist()
         hidden = torch.empty(shape, dtype=model.config.params_dtype, device=model.device)
         dist.recv(hidden, group=stages, group_src=stages.rank() - 1)
         model.set_input_tensor(hidden)
     result = model(tokens, *inputs, **options)
     if not model.post_process:
+        if model.any_length:
+            sent = torch.tensor(result.shape, device=model.device)
+            dist.send(sent, group=stages, group_dst=stages.rank() + 1)
         dist.send(result.contiguous(), group=stages, group_dst=stages.rank() + 1)
         logits = (options.get("last_positions", length), model.vocab_size)
         result = result.new_empty(rows, *((length,) if "labels" in options else logits))

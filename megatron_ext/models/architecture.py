@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar, Self
 
 import torch
 from torch.distributed import distributed_c10d
 
 from megatron_ext.config.shape import Shape
+from megatron_ext.models.attention import KeyValueCache, SpanAttention
 from megatron_ext.objectives.base import Objective
 from megatron_ext.objectives.prefix import PrefixLM
 from megatron_ext.util.errors import UsageError
@@ -26,6 +28,7 @@ class Architecture(torch.nn.Module, ABC):
     """
 
     name: ClassVar[str]
+    any_length: ClassVar[bool] = False  # whether its layers' inputs differ in size between batches
     shape: Shape
     placements: dict[str, Any]
     objective: Objective = PrefixLM()  # what it was trained with
@@ -39,7 +42,7 @@ class Architecture(torch.nn.Module, ABC):
     vocab_size: int  # with padding
     max_sequence_length: int
     rotary_pos_emb: Any
-    set_input_tensor: Callable[[torch.Tensor], None]
+    set_input_tensor: Callable[..., None]
 
     @staticmethod
     def parameter_count(shape: Shape) -> int:
@@ -47,8 +50,33 @@ class Architecture(torch.nn.Module, ABC):
 
     @staticmethod
     @abstractmethod
-    def training_flops(shape: Shape, tokens: int, targets: int, visible_pairs: int) -> int:
-        """FLOPs of forward plus backward, counting only the work that is really done."""
+    def training_flops(shape: Shape, spans: torch.Tensor, targets: int) -> int:
+        """A micro-batch's FLOPs of forward plus backward, of the work that is really done."""
+
+    @staticmethod
+    def attention_spans(spans: torch.Tensor) -> list[torch.Tensor]:
+        """The masks, each `[b, s, 2]`, that its kernels meet in a batch. Start-up times those."""
+        return [spans]
+
+    @staticmethod
+    def check_objective(objective: Objective) -> None:
+        """Raise `UsageError` for an objective whose samples it cannot learn from."""
+
+    @staticmethod
+    def check_config(config: Any) -> None:
+        """Raise `UsageError` for a setting of Megatron's `TransformerConfig` that it lacks."""
+
+    @contextmanager
+    def decoding(self, capacity: int) -> Iterator[None]:
+        """Keep keys and values, so that each call takes only the positions after the last one's."""
+        layers = [module for module in self.modules() if isinstance(module, SpanAttention)]
+        try:
+            for layer in layers:
+                layer.cache = KeyValueCache(capacity)
+            yield
+        finally:
+            for layer in layers:
+                layer.cache = None
 
     @property
     def device(self) -> torch.device:

@@ -27,6 +27,10 @@ class KeyValueCache:
         new = slice(self.length, self.length + len(key))
         self._store[0, new], self._store[1, new] = key, value
         self.length = new.stop
+        return self.held()
+
+    def held(self) -> tuple[torch.Tensor, torch.Tensor]:
+        assert self._store is not None
         return self._store[0, : self.length], self._store[1, : self.length]
 
 
@@ -63,6 +67,16 @@ class SpanAttention(MegatronModule):
         spans = attention_mask
         if spans is None:
             spans = causal_spans(query.shape[1], len(key))[:, len(key) - len(query) :]
+        return self.attend(query, key, value, spans)
+
+    def attend(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        spans: torch.Tensor,
+        bias: torch.Tensor | None = None,
+    ) -> torch.Tensor:
         dropout_p = self.config.attention_dropout if self.training else 0.0
         q, k, v = (x.permute(1, 2, 0, 3) for x in (query, key, value))
         # Tensor-parallel ranks hold different heads, so each needs its own dropout pattern.
@@ -71,7 +85,7 @@ class SpanAttention(MegatronModule):
         )
         with get_cuda_rng_tracker().fork() if forks else nullcontext():
             out = attention(
-                q, k, v, spans, scale=self.scale, dropout_p=dropout_p, kernel=self.kernel
+                q, k, v, spans, scale=self.scale, dropout_p=dropout_p, kernel=self.kernel, bias=bias
             )
         return out.permute(2, 0, 1, 3).flatten(2).contiguous()
 

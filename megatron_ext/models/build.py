@@ -16,7 +16,7 @@ from megatron.core.transformer import TransformerConfig
 
 from megatron_ext.checkpoint.shards import model_shards
 from megatron_ext.config.presets import find_preset
-from megatron_ext.config.shape import SHAPE_FIELDS, Shape
+from megatron_ext.config.shape import SHAPE_FIELDS, SHAPE_OPTIONS, Shape
 from megatron_ext.models.architecture import model_class
 from megatron_ext.models.initialize import initialize
 from megatron_ext.models.spec import refuse_mask_breaking_options
@@ -40,8 +40,9 @@ def build_model(preset: str, *, device: Device = None, **overrides: Any) -> Any:
     """A new model, called as `model(tokens, position_ids, spans)`.
 
     Overrides are fields of Megatron's `TransformerConfig` and `GPTModel`, plus `vocab_size`,
-    `seq_length`, `attention_kernel` and `seed`. The seed decides the weights, and is by default
-    the last one given to `torch.manual_seed`.
+    `seq_length`, `architecture`, `encoder_num_layers`, `decoder_num_layers`, `attention_kernel`
+    and `seed`. The seed decides the weights, and is by default the last one given to
+    `torch.manual_seed`.
 
     Logits are padded with `-inf` to a multiple of 128 x TP columns. For label smoothing or a KL
     term, call the model with `unpadded=True`.
@@ -53,7 +54,7 @@ def build_model(preset: str, *, device: Device = None, **overrides: Any) -> Any:
     if "share_embeddings_and_output_weights" in overrides:
         tied = overrides.pop("share_embeddings_and_output_weights")
         overrides["untie_embeddings_and_output_weights"] = not tied
-    sizes = {name: overrides.pop(name) for name in SHAPE_FIELDS if name in overrides}
+    sizes = {name: overrides.pop(name) for name in SHAPE_OPTIONS if name in overrides}
     shape = find_preset(preset).shape(**{k: v for k, v in sizes.items() if v is not None})
     model = empty_model(shape, device, **overrides)
     if model.device.type != "meta":
@@ -108,9 +109,11 @@ def activation_fields(shape: Shape) -> dict[str, Any]:
         activation = F.silu
     elif shape.squared_relu:
         activation = _squared_relu
-    elif shape.openai_gelu:
+    elif shape.relu:
+        activation = F.relu
+    elif shape.openai_gelu or shape.geglu:
         activation = _tanh_gelu
-    return {"activation_func": activation, "gated_linear_unit": shape.swiglu}
+    return {"activation_func": activation, "gated_linear_unit": shape.is_gated}
 
 
 def _tanh_gelu(x: torch.Tensor) -> torch.Tensor:
@@ -147,7 +150,7 @@ def _transformer_config(shape: Shape, options: dict[str, Any]) -> TransformerCon
 
 
 def _refuse_unknown(options: dict[str, Any]) -> None:
-    known = {*CONFIG_FIELDS, *MODEL_OPTIONS, *SHAPE_FIELDS, "seq_length", "seed"}
+    known = {*CONFIG_FIELDS, *MODEL_OPTIONS, *SHAPE_OPTIONS, "seq_length", "seed"}
     for name in options.keys() - known:
         raise UsageError(f"unknown model option {name!r}{did_you_mean(name, known)}")
 

@@ -33,17 +33,7 @@ class SemiAutoregressiveGPT(GPTModel, Architecture):
         super().__init__(
             config,
             short_layer_spec(config, attention_kernel),
-            vocab_size=shape.padded_vocab_size(
-                config.tensor_model_parallel_size, make_vocab_size_divisible_by
-            ),
-            max_sequence_length=shape.max_position_embeddings,
-            share_embeddings_and_output_weights=not shape.untie_embeddings_and_output_weights,
-            position_embedding_type=shape.position_embedding_type,
-            rotary_percent=shape.rotary_percent,
-            rotary_base=shape.rotary_base,
-            rope_scaling=shape.use_rope_scaling,
-            rope_scaling_factor=shape.rope_scaling_factor,
-            seq_len_interpolation_factor=shape.rotary_seq_len_interpolation_factor,
+            **gpt_arguments(config, shape, make_vocab_size_divisible_by),
             **options,
         )
         self.shape = shape
@@ -53,8 +43,8 @@ class SemiAutoregressiveGPT(GPTModel, Architecture):
         self.placements = locate_parameters(self)
 
     @staticmethod
-    def training_flops(shape: Shape, tokens: int, targets: int, visible_pairs: int) -> int:
-        return shape.training_flops(tokens, targets, visible_pairs)
+    def training_flops(shape: Shape, spans: torch.Tensor, targets: int) -> int:
+        return shape.training_flops(spans[..., 0].numel(), targets, int(spans.diff().sum()))
 
     def forward(
         self,
@@ -100,6 +90,21 @@ class SemiAutoregressiveGPT(GPTModel, Architecture):
         return hidden, rotary, *rest
 
 
+def gpt_arguments(config: TransformerConfig, shape: Shape, divisible_by: int) -> dict[str, Any]:
+    """The arguments of `GPTModel` that a shape decides."""
+    return {
+        "vocab_size": shape.padded_vocab_size(config.tensor_model_parallel_size, divisible_by),
+        "max_sequence_length": shape.max_position_embeddings,
+        "share_embeddings_and_output_weights": not shape.untie_embeddings_and_output_weights,
+        "position_embedding_type": shape.position_embedding_type,
+        "rotary_percent": shape.rotary_percent,
+        "rotary_base": shape.rotary_base,
+        "rope_scaling": shape.use_rope_scaling,
+        "rope_scaling_factor": shape.rope_scaling_factor,
+        "seq_len_interpolation_factor": shape.rotary_seq_len_interpolation_factor,
+    }
+
+
 def _logits_or_losses(
     last_positions: int | None,
     unpadded: bool,
@@ -127,12 +132,5 @@ def _logits_or_losses(
     if labels is not None:
         return result
     if unpadded:
-        result = _without_padding(result, output_layer)
+        result = output_layer.without_padding(result)
     return result.transpose(0, 1).contiguous()
-
-
-def _without_padding(logits: torch.Tensor, head: Head) -> torch.Tensor:
-    """Cut whole logits, or one tensor-parallel rank's, at the end of the vocabulary."""
-    width = logits.shape[-1]
-    first_id = 0 if width == head.output_size else head.tp_group.rank() * width
-    return logits[..., : max(0, head.vocab_size - first_id)]

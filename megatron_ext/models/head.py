@@ -40,10 +40,20 @@ class Head(HasFastPaths, tensor_parallel.ColumnParallelLinear):
             weight = self.weight if weight is None else weight
             return self._losses(hidden, weight, labels, loss_mask), None
         logits, _ = super().forward(hidden, weight, **options)
-        is_whole = logits.shape[-1] == self.output_size
-        first_id = 0 if is_whole else self.tp_group.rank() * logits.shape[-1]
+        return self.hide_padding(logits), None
+
+    def hide_padding(self, logits: torch.Tensor) -> torch.Tensor:
+        """Give the vocabulary's padding `-inf`, in whole logits or one tensor-parallel rank's."""
+        first_id = self._first_id(logits)
         ids = torch.arange(first_id, first_id + logits.shape[-1], device=logits.device)
-        return logits.masked_fill(ids >= self.vocab_size, -torch.inf), None
+        return logits.masked_fill(ids >= self.vocab_size, -torch.inf)
+
+    def without_padding(self, logits: torch.Tensor) -> torch.Tensor:
+        return logits[..., : max(0, self.vocab_size - self._first_id(logits))]
+
+    def _first_id(self, logits: torch.Tensor) -> int:
+        width = logits.shape[-1]
+        return 0 if width == self.output_size else self.tp_group.rank() * width
 
     def _losses(
         self,

@@ -8,7 +8,7 @@ common case alone, and `is_common` says when that is enough.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -38,18 +38,31 @@ _DEFAULTS = {field.name: field.default for field in dataclasses.fields(Transform
 
 def is_common(config: TransformerConfig) -> bool:
     """Whether the short forward pass computes what Megatron's own does under `config`."""
+    return not uncommon_options(config)
+
+
+def uncommon_options(config: TransformerConfig) -> list[str]:
     recomputed = config.recompute_modules if config.recompute_granularity == "selective" else ()
-    return (
-        all(getattr(config, name) == _DEFAULTS[name] for name in UNCOMMON_FIELDS.split())
-        and set(recomputed) <= {"core_attn"}
-        and config.num_query_groups >= config.tensor_model_parallel_size
-    )
+    names = [name for name in UNCOMMON_FIELDS.split() if getattr(config, name) != _DEFAULTS[name]]
+    names += ["recompute_modules"] * (not set(recomputed) <= {"core_attn"})
+    names += ["num_query_groups"] * (config.num_query_groups < config.tensor_model_parallel_size)
+    return names
 
 
 class HasFastPaths:
     """A module that `use_fast_paths` switches."""
 
     fast_paths: frozenset[str] = frozenset()
+    any_length = False  # then the length of its input is not compiled in
+
+    def fuse[F: Callable[..., Any]](self, function: F, path: str) -> F:
+        return fused(function, path in self.fast_paths, self.any_length)
+
+
+def allow_any_length(model: torch.nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, HasFastPaths):
+            module.any_length = True
 
 
 def use_fast_paths(model: torch.nn.Module, names: frozenset[str]) -> None:
@@ -95,7 +108,7 @@ class _ResidualNorm(HasFastPaths):
     def forward(self: Any, x: Tensor, *branch: Tensor | None) -> Any:
         function: Any = fusions.add_and_norm if branch else fusions.norm
         weights = (self.weight, self.bias, self.eps)
-        return fused(function, "norm" in self.fast_paths)(x, *branch, *weights)
+        return self.fuse(function, "norm")(x, *branch, *weights)
 
 
 class ResidualLayerNorm(_ResidualNorm, torch.nn.LayerNorm):
@@ -120,7 +133,7 @@ class ShortMLP(HasFastPaths, MLP):
         x, _bias = self.linear_fc1(hidden_states, add_bias=True)
         settings = (self.activation_func, self.config.gated_linear_unit)
         if "activation" in self.fast_paths:
-            return self.linear_fc2(fused(fusions.activate, True)(x, *settings))
+            return self.linear_fc2(self.fuse(fusions.activate, "activation")(x, *settings))
         # Computing it again for the backward pass saves a quarter of a layer's activation memory.
         activation = partial(fusions.activate, activation=settings[0], gated=settings[1])
         return self.linear_fc2(activation(x), x.detach(), activation)
@@ -147,17 +160,22 @@ class ShortSelfAttention(HasFastPaths, SelfAttention):
             return super().forward(
                 hidden_states, attention_mask, *others, rotary_pos_emb=rotary_pos_emb, **options
             )
+        q, k, v = self.project(hidden_states, rotary_pos_emb)
+        if self.checkpoint_core_attention and self.training:
+            return self.linear_proj(self._checkpointed_attention_forward(q, k, v, attention_mask))
+        return self.linear_proj(self.core_attention(q, k, v, attention_mask))
+
+    def project(self, hidden_states: Tensor, rotary_pos_emb: Tensor | None) -> Sequence[Tensor]:
+        """The queries, keys and values, `[s, b, heads, head_dim]`."""
         groups, width = self.num_query_groups_per_partition, self.hidden_size_per_attention_head
         q, k, v = split_qkv(self.linear_qkv(hidden_states)[0], groups, width)
         if self.q_layernorm is not None:
             q, k = self.q_layernorm(q), self.k_layernorm(k)
         if rotary_pos_emb is not None:
             table = (rotary_pos_emb.cos().to(q.dtype), rotary_pos_emb.sin().to(q.dtype))
-            rotate = fused(fusions.rotate, "rotary" in self.fast_paths)
+            rotate = self.fuse(fusions.rotate, "rotary")
             q, k = rotate(q, k, *table, self.config.rotary_interleaved)
-        if self.checkpoint_core_attention and self.training:
-            return self.linear_proj(self._checkpointed_attention_forward(q, k, v, attention_mask))
-        return self.linear_proj(self.core_attention(q, k, v, attention_mask))
+        return q, k, v
 
 
 class ShortLayer(HasFastPaths, TransformerLayer):
@@ -176,12 +194,16 @@ class ShortLayer(HasFastPaths, TransformerLayer):
             )
         normed = self.input_layernorm(hidden_states)
         branch = self.self_attention(normed, attention_mask, rotary_pos_emb=rotary_pos_emb)
-        residual, normed = self.pre_mlp_layernorm(hidden_states, *self._dropped(*branch))
-        add = fused(fusions.add, "norm" in self.fast_paths)
+        return self.finish(hidden_states, branch), None
+
+    def finish(self, residual: Tensor, branch: tuple[Tensor, Tensor | None]) -> Tensor:
+        """Add attention's output and bias to the residual stream, and then the MLP's."""
+        residual, normed = self.pre_mlp_layernorm(residual, *self._dropped(*branch))
+        add = self.fuse(fusions.add, "norm")
         out = add(residual, *self._dropped(*self.mlp(normed)))
         if not torch.compiler.is_compiling():  # a pipeline frees the storage of what it has sent
             out = make_viewless_tensor(out, out.requires_grad, keep_graph=True)
-        return out, None
+        return out
 
     def _dropped(self, branch: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Dropout is never compiled, so that a seed gives one mask on every path."""

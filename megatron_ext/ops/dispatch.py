@@ -19,11 +19,13 @@ def attention(
     scale: float | None = None,
     dropout_p: float = 0.0,
     kernel: str = "auto",
+    bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Attention in which query `i` of row `b` sees the keys `spans[b, i, 0] : spans[b, i, 1]`.
 
     Tensors are `[b, heads, s, head_dim]`. `k` and `v` may have fewer heads, each shared by a group
     of query heads. An empty span gives zeros. Spans are best left on the host, where they are read.
+    A `bias`, `[heads, queries, keys]`, is added to the scaled scores of every row.
     """
     _check_tensors(q, k, v)
     if not 0 <= dropout_p <= 1:
@@ -32,9 +34,12 @@ def attention(
     backward = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
     is_long = bool(q.shape[2] >= LONG.get(q.device.type, 0))
     head_dim = operator.index(max(q.shape[3], v.shape[3]))
-    name = _choose(kernel, q.device, q.dtype, head_dim, dropout_p > 0, is_long, backward)
+    extra = () if bias is None else (bias,)
+    name = _choose(
+        kernel, q.device, q.dtype, head_dim, dropout_p > 0, is_long, backward, bias is not None
+    )
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    return KERNELS[name].run(q, k, v, spans, float(scale), float(dropout_p))
+    return KERNELS[name].run(q, k, v, spans, float(scale), float(dropout_p), *extra)
 
 
 @torch.compiler.assume_constant_result
@@ -46,9 +51,11 @@ def _choose(
     dropout: bool,
     is_long: bool,
     backward: bool,
+    bias: bool,
 ) -> str:
     queries = LONG.get(device.type, 0) if is_long else 1
-    return rank_kernels(kernel, Workload(device, dtype, head_dim, dropout, queries, backward))[0][0]
+    work = Workload(device, dtype, head_dim, dropout, queries, backward, bias)
+    return rank_kernels(kernel, work)[0][0]
 
 
 def _check_tensors(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:

@@ -14,9 +14,28 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def fused[F: Callable[..., Any]](function: F, compiled: bool) -> F:
-    """`function`, compiled into as few kernels as it can be if `compiled` is set."""
-    return _compile(function) if compiled and not torch.compiler.is_compiling() else function
+def fused[F: Callable[..., Any]](function: F, compiled: bool, any_length: bool = False) -> F:
+    """`function`, compiled into as few kernels as it can be if `compiled` is set.
+
+    With `any_length`, one compilation serves every size of its activations' first axis.
+    """
+    if not compiled or torch.compiler.is_compiling():
+        return function
+    return _compile_for_any_length(function) if any_length else _compile(function)
+
+
+@functools.cache
+def _compile_for_any_length(function: Any) -> Any:
+    def call(*arguments: Any) -> Any:
+        return _compile(function)(*map(_of_any_length, arguments))
+
+    return call
+
+
+def _of_any_length(x: Any) -> Any:
+    if isinstance(x, Tensor) and x.dim() > 2:
+        torch._dynamo.mark_dynamic(x, 0)
+    return x
 
 
 @functools.cache

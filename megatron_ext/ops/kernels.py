@@ -8,6 +8,7 @@ import os
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -19,6 +20,7 @@ from megatron_ext.util.errors import UsageError
 # From how many queries on `tiled` is taken before `softmax`. See docs/performance.md.
 LONG = {"cpu": 512, "cuda": 4096}
 _NO_SCORES = "it skips hidden tiles and keeps no scores"
+_NO_BIAS = "only softmax and reference add a relative position bias"
 
 
 @dataclass(frozen=True)
@@ -31,13 +33,15 @@ class Workload:
     dropout: bool = False
     queries: int = 1024
     backward: bool = True
+    bias: bool = False  # on the scores
+    any_length: bool = False  # the numbers of queries and keys differ between micro-batches
 
 
 @dataclass(frozen=True)
 class Kernel:
     run: Callable[..., torch.Tensor]  # takes q, k, v, the spans, the scale and dropout_p
     obstacle: Callable[[Workload], str | None]  # why it cannot serve a workload, if it cannot
-    keeps_scores: bool = False  # `[s, s]` of them, for the backward pass
+    keeps_scores: bool = False  # `[s, s]` of them. Then it also takes a bias to add to them
 
 
 def _softmax_obstacle(work: Workload) -> str | None:
@@ -61,6 +65,8 @@ def _tiled_obstacle(work: Workload) -> str | None:
 def _flex_obstacle(work: Workload) -> str | None:
     if work.dropout or work.dtype == torch.float64:
         return "it has neither dropout nor float64"
+    if work.any_length:
+        return "it compiles for each length, and an encoder-decoder's differ in every micro-batch"
     if work.device.type != "cuda":
         return "it has no backward pass on a CPU" if work.backward else None
     if not 16 <= work.head_dim <= 256:
@@ -96,7 +102,7 @@ def _on_a_plan(attend: Callable[..., torch.Tensor]) -> Callable[..., torch.Tenso
     """Adapt a kernel made of torch's own operators, with a key head for each query head."""
 
     def run(
-        q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, spans: torch.Tensor, *options: float
+        q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, spans: torch.Tensor, *options: Any
     ) -> torch.Tensor:
         if k.shape[1] != q.shape[1]:
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
@@ -129,7 +135,8 @@ def rank_kernels(name: str, work: Workload) -> list[tuple[str, str]]:
     wanted = _preferences(work) if name == "auto" else {name: "chosen by name"}
     ranked, passed_over = [], []
     for kernel, reason in wanted.items():
-        if obstacle := KERNELS[kernel].obstacle(work):
+        lacks_bias = work.bias and not KERNELS[kernel].keeps_scores
+        if obstacle := _NO_BIAS if lacks_bias else KERNELS[kernel].obstacle(work):
             passed_over.append(f"the {kernel} attention kernel cannot run here: {obstacle}")
         else:
             ranked.append((kernel, "; ".join([reason, *passed_over])))

@@ -16,13 +16,14 @@ def softmax_attention(
     plan: SpanPlan,
     scale: float,
     dropout_p: float,
+    bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Attend with torch's matmuls and the fused masked softmax."""
     # Scaling inside the matmul keeps fp16 scores from overflowing.
     scores = torch.baddbmm(
         q.new_empty(()), q.flatten(0, 1), k.flatten(0, 1).mT, beta=0, alpha=scale
-    )
-    weights = fused_softmax(scores.unflatten(0, q.shape[:2]), plan.spans, 1.0)
+    ).unflatten(0, q.shape[:2])
+    weights = fused_softmax(scores if bias is None else scores + bias.to(q.dtype), plan.spans, 1.0)
     return F.dropout(weights, dropout_p) @ v
 
 
@@ -33,8 +34,12 @@ def reference_attention(
     plan: SpanPlan,
     scale: float,
     dropout_p: float,
+    bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Attend in plain torch with a dense mask, in at least fp32: the check for other kernels."""
     wide = torch.promote_types(q.dtype, torch.float32)
-    weights = reference_softmax(q.to(wide) @ k.to(wide).mT, plan.spans, scale)
+    scores = q.to(wide) @ k.to(wide).mT
+    if bias is not None:
+        scores, scale = scores * scale + bias.to(wide), 1.0
+    weights = reference_softmax(scores, plan.spans, scale)
     return (F.dropout(weights, dropout_p) @ v.to(wide)).to(q.dtype)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from megatron_ext.config.shape import Shape
+from megatron_ext.models.architecture import model_class
 from megatron_ext.models.build import activation_fields
 from megatron_ext.models.layer import split_qkv
 from megatron_ext.ops import fusions
@@ -67,7 +68,13 @@ class LayerSizes:
     @property
     def workload(self) -> Workload:
         dropout = self.attention_dropout > 0
-        return Workload(self.device, self.dtype, self.shape.kv_channels, dropout, self.length)
+        work = Workload(self.device, self.dtype, self.shape.kv_channels, dropout, self.length)
+        return replace(work, bias=self.shape.has_relative_bias, any_length=self.any_length)
+
+    @property
+    def any_length(self) -> bool:
+        """Whether the layers get the rows as one stream, whose length differs between batches."""
+        return model_class(self.shape).any_length
 
     @cached_property
     def _generator(self) -> torch.Generator:
@@ -92,6 +99,8 @@ def check_paths(
 ) -> tuple[list[str], list[str]]:
     """The paths that work on every rank, and a warning for each other one. Collective."""
     sound, warnings = [], []
+    if sizes.any_length:
+        sizes = replace(sizes, length=sizes.length * sizes.rows, rows=1)
     for name in names:
         faults = ranks.gather(fault_of(partial(_compare, _CASES[name], sizes, ranks.rank)))
         beat()
@@ -134,11 +143,12 @@ def _with_gradients(function: Callable[..., Any], *arguments: Any) -> list[Tenso
 
 
 def _compiled(sizes: LayerSizes, function: Callable[..., Any], *arguments: Any) -> Iterator[Case]:
-    yield lambda on: _with_gradients(fusions.fused(function, on), *arguments)
+    fused = partial(fusions.fused, function, any_length=sizes.any_length)
+    yield lambda on: _with_gradients(fused(on), *arguments)
     if sizes.runs_without_gradients:
         plain = [x.detach() if type(x) is Tensor else x for x in arguments]
         with torch.no_grad():
-            yield lambda on: torch.utils._pytree.tree_leaves(fusions.fused(function, on)(*plain))
+            yield lambda on: torch.utils._pytree.tree_leaves(fused(on)(*plain))
 
 
 def _norm(sizes: LayerSizes, _: int) -> Iterator[Case]:

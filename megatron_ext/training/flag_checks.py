@@ -25,7 +25,7 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         (log|tensorboard_log|save|save_retain)_interval keep_checkpoints train_(iters|samples)
         vocab_size distributed_timeout_.* make_vocab_size_divisible_by lr_decay_(iters|samples)
         recompute_num_layers loss_scale_window hysteresis rotary_base num_dataset_builder_threads
-        ddp_(num_buckets|bucket_size)""",
+        ddp_(num_buckets|bucket_size) (en|de)coder_num_layers""",
     ),
     (
         "be finite and at least 0",
@@ -91,6 +91,11 @@ DEPENDENT: list[tuple[str, Callable[[Flags], bool], str]] = [
         "--recompute-granularity full",
         lambda flags: flags.recompute_granularity == "full",
         "recompute_(method|num_layers)",
+    ),
+    (
+        "--position-embedding-type relative",
+        lambda flags: flags.position_embedding_type == "relative",
+        "relative_attention_.*",
     ),
     ("--qk-layernorm", lambda flags: flags.qk_layernorm, "apply_wd_to_qk_layernorm"),
     (

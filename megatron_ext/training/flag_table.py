@@ -22,7 +22,7 @@ HONOURED = """
     group_query_attention max_position_embeddings (add_)?position_embedding(_type)?
     use_rotary_position_embeddings rotary_(base|percent|interleaved|seq_len_interpolation_factor)
     use_rope_scaling rope_scaling_factor make_vocab_size_divisible_by openai_gelu squared_relu
-    swiglu
+    swiglu (en|de)coder_num_layers relative_attention_.*
     untie_embeddings_and_output_weights (start_|end_)?weight_decay(_incr_style)?
     apply_wd_to_qk_layernorm rmsnorm_weight_decay_mult clip_grad adam_.* sgd_momentum optimizer
     (pytorch_)?profile.* use_pytorch_profiler record_(memory_history|shapes) memory_snapshot_path
@@ -68,7 +68,7 @@ IGNORED = {
         use_grouped_gemm_.* attention_cp_layout cuda_graph_(?!impl).* residual_stream_.*
         batch_invariant_(?!mode).* symmetric_ar_type mrope_section offload_modules
         min_offloaded_tensor_size del(ay|ta)_offload_.* activation_offload_fraction
-        window_attn_skip_freq yarn_.* rope_type relative_attention_.* triton_autotune_.* muon_.*
+        window_attn_skip_freq yarn_.* rope_type triton_autotune_.* muon_.*
         lion_.* optimizer_offload_fraction use_torch_optimizer_for_cpu_offload
         overlap_cpu_optimizer_d2h_h2d pin_cpu_.* (lang)?rl_.* grpo_.* refit_.* replication.*
         save_tokens_per_expert_interval reuse_grad_buf_for_mxfp8_param_ag
@@ -108,8 +108,8 @@ REFUSED = {
         num_experts moe_.* expert_.* use_mup mup_.* layernorm_zero_centered_gamma quick_geglu
         no_rope_freq qk_l2_norm attention_output_gate glu_linear_offset activation_func_.*
         enable_mhc_connections wide_residual.* hybrid_.* is_hybrid_model heterogeneous_.* spec
-        fp32_residual_connection apply_query_key_layer_scaling yaml_cfg encoder_.*
-        decoder_(num_layers|seq_length) vision_.* pad(ded)?_vocab_size vocab_extra_ids""",
+        fp32_residual_connection apply_query_key_layer_scaling yaml_cfg (en|de)coder_seq_length
+        vision_.* pad(ded)?_vocab_size vocab_extra_ids""",
     "the initial weights depend on --seed and --init-method-std alone": """
         init_method_xavier_uniform data_parallel_random_init perform_initialization
         use_cpu_initialization init_model_with_meta_device lazy_mpu_init""",

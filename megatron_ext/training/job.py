@@ -116,9 +116,9 @@ def _train(
     """Give each part its share of the settings, run the engine, and return how the run ended."""
     folder, schedule, manifest = settings.folder, settings.schedule, settings.saving.manifest
     device = settings.candidates.sizes.device
-    forward = ForwardStep(schedule.seq_length, manifest.shape.vocab_size, device, watchdog.beat)
+    forward = ForwardStep(schedule.seq_length, manifest.shape, device, watchdog.beat)
     engine = ranks.together(lambda: ENGINES[settings.flags.engine](settings, forward, ranks))
-    recorder = Recorder(folder, schedule, manifest.shape, ranks, console)
+    recorder = Recorder(folder, schedule, ranks, console)
     owns_index = "data_cache_path" not in settings.flags.given
     data = Datasets(engine.config, manifest.objective, settings.train_samples, owns_index, ranks)
     tuning = Tuning(settings.candidates, engine.config.model.transformer, data, ranks, watchdog)

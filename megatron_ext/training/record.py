@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ext.checkpoint import folders
-from megatron_ext.config.shape import Shape
-from megatron_ext.models.architecture import model_class
 from megatron_ext.training.console import Console
 from megatron_ext.training.folder import RunFolder
 from megatron_ext.training.ranks import Ranks
@@ -25,9 +23,9 @@ RUN_FORMAT_VERSION = 1  # of run.json
 
 class Recorder:
     def __init__(
-        self, folder: RunFolder, schedule: Schedule, shape: Shape, ranks: Ranks, console: Console
+        self, folder: RunFolder, schedule: Schedule, ranks: Ranks, console: Console
     ) -> None:
-        self._folder, self._schedule, self._shape = folder, schedule, shape
+        self._folder, self._schedule = folder, schedule
         self._ranks, self._console, self._acts = ranks, console, ranks.rank == 0
         self._evaluated: set[tuple[str, int]] = set()
         self._began = time.monotonic()
@@ -63,15 +61,13 @@ class Recorder:
     ) -> metrics.Record:
         """Log a training step, and return its line of metrics."""
         schedule, tokens = self._schedule, totals.positions
-        work = (tokens, totals.targets, totals.visible_pairs)
-        flops = model_class(self._shape).training_flops(self._shape, *work)
         record: metrics.Record = {
             "step": step,
             "loss": totals.loss,
             **figures,
             "target_tokens": totals.targets,
             "tokens_per_second": tokens / seconds,
-            "tflops_per_rank": flops / seconds / self._ranks.size / 1e12,
+            "tflops_per_rank": totals.flops / seconds / self._ranks.size / 1e12,
         }
         if self._acts:
             if step % schedule.log_interval == 0 or step == schedule.last_step:

@@ -10,7 +10,8 @@ from typing import Any
 from megatron_ext.checkpoint.manifest import Lineage, Manifest, TrainingRecord
 from megatron_ext.config.layout import Layout
 from megatron_ext.config.presets import PRESETS, Preset, nearest_preset
-from megatron_ext.config.shape import SHAPE_FIELDS, Shape
+from megatron_ext.config.shape import SHAPE_OPTIONS, Shape
+from megatron_ext.models.architecture import model_class
 from megatron_ext.objectives.base import find_objective
 from megatron_ext.optimizers.base import optimizer_kinds
 from megatron_ext.training.batch_schedule import BatchSchedule
@@ -100,7 +101,8 @@ def _mistakes(flags: Flags, shape: Shape, layout: Layout, start: StartingPoint |
             "--apply-residual-connection-post-layernorm is not supported: no layer reads it"
         )
     try:
-        find_objective(flags.objective).from_flags(flags.values, 0, flags.seq_length)
+        objective = find_objective(flags.objective).from_flags(flags.values, 0, flags.seq_length)
+        model_class(shape).check_objective(objective)
     except UsageError as error:
         mistakes.append(str(error))
     return mistakes
@@ -110,7 +112,7 @@ def _shape(
     flags: Flags, preset_name: str, start: StartingPoint | None, vocab_size: int
 ) -> tuple[Shape, int]:
     """The model's shape, and the length of a sample."""
-    preset, asked = PRESETS[preset_name], flags.chosen(*SHAPE_FIELDS) | {"vocab_size": vocab_size}
+    preset, asked = PRESETS[preset_name], flags.chosen(*SHAPE_OPTIONS) | {"vocab_size": vocab_size}
     if flags.group_query_attention:
         asked["num_query_groups"] = flags.num_query_groups
     if flags.use_rotary_position_embeddings:
@@ -122,7 +124,7 @@ def _shape(
     if stored and stored.preset != preset_name:
         sizes = ("num_layers", "hidden_size", "num_attention_heads")
         asked = {name: getattr(preset, name) for name in sizes} | asked
-    refuse_differences(start, asdict(shape), asked)
+    refuse_differences(start, {name: getattr(shape, name) for name in SHAPE_OPTIONS}, asked)
     usual = stored.data_order["seq_length"] if stored else shape.max_position_embeddings
     return shape, flags.seq_length or usual
 

@@ -12,8 +12,10 @@ from megatron.core import parallel_state
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.num_microbatches_calculator import get_current_global_batch_size
 
+from megatron_ext.config.shape import Shape
 from megatron_ext.data.inspect import check_ids
 from megatron_ext.masks import Batch
+from megatron_ext.models.architecture import model_class
 
 
 class Totals(NamedTuple):
@@ -22,7 +24,7 @@ class Totals(NamedTuple):
     loss_sum: float
     positions: int
     targets: int
-    visible_pairs: int
+    flops: float
 
     @property
     def loss(self) -> float:
@@ -38,11 +40,12 @@ class ForwardStep:
     """
 
     def __init__(
-        self, seq_length: int, vocab_size: int, device: torch.device, beat: Callable[[], None]
+        self, seq_length: int, shape: Shape, device: torch.device, beat: Callable[[], None]
     ) -> None:
-        self._seq_length, self._vocab_size, self._beat = seq_length, vocab_size, beat
+        self._seq_length, self._vocab_size, self._beat = seq_length, shape.vocab_size, beat
+        self._count_flops = partial(model_class(shape).training_flops, shape)
         self._loss_sum = torch.zeros((), dtype=torch.float64, device=device)
-        self._targets = self._visible_pairs = 0
+        self._targets = self._flops = 0
         self.totals = Totals(0.0, 0, 0, 0)  # of the latest training step
 
     @property
@@ -73,7 +76,7 @@ class ForwardStep:
         if parallel_state.get_tensor_model_parallel_rank() == 0:
             self._loss_sum += total.detach()
             self._targets += targets
-            self._visible_pairs += int(batch.spans.diff().sum())
+            self._flops += self._count_flops(batch.spans, targets)
         count = total.new_full((), targets)
         report = {"lm loss": torch.stack([total.detach(), count])}
         return total / self.positions, count.int(), report
@@ -87,10 +90,10 @@ class ForwardStep:
 
     def collect(self) -> Totals:
         """Return the sums since the last call. Collective."""
-        sums = self._loss_sum.new_tensor([0, self._targets, self._visible_pairs])
+        sums = self._loss_sum.new_tensor([0, self._targets, float(self._flops)])
         sums[0] = self._loss_sum
         dist.all_reduce(sums)
         self._loss_sum.zero_()
-        self._targets = self._visible_pairs = 0
-        loss_sum, targets, visible_pairs = sums.tolist()
-        return Totals(loss_sum, self.positions, int(targets), int(visible_pairs))
+        self._targets = self._flops = 0
+        loss_sum, targets, flops = sums.tolist()
+        return Totals(loss_sum, self.positions, int(targets), flops)

@@ -33,9 +33,12 @@ def summarize(settings: Settings, ranks: Ranks, tuned: dict[str, str]) -> dict[s
         origin += f" {start.folder}"
     changes = describe_changes(start, flags) if start and start.resumes else ""
     family, defaults = export_family(shape), describe_defaults(flags)
+    layers = str(shape.num_layers)
+    if shape.encoder_num_layers:
+        layers = f"{shape.encoder_num_layers} encoder and {shape.decoder_num_layers} decoder"
     return {
         "model": f"{flags.preset}: {model_class(shape).parameter_count(shape):,} parameters, "
-        f"{shape.num_layers} layers of width {shape.hidden_size}, vocabulary {shape.vocab_size}",
+        f"{layers} layers of width {shape.hidden_size}, vocabulary {shape.vocab_size}",
         "exports": f"as transformers' {family}" if family else "to no family of transformers",
         "objective": str(settings.saving.manifest.objective),
         **({"defaults": defaults} if defaults else {}),

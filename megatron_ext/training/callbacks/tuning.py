@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from megatron.training.callbacks import Callback, CallbackContext
 
+from megatron_ext.models.architecture import model_class
 from megatron_ext.models.attention import use_kernel
 from megatron_ext.models.layer import is_common, use_fast_paths
 from megatron_ext.patches import foreach_clipping
@@ -37,7 +38,10 @@ class Tuning(Callback):
     def on_setup_start(self, context: CallbackContext) -> None:
         asked, sizes, shared = self._candidates, self._candidates.sizes, (self._ranks, self._beat)
         on_gpu = sizes.device.type == "cuda"
-        spans = [self._spans(number) for number in range(TIMED_MICRO_BATCHES * on_gpu)]
+        batches = map(self._spans, range(TIMED_MICRO_BATCHES * on_gpu))
+        spans = [
+            mask for each in batches for mask in model_class(sizes.shape).attention_spans(each)
+        ]
         self.kernel = choose_kernel(asked.kernel, sizes, spans, asked.scores_fit, *shared)
         self.paths, warnings = fast_paths.check_paths(self._wanted, sizes, *shared)
         self.warnings = self.kernel.warnings + warnings

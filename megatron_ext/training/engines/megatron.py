@@ -48,6 +48,8 @@ FIXED = {
     "tokenizer_type": "NullTokenizer",  # it needs the vocabulary's size and end token, never text
     "check_for_nan_in_loss_and_grad": False,  # checked once a step, on all ranks alike
     "distributed_timeout_seconds_after_init": None,  # the watchdog keeps this time
+    # To Megatron the two stacks are one of `num_layers`.
+    **dict.fromkeys(("encoder_num_layers", "decoder_num_layers")),
     # It must not load checkpoints that it did not write.
     **dict.fromkeys(("load", "pretrained_checkpoint", "ckpt_step")),
     **dict.fromkeys(("finetune", "use_checkpoint_args", "exit_on_missing_checkpoint"), False),
@@ -176,6 +178,8 @@ def _configure(flags: Flags, shape: Shape) -> Any:
     """Build, validate and install Megatron's run configuration."""
     target_allowlist.add_exact(ModelConfig.builder)
     args = flags.namespace()
+    if shape.has_relative_bias:  # Megatron would ask for Transformer Engine, but we add the bias
+        args.position_embedding_type = "none"
     try:
         arguments.validate_args(args)
         global_vars.set_args(args)
@@ -193,5 +197,6 @@ def _configure(flags: Flags, shape: Shape) -> Any:
     except SystemExit as stop:
         _refuse_early_exit(stop)
         raise
+    model_class(shape).check_config(transformer)
     global_vars.set_run_config(config)
     return config
