@@ -5,20 +5,29 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megatron_ext.slurm import started
 from megatron_ext.util.errors import UsageError, tell_torchrun
 from megatron_ext.util.process import CUDA_QUEUES, raise_open_file_limit, set_cuda_queues
 
+if TYPE_CHECKING:
+    from megatron_ext.objectives import CustomObjective
+
 __all__ = ["main"]
 
 
-def main(argv: Sequence[str] | None = None, *, callbacks: Sequence[Any] = ()) -> int:
+def main(
+    argv: Sequence[str] | None = None,
+    *,
+    callbacks: Sequence[Any] = (),
+    objective: CustomObjective | None = None,
+) -> int:
     """Train, once in a process, and return the exit status: 0, or 2 after a user's mistake.
 
     `argv` holds the flags, by default the command line's. `callbacks` are Megatron's
-    (`megatron.training.callbacks.Callback`), and run after this package's own.
+    (`megatron.training.callbacks.Callback`), and run after this package's own. `objective` makes
+    the samples, in place of `--objective`: see `megatron_ext.objectives.CustomObjective`.
     """
     argv = sys.argv[1:] if argv is None else argv
     try:
@@ -27,7 +36,7 @@ def main(argv: Sequence[str] | None = None, *, callbacks: Sequence[Any] = ()) ->
         raise_open_file_limit(int(os.environ.get("WORLD_SIZE", 1)))
         from megatron_ext.training.job import run_job  # only now, since Megatron starts CUDA
 
-        return run_job(argv, callbacks, warnings)
+        return run_job(argv, callbacks, warnings, objective)
     except UsageError as error:  # before the ranks have met, so each reports its own
         tell_torchrun(str(error))
         print(f"error: {error}", file=sys.stderr, flush=True)

@@ -1,3 +1,4 @@
+import json
 import os
 import random
 from unittest import mock
@@ -6,6 +7,8 @@ import pytest
 import torch
 
 from megatron_ext import cli
+
+WORDS = ["the", "a", "cat", "dog", "sees", "follows", "red", "old", "river", "stone", "and"]
 
 # Triton chooses between its compiler and its interpreter as it is imported.
 INTERPRETING = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
@@ -33,8 +36,7 @@ def kernel(request, with_triton):
 def prepare_stories(folder, seed, documents=130):
     """Short documents, so that rows pack several and eight steps cross the end of an epoch."""
     draw = random.Random(seed)
-    words = ["the", "a", "cat", "dog", "sees", "follows", "red", "old", "river", "stone", "and"]
-    lines = (" ".join(draw.choices(words, k=draw.randint(1, 18))) for _ in range(documents))
+    lines = (" ".join(draw.choices(WORDS, k=draw.randint(1, 18))) for _ in range(documents))
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "stories.txt").write_text("\n".join(lines))
     flags = ["--output", str(folder / "corpus"), "--vocab-size", "300", "--split", "line"]
@@ -50,3 +52,33 @@ def corpus(tmp_path_factory):
 @pytest.fixture(scope="session")
 def other_corpus(tmp_path_factory):
     return prepare_stories(tmp_path_factory.mktemp("other"), seed=1)
+
+
+def prepare_pairs(folder, corpus, count=150):
+    """Pairs of many lengths, whose answer is the end of its prompt, backwards."""
+    draw = random.Random(count)
+    prompts = [draw.choices(WORDS, k=draw.randint(1, 7)) for _ in range(count)]
+    records = [{"q": " ".join(each), "a": " ".join(["", *each[:-3:-1]])} for each in prompts]
+    (folder / "pairs.jsonl").write_text("\n".join(map(json.dumps, records)))
+    flags = [
+        "--prompt-key=q",
+        "--answer-key=a",
+        f"--tokenizer={corpus}",
+        f"--output={folder}/pairs",
+    ]
+    assert cli.main(["prepare", str(folder / "pairs.jsonl"), *flags, "--workers", "1"]) == 0
+    return folder / "pairs"
+
+
+@pytest.fixture(scope="session")
+def pairs(tmp_path_factory, corpus):
+    return prepare_pairs(tmp_path_factory.mktemp("pairs"), corpus)
+
+
+@pytest.fixture(scope="session")
+def more_stories(tmp_path_factory, corpus, other_corpus):
+    """Other text, under the tokenizer of `corpus`."""
+    folder, text = tmp_path_factory.mktemp("more") / "more", other_corpus.parent / "stories.txt"
+    flags = [f"--output={folder}", f"--tokenizer={corpus}", "--split=line", "--workers=1"]
+    assert cli.main(["prepare", str(text), *flags]) == 0
+    return folder

@@ -56,7 +56,7 @@ _ENCODER_DECODER_SHAPE = _SHAPE | _schema(
 _SHAPES = {"encoder-decoder": _ENCODER_DECODER_SHAPE}
 _TRAINING = _schema(
     """preset data_order corpus global_batch_size consumed_samples scheduled_samples optimizer
-    updates loss_scaler choices settings"""
+    updates loss_scaler choices settings mixture validation"""
 )
 _LINEAGE = _schema("origin origin_step back_to")
 
@@ -84,6 +84,8 @@ class TrainingRecord:
     loss_scaler: dict[str, Any]
     choices: dict[str, Any] = field(default_factory=dict)  # the micro-batch and kernel of a GPU
     settings: dict[str, str] = field(default_factory=dict)  # by flag, to list what a resume changes
+    mixture: dict[str, Any] = field(default_factory=dict)  # how far each corpus has been read
+    validation: list[dict[str, Any]] = field(default_factory=list)  # the held-out corpora
     lineage: Lineage = field(default_factory=Lineage)
 
 

@@ -12,7 +12,7 @@ from megatron_ext.cli.output import Figures, add_json_flag, report
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser = subparsers.add_parser("bench", help="measure speed on this machine")
     benchmarks = parser.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
-    for add in (_add_softmax, _add_attention, _add_layer, _add_step, _add_save_plan):
+    for add in (_add_softmax, _add_attention, _add_layer, _add_step, _add_loader, _add_save_plan):
         add(benchmarks)
     bench_cluster.add_benchmarks(benchmarks)
 
@@ -82,6 +82,12 @@ def _add_step(benchmarks: argparse._SubParsersAction) -> None:
     parser.set_defaults(measure=_measure_step, describe=tables.step)
 
 
+def _add_loader(benchmarks: argparse._SubParsersAction) -> None:
+    parser = _add_benchmark(benchmarks, "loader", "each objective's loader on one core", rounds=5)
+    parser.add_argument("--seq-length", type=int, default=2048, metavar="N", help="default: 2048")
+    parser.set_defaults(measure=_measure_loader, describe=tables.loader)
+
+
 def _add_save_plan(benchmarks: argparse._SubParsersAction) -> None:
     summary = "rank 0's planning of a save, for simulated ranks"
     parser = _add_benchmark(benchmarks, "save-plan", summary, rounds=3)
@@ -106,6 +112,12 @@ def _measure_layer(args: argparse.Namespace) -> Figures:
     from megatron_ext.bench import layer
 
     return layer.run(args.rounds)
+
+
+def _measure_loader(args: argparse.Namespace) -> Figures:
+    from megatron_ext.bench import loader
+
+    return loader.run(args.seq_length, args.rounds)
 
 
 def _measure_save_plan(args: argparse.Namespace) -> Figures:

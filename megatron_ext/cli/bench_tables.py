@@ -35,6 +35,16 @@ def softmax(figures: Figures) -> str:
     return paragraphs(_heading("Softmax", figures), body, footer)
 
 
+def loader(figures: Figures) -> str:
+    columns = {
+        "objective": "{objective}",
+        "tokens a document": "{tokens_a_document:,.0f}",
+        "tokens/s": "{tokens_per_second:,.0f}",
+    }
+    head = f"One core, micro-batches of {figures['micro_batch_size']} x {figures['seq_length']}"
+    return f"{head}\n\n{figure_table(columns, figures['rows'])}"
+
+
 def save_plan(figures: Figures) -> str:
     columns = {"ranks": "{ranks}", "shards": "{shards:,}", "seconds": "{seconds:.2f}"}
     columns |= {"us a shard": "{microseconds_per_shard:.1f}"}

@@ -6,47 +6,86 @@ import argparse
 from pathlib import Path
 
 from megatron_ext.cli.loading import add_model_flags, load
-from megatron_ext.cli.output import Figures, add_json_flag, report, table
+from megatron_ext.cli.output import Figures, add_json_flag, printable, report, table
 from megatron_ext.util.errors import UsageError
+
+_READINGS = {"prefix": "both ways", "causal": "causally"}
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
-    parser = subparsers.add_parser("eval", help="measure a model's loss on a corpus")
-    add_model_flags(parser)
+    parser = subparsers.add_parser(
+        "eval",
+        help="measure a model's loss on a corpus",
+        description="Score one or several models on the same targets.",
+    )
+    add_model_flags(parser, nargs="*")
     add = parser.add_argument
-    add("--corpus", type=Path, metavar="DIR", help="all of it (default: the run's validation data)")
+    add(
+        "--corpus",
+        type=Path,
+        nargs="+",
+        default=[],
+        metavar="DIR",
+        help="all of each (default: the run's validation data)",
+    )
     add("--prefix-length", metavar="uniform|none|N", help="default: as trained, or else uniform")
     add("--seq-length", type=int, metavar="N", help="default: as trained")
     add("--batch-size", "--micro-batch-size", type=int, default=8, metavar="N", help="default: 8")
-    add("--max-tokens", type=int, metavar="N", help="read only the first N tokens")
+    add("--max-tokens", type=int, metavar="N", help="read only the first N tokens of each corpus")
     add("--seed", type=int, default=0, help="of the prefixes (default: 0)")
     add_json_flag(parser)
 
 
 def run(args: argparse.Namespace) -> None:
+    if not args.folder and len(args.corpus) > 1:  # `--corpus DIR RUN`
+        args.folder = [str(args.corpus.pop())]
+    if not args.folder:
+        raise UsageError("name the RUN to evaluate: sagpt eval RUN... [--corpus DIR...]")
     report(lambda: _evaluate(args), _describe, args.json)
 
 
 def _evaluate(args: argparse.Namespace) -> Figures:
-    from megatron_ext.inference.evaluation import evaluate
-    from megatron_ext.inference.held_out import held_out_tokens, trained_length
+    from megatron_ext.inference.comparison import compare
     from megatron_ext.objectives.prefix import parse_prefix_length
 
     if args.max_tokens is not None and args.max_tokens < 2:
         raise UsageError(f"--max-tokens must be at least 2, not {args.max_tokens}")
-    tokens = held_out_tokens(Path(args.folder), args.corpus, args.max_tokens)
-    return evaluate(
-        load(args),
-        tokens,
-        seq_length=trained_length(args.folder) if args.seq_length is None else args.seq_length,
+    results = compare(
+        args.folder,
+        lambda folder: load(args, folder),
+        args.corpus,
+        seq_length=args.seq_length,
+        max_tokens=args.max_tokens,
         batch_size=args.batch_size,
         prefix_length=args.prefix_length and parse_prefix_length(args.prefix_length),
         seed=args.seed,
     )
+    if len(results) == 1:
+        return results[0]
+    common = {key: value for key, value in results[0].items() if not isinstance(value, dict)}
+    named = zip(args.folder, results, strict=True)
+    return common | {"runs": [{"run": name} | result for name, result in named]}
 
 
 def _describe(figures: Figures) -> str:
+    head = f"{figures['target_tokens']:,} targets; {figures['objective']}"
+    if left_out := figures.get("pairs_left_out"):
+        head += f"; {left_out:,} pairs are longer than a row and left out"
+    if "runs" in figures or "corpora" in figures:
+        return f"{head}\n\n{_comparison(figures.get('runs', [figures]))}"
     rows = [["prefix read", "loss", "perplexity"]]
-    for name, label in (("prefix", "both ways"), ("causal", "causally")):
+    for name, label in _READINGS.items():
         rows.append([label, f"{figures[name]['loss']:.4f}", f"{figures[name]['perplexity']:.2f}"])
-    return f"{figures['target_tokens']:,} targets; {figures['objective']}\n\n{table(rows)}"
+    return f"{head}\n\n{table(rows)}"
+
+
+def _comparison(runs: list[Figures]) -> str:
+    rows = [["run", "corpus", "targets", *(f"loss, {label}" for label in _READINGS.values())]]
+    for each in runs:
+        for corpus, part in [*each.get("corpora", {}).items(), ("all", each)]:
+            losses = (f"{part[name]['loss']:.4f}" for name in _READINGS)
+            names = map(printable, (each.get("run", ""), corpus))
+            rows.append([*names, f"{part['target_tokens']:,}", *losses])
+    is_shown = [len(runs) > 1, "corpora" in runs[0], True, True, True]
+    shown = [[cell for cell, keep in zip(row, is_shown, strict=True) if keep] for row in rows]
+    return table(shown, left=sum(is_shown[:2]))

@@ -26,6 +26,11 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     add("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="sample among the likeliest that add up to P")
     add("--seed", type=int, help="repeat a sample")
+    add(
+        "--chat",
+        action=argparse.BooleanOptionalAction,
+        help="make the prompt a user's message in the chat template (default: if trained on chats)",
+    )
     add_json_flag(parser)
 
 
@@ -51,9 +56,16 @@ def _check_unicode(prompt: str, number: int) -> None:
 def _generate(args: argparse.Namespace) -> Figures:
     from megatron_ext.inference import generate
     from megatron_ext.models import load_tokenizer
+    from megatron_ext.tokenizers.chat import ChatTemplate
+    from megatron_ext.tokenizers.special import decode_with, encode_with
 
     tokenizer, model = load_tokenizer(args.folder), load(args)
-    prompts = [tokenizer.encode(text) for text in args.prompt]
+    special = model.objective.special_ids
+    if is_chat := (model.objective.chat if args.chat is None else args.chat):
+        template = ChatTemplate(tokenizer)
+        prompts = [template.prompt([{"role": "user", "content": text}]) for text in args.prompt]
+    else:
+        prompts = [encode_with(tokenizer.encode, special, text) for text in args.prompt]
     continuations = generate(
         model,
         prompts,
@@ -73,10 +85,13 @@ def _generate(args: argparse.Namespace) -> Figures:
                 file=sys.stderr,
             )
         # Decoded together, since a tokenizer may drop the space before its first token.
-        continuation = tokenizer.decode(prompt + new)[len(tokenizer.decode(prompt)) :]
+        whole, before = (decode_with(tokenizer, special, ids) for ids in (prompt + new, prompt))
+        continuation = whole[len(before) :]
         samples.append({"prompt": text, "continuation": continuation, "token_ids": new})
-    return {"samples": samples}
+    # Such a model answers the prompt, and does not carry it on.
+    return {"samples": samples} | ({"answers": True} if is_chat or special else {})
 
 
 def _describe(figures: Figures) -> str:
-    return "\n\n".join(sample["prompt"] + sample["continuation"] for sample in figures["samples"])
+    between = "\n" if figures.get("answers") else ""
+    return "\n\n".join(s["prompt"] + between + s["continuation"] for s in figures["samples"])

@@ -19,8 +19,10 @@ class _TensorParallelSize(argparse.Action):
             os.environ.setdefault(CUDA_QUEUES, "1")
 
 
-def add_model_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="RUN", help="a run folder or an imported model")
+def add_model_flags(parser: argparse.ArgumentParser, nargs: Any = None) -> None:
+    parser.add_argument(
+        "folder", nargs=nargs, metavar="RUN", help="a run folder or an imported model"
+    )
     group = parser.add_argument_group("large models, under `torchrun -m megatron_ext.cli`")
     group.add_argument(
         "--tensor-model-parallel-size", action=_TensorParallelSize, type=int, default=1, metavar="N"
@@ -31,10 +33,10 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     precision.add_argument("--bf16", action="store_true")
 
 
-def load(args: argparse.Namespace) -> Any:
+def load(args: argparse.Namespace, folder: str | None = None) -> Any:
     from megatron_ext.models import load_model
 
     # Megatron's tensor parallelism calls deprecated collectives, which a user cannot change.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     names = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "fp16", "bf16")
-    return load_model(args.folder, **{name: getattr(args, name) for name in names})
+    return load_model(folder or args.folder, **{name: getattr(args, name) for name in names})

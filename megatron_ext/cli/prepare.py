@@ -57,6 +57,14 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         metavar="KEY",
         help="the key or column that holds the text (default: %(default)s)",
     )
+    pairs = parser.add_argument_group("prompts and answers")
+    pairs.add_argument("--prompt-key", metavar="KEY", help="the key or column of the prompt")
+    pairs.add_argument("--answer-key", metavar="KEY", help="that of the answer")
+    pairs.add_argument(
+        "--messages-key",
+        metavar="KEY",
+        help="that of a chat's messages (default: messages, where the input has no text key)",
+    )
     parser.add_argument("--workers", type=int, metavar="N", help="threads (default: all cores)")
     add_json_flag(parser)
 
@@ -67,11 +75,14 @@ def run(args: argparse.Namespace) -> None:
 
 def _prepare(args: argparse.Namespace) -> Figures:
     from megatron_ext.checkpoint.folders import latest_checkpoint
+    from megatron_ext.data.pair_files import choose_format
     from megatron_ext.data.prepare import prepare
     from megatron_ext.tokenizers import read_tokenizer
 
     start = time.perf_counter()
     vocab_size = _VOCAB_SIZE if args.vocab_size is None else args.vocab_size
+    keys = (args.prompt_key, args.answer_key, args.messages_key)
+    pairs = choose_format(args.inputs, *keys, args.json_key, args.split)
     tokenizer = None
     if path := args.tokenizer:
         # A run keeps its tokenizer in its checkpoints.
@@ -84,6 +95,7 @@ def _prepare(args: argparse.Namespace) -> Figures:
         sample_size=args.sample_size,
         split=args.split,
         json_key=args.json_key,
+        pairs=pairs,
         workers=args.workers,
         progress=True,
     )
@@ -109,7 +121,7 @@ def _note(message: str) -> None:
 def _describe(figures: Figures) -> str:
     labels = {
         "files": "Files",
-        "documents": "Documents",
+        "documents": "Documents" if figures["kind"] == "text" else "Pairs",
         "empty_documents": "Empty, skipped",
         "tokens": "Tokens",
         "vocab_size": "Vocabulary",

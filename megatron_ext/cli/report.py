@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from pathlib import Path
+
+from megatron_ext.cli.output import printable
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
@@ -16,10 +19,12 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     add = parser.add_argument
     add("folders", nargs="+", type=Path, metavar="RUN", help="a run folder")
     add("--output", type=Path, default="report.html", metavar="FILE", help="default: report.html")
+    add("--x-axis", choices=("step", "scored-tokens"), default="step", help="default: step")
 
 
 def run(args: argparse.Namespace) -> None:
     from megatron_ext.report import write_report
 
-    write_report(args.folders, args.output)
+    for warning in write_report(args.folders, args.output, args.x_axis):
+        print(f"sagpt: warning: {printable(warning)}", file=sys.stderr)
     print(f"wrote {args.output}")

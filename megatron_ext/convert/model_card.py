@@ -6,6 +6,7 @@ import inspect
 
 from megatron_ext.checkpoint.manifest import Manifest
 from megatron_ext.masks import visible_length
+from megatron_ext.objectives.base import Objective
 
 OBJECTIVE_KEY = "sagpt_objective"  # in config.json
 CARD = """---
@@ -20,7 +21,7 @@ tags: [{family}, megatron-ext]
 `config.json` records it as `{key}`.
 
 transformers reads every prompt causally, unless it is given the mask below.{warning}
-The mask must be a float tensor: a boolean one is misread without an error.
+The mask must be a float tensor: a boolean one is misread without an error.{framing}
 
 ```python
 import torch
@@ -45,6 +46,16 @@ def model_card(manifest: Manifest, family: str) -> str:
         objective=manifest.objective,
         key=OBJECTIVE_KEY,
         warning=warning if block > 1 else "",
+        framing=_framing(manifest.objective),
         rule=inspect.getsource(visible_length),
         block=block,
     )
+
+
+def _framing(objective: Objective) -> str:
+    """Show how a prompt must be written, where the objective adds tokens to it."""
+    text, names = -1, {index: name for name, index in objective.special_ids.items()}
+    if (framed := objective.prompt([text])) == [text]:
+        return ""
+    spelt = " ".join("TEXT" if index == text else names.get(index, "END") for index in framed)
+    return f"\nTo continue a text, write the prompt as `{spelt}`, where END is the end token."

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from megatron_ext.data.corpus import read_corpus
 from megatron_ext.data.documents import FORMATS, extension
 from megatron_ext.util.errors import UsageError
 
 SPLIT_NAMES = ("train", "valid", "test")
 
-_FORM = "write WEIGHT PATH for every corpus, as in `0.7 a/corpus 0.3 b/corpus`, or paths alone"
+_FORM = "write WEIGHT PATH for every corpus, as in `0.7 A 0.3 B`, or paths alone"
 _LIKE_A_WEIGHT = re.compile(r"[-+]?[.,]?\d[\d.,/]*[%:]?")
 _COMMENT = re.compile(r"(^|\s)#.*")
 _WORD = re.compile(r""""([^"\n]+)"|'([^'\n]+)'|(\S+)""")
@@ -36,12 +38,21 @@ def parse_blend(words: Sequence[str], where: str) -> Blend:
     """Read a blend whose corpora all exist. `where` is the flag or file, for messages."""
     words = [word.strip() for word in words]
     try:
-        blend = _parse(words)
+        blend = _parse(words, _is_prefix)
         for prefix in blend.prefixes:
             _check_prefix(prefix)
     except UsageError as error:
         raise UsageError(f"{where}: {error}") from None
     return blend
+
+
+def parse_corpora(words: Sequence[str]) -> Blend:
+    """Read `--corpus`, which names prepared folders in place of prefixes."""
+    try:
+        blend = _parse(list(words), os.path.isdir) if len(words) > 1 else Blend(list(words), None)
+    except UsageError as error:
+        raise UsageError(f"--corpus: {error}") from None
+    return Blend([read_corpus(Path(folder)).prefix for folder in blend.prefixes], blend.weights)
 
 
 def read_blend(path: Path) -> Blend:
@@ -88,14 +99,14 @@ def _words(blend: object) -> list[str]:
     return [word for word in words if word != "\\"]  # lines pasted from a shell script
 
 
-def _parse(words: list[str]) -> Blend:
+def _parse(words: list[str], exists: Callable[[str], bool]) -> Blend:
     if not words:
         raise UsageError(f"no corpus is named: {_FORM}")
     numbers = [_number(word) for word in words]
     for word, number in zip(words, numbers, strict=True):
-        if number is None and _LIKE_A_WEIGHT.fullmatch(word) and not _is_prefix(word):
+        if number is None and _LIKE_A_WEIGHT.fullmatch(word) and not exists(word):
             raise UsageError(f"the weight {word} is not a plain number: write it like 0.3 or 30")
-    loose = [n is not None and not _is_prefix(w) for w, n in zip(words, numbers, strict=True)]
+    loose = [n is not None and not exists(w) for w, n in zip(words, numbers, strict=True)]
     if len(words) % 2 == 0 and None not in numbers[::2] and not any(loose[1::2]):
         return Blend(
             words[1::2], [_weight(*pair) for pair in zip(words[::2], words[1::2], strict=True)]

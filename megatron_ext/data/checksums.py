@@ -63,6 +63,19 @@ class Checksums:
                     "copy the corpus again, or run `sagpt prepare` again"
                 )
 
+    def check_ranges(
+        self, name: str, starts: np.ndarray, stops: np.ndarray, read: Callable[[int, int], Any]
+    ) -> None:
+        """Check many short ranges, at a fraction of the cost of one `check` for each."""
+        first, last, size = starts // BLOCK_BYTES, (stops - 1) // BLOCK_BYTES, self.sizes[name]
+        blocks = list({*first.tolist(), *last.tolist()})
+        for at in np.flatnonzero(last - first > 1):
+            self.check(name, int(starts[at]), int(stops[at]), read)
+        for block, recorded in zip(blocks, self._sums[name][blocks].tolist(), strict=True):
+            start = block * BLOCK_BYTES
+            if zlib.crc32(read(start, min(size, start + BLOCK_BYTES))) != recorded:
+                self.check(name, start, start + 1, read)
+
     def check_file(self, name: str, start: int = 0, stop: int | None = None) -> None:
         """Read and check a file, by default all of it."""
         with open(self._folder / name, "rb") as file:

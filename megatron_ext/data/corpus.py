@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
@@ -13,8 +15,10 @@ from megatron_ext.util.files import read_versioned, write_versioned
 MANIFEST = "corpus.json"
 TOKENS_FILE = "corpus.bin"
 INDEX_FILE = "corpus.idx"
-FILES = (TOKENS_FILE, INDEX_FILE, CHECKSUM_FILE, *TOKENIZER_FILES, MANIFEST)
-_VERSION = 2  # version 1 has no checksums
+PROMPTS_FILE = "corpus.prompts"  # of pairs: each document's prompt length, as little-endian int32
+FILES = (TOKENS_FILE, INDEX_FILE, PROMPTS_FILE, CHECKSUM_FILE, *TOKENIZER_FILES, MANIFEST)
+_TEXT_VERSION = 2  # version 1 has no checksums
+_VERSION = 3  # only for pairs, which an earlier release would take for running text
 _FIX = "run `sagpt prepare` again"
 
 
@@ -26,6 +30,11 @@ class Corpus:
     tokens: int  # counting the end token of each document
     documents: int
     fingerprint: str  # a hash of the tokens, the document lengths and the tokenizer
+    kind: str = "text"  # or "pairs", or "chat" for pairs made by a chat template
+
+    @property
+    def has_pairs(self) -> bool:
+        return self.kind != "text"
 
     @property
     def prefix(self) -> str:
@@ -59,7 +68,7 @@ def read_corpus(folder: Path) -> Corpus:
             f"{folder} is not a complete corpus, as it has no {MANIFEST}: make one with "
             "`sagpt prepare`, or give a corpus that Megatron's tools made to --data-path"
         )
-    content = read_versioned(manifest, _VERSION)
+    content = {"kind": "text"} | read_versioned(manifest, _VERSION)
     try:
         corpus = Corpus(folder, *(content[field.name] for field in fields(Corpus)[1:]))
         sizes = dict(content["file_sizes"])
@@ -77,6 +86,17 @@ def corpus_at(prefix: str) -> Corpus | None:
     return read_corpus(tokens.parent) if is_ours else None
 
 
+def corpus_names(prefixes: Sequence[str]) -> list[str]:
+    """Name corpora by the shortest ends of their paths that tell them apart."""
+    paths = [Path(os.path.abspath(prefix)) for prefix in prefixes]
+    paths = [path.parent if path.name == Path(TOKENS_FILE).stem else path for path in paths]
+    for length in range(1, max((len(path.parts) for path in paths), default=0) + 1):
+        names = [str(Path(*path.parts[-length:])) for path in paths]
+        if len(set(names)) == len(set(paths)):
+            return names
+    return []
+
+
 def read_checksums(folder: Path) -> Checksums | None:
     """Open the checksums of a corpus that `read_corpus` accepts. Version 1 has none."""
     sizes = read_versioned(folder / MANIFEST, _VERSION)["file_sizes"]
@@ -86,7 +106,10 @@ def read_checksums(folder: Path) -> Checksums | None:
 def write_manifest(corpus: Corpus, files: list[Path]) -> None:
     content = asdict(corpus) | {"file_sizes": {file.name: file.stat().st_size for file in files}}
     del content["folder"]
-    write_versioned(corpus.folder / MANIFEST, _VERSION, content)
+    if not corpus.has_pairs:
+        del content["kind"]
+    version = _VERSION if corpus.has_pairs else _TEXT_VERSION
+    write_versioned(corpus.folder / MANIFEST, version, content)
 
 
 def has_manifest(folder: Path) -> bool:

@@ -17,9 +17,12 @@ import torch
 from megatron.core.datasets.gpt_dataset import GPTDatasetConfig
 from megatron.core.datasets.utils import Split
 
-from megatron_ext.data.rows import ENDLESS, RowsBuilder, epoch_offset
-from megatron_ext.masks import Batch, build_batch
+from megatron_ext.data.mixture import Mixture, members
+from megatron_ext.data.pair_rows import PairRows
+from megatron_ext.data.rows import ENDLESS, Rows, RowsBuilder, epoch_offset
+from megatron_ext.masks import Batch
 from megatron_ext.objectives.base import Objective
+from megatron_ext.objectives.checks import check_form, check_leaks
 from megatron_ext.util.errors import UsageError
 
 
@@ -33,6 +36,8 @@ class Samples(torch.utils.data.Dataset):
     length: int
     seed: int
     period: int  # samples after which it repeats
+    since: int = 0  # the sample that reads row 0, after the weights have changed
+    corpora: Sequence[Rows] = ()  # of a blend: each has a period of its own after the blend's
 
     def __len__(self) -> int:
         return ENDLESS
@@ -40,12 +45,17 @@ class Samples(torch.utils.data.Dataset):
     def __getitems__(self, indices: Sequence[int]) -> list[Batch]:
         if torch.utils.data.get_worker_info() is not None:
             _ignore_outside_sigterm()
+        rows: Any = [self._row(index) for index in indices]
+        if not self.objective.reads_pairs:
+            rows = torch.from_numpy(np.stack(rows))
         indices = [index % self.period for index in indices]
-        rows = torch.from_numpy(np.stack([self._row(index) for index in indices]))
         batch = self.objective.samples(rows, self.length, self.seed, indices)
         return [Batch(*fields) for fields in zip(*batch, strict=True)]
 
-    def _row(self, index: int) -> np.ndarray:
+    def _row(self, index: int) -> Any:
+        periods, index = divmod(max(0, index - self.since), self.period)
+        if corpus := periods % (1 + len(self.corpora)):
+            return self.corpora[corpus - 1][index]["row"]
         if self.split == Split.train:  # Megatron ends a blend without weights after one epoch
             index = epoch_offset(index, len(self.rows), f"{self.seed}/blend")
         return self.rows[index % len(self.rows)]["row"]
@@ -66,41 +76,45 @@ def _ignore_outside_sigterm() -> None:
 
 
 def build_samples(
-    config: GPTDatasetConfig, objective: Objective, train_size: int, eval_size: int
+    config: GPTDatasetConfig,
+    objective: Objective,
+    train_size: int,
+    eval_size: int,
+    mixture: Mixture | None = None,
 ) -> list[Samples | None]:
     """Build the training, validation and test sets. Every evaluation sees the same samples."""
     length, config = config.sequence_length, copy.copy(config)
     config.sequence_length = objective.row_length(length) - 1  # Megatron adds one token
     sizes = [train_size, max(1, eval_size), max(1, eval_size)]
-    splits = RowsBuilder(config, sizes, evaluates=eval_size > 0).build()
+    if objective.reads_pairs and config.mock:
+        raise UsageError(
+            f"--mock-data has no pairs for --objective {objective.name}: give --corpus"
+        )
+    kind = PairRows if objective.reads_pairs else Rows
+    splits = RowsBuilder(config, kind, sizes, evaluates=eval_size > 0).build()
     if splits[0] is None:
         raise UsageError(
             f"--split {config.split} leaves nothing to train on: raise its first share"
         )
     if not splits[0]:
         raise splits[0].too_short()
-    seed = config.random_seed
-    _check_sample(Samples(splits[0], Split.train, objective, length, seed, ENDLESS))
-    return [
-        Samples(rows, split, objective, length, seed, period) if rows else None
-        for rows, split, period in zip(splits, Split, [ENDLESS, *sizes[1:]], strict=True)
-    ]
+    mixture, common = mixture or Mixture(), (objective, length, config.random_seed)
+    mixture.seek(splits[0])
+    train = Samples(splits[0], Split.train, *common, ENDLESS, mixture.since)
+    _check_samples(train)
+    valid, test = (
+        Samples(splits[split.value], split, *common, sizes[1]) if splits[split.value] else None
+        for split in (Split.valid, Split.test)
+    )
+    if valid and len(members(valid.rows)) > 1:
+        valid.corpora = members(valid.rows)
+    return [train, valid, test]
 
 
-def _check_sample(samples: Samples) -> None:
-    """Refuse an objective whose first sample is malformed, or plainly shows its own labels."""
-    sample, objective, length = samples.__getitems__([0])[0], samples.objective, samples.length
-    model = build_batch(torch.zeros(1, length + 1, dtype=torch.int64))
-    for name, given, (wanted,) in zip(Batch._fields, sample, model, strict=True):
-        if (given.dtype, given.shape) != (wanted.dtype, wanted.shape):
-            raise UsageError(
-                f"the {objective.name} objective gives a sample's {name} as {given.dtype} "
-                f"{list(given.shape)}: make it {wanted.dtype} {list(wanted.shape)}"
-            )
-    block = objective.block_size
-    leaks = (torch.arange(length) + block < sample.spans[:, 1]) & (sample.loss_mask != 0)
-    if leaks.any() and torch.equal(sample.labels[:-block], sample.tokens[block:]):
-        raise UsageError(
-            f"the {objective.name} objective lets position {int(leaks.nonzero()[0])} see its "
-            "label: end its span earlier, or do not score it"
-        )
+def _check_samples(samples: Samples) -> None:
+    """Refuse an objective whose first samples are malformed, or plainly show their own labels."""
+    objective, block = samples.objective, samples.objective.block_size
+    for sample in samples.__getitems__(range(objective.trial_samples)):
+        check_form(sample, samples.length, objective.name)
+        if torch.equal(sample.labels[:-block], sample.tokens[block:]):
+            check_leaks(sample, block, objective.name)

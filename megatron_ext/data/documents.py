@@ -7,11 +7,12 @@ import itertools
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from more_itertools import spy
 
 from megatron_ext.data import lines as reader
-from megatron_ext.data.tables import read_table, table_format
+from megatron_ext.data.tables import Advance, Keys, read_columns, read_table, table_format
 from megatron_ext.util.errors import UsageError
 
 FORMATS = {
@@ -39,18 +40,33 @@ def read_documents(
     advance: Callable[[int], object] = lambda size: None,
 ) -> Iterator[str]:
     """Yield a file's documents, with the empty ones for the caller to count."""
-    if table_format(path):
+    if _is_table(path):
         return read_table(path, json_key, advance)
-    if FORMATS.get(path.suffix.lower()) == "table":
-        raise UsageError(
-            f"{path} does not start as a Parquet or Arrow file does: copy it again, with "
-            "`git lfs pull` if it came from Git, or rename it if it is text"
-        )
     lines = itertools.dropwhile(lambda line: line[1].isspace(), reader.read_lines(path, advance))
     start, all_lines = spy(lines)
     if FORMATS.get(extension(path)) == "json" or (start and _is_record(start[0][1], json_key)):
         return _json_documents(path, all_lines, json_key)
     return _text_documents(path, all_lines, split) if start else iter([""])
+
+
+def read_records(path: Path, keys: Keys, advance: Advance) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    """Yield each record's place, for messages, and its values. Any file but a table is JSON."""
+    if _is_table(path):
+        rows = enumerate(read_columns(path, keys, advance), 1)
+        return ((f"{path}, row {number}", values) for number, values in rows)
+    records = _json_records(path, reader.read_lines(path, advance), keys)
+    return ((f"{path}, line {number}", values) for number, values in records)
+
+
+def _is_table(path: Path) -> bool:
+    if table_format(path):
+        return True
+    if FORMATS.get(path.suffix.lower()) == "table":
+        raise UsageError(
+            f"{path} does not start as a Parquet or Arrow file does: copy it again, with "
+            "`git lfs pull` if it came from Git, or rename it if it is text"
+        )
+    return False
 
 
 def _is_record(line: str, key: str) -> bool:
@@ -62,19 +78,28 @@ def _is_record(line: str, key: str) -> bool:
 
 
 def _json_documents(path: Path, lines: Lines, key: str) -> Iterator[str]:
+    for number, (text,) in _json_records(path, lines, [(key, "--json-key")]):
+        if not isinstance(text, str):
+            raise UsageError(
+                f'{path}, line {number}: "{key}" must be a string, not {json.dumps(text)[:40]}'
+            )
+        reader.check_unicode(text, path, number)
+        yield text
+
+
+def _json_records(path: Path, lines: Lines, keys: Keys) -> Iterator[tuple[int, tuple[Any, ...]]]:
     for number, line in lines:
         line = line.removeprefix("\ufeff")  # `cat` leaves one at the start of each joined file
         if not line or line.isspace():
             continue
         try:
-            text = _field(line, key)
+            values = _values(line, keys)
         except UsageError as error:
             raise UsageError(f"{path}, line {number}: {error}") from None
-        reader.check_unicode(text, path, number)
-        yield text
+        yield number, values
 
 
-def _field(line: str, key: str) -> str:
+def _values(line: str, keys: Keys) -> tuple[Any, ...]:
     try:
         record = json.loads(line)
     except (ValueError, RecursionError) as error:
@@ -85,12 +110,11 @@ def _field(line: str, key: str) -> str:
         raise UsageError(f"not valid JSON ({reason}): {_how_to_fix(line)}") from None
     if not isinstance(record, dict):
         raise UsageError(f"not a JSON object: {_how_to_fix(line)}")
-    if key not in record:
-        found = ", ".join(map(json.dumps, itertools.islice(record, 10))) or "none"
-        raise UsageError(f'there is no key "{key}" (found: {found}): choose one with --json-key')
-    if not isinstance(text := record[key], str):
-        raise UsageError(f'"{key}" must be a string, not {json.dumps(text)[:40]}')
-    return text
+    for key, flag in keys:
+        if key not in record:
+            found = ", ".join(map(json.dumps, itertools.islice(record, 10))) or "none"
+            raise UsageError(f'there is no key "{key}" (found: {found}): choose one with {flag}')
+    return tuple([record[key] for key, _ in keys])
 
 
 def _how_to_fix(line: str) -> str:

@@ -26,6 +26,7 @@ _ENTRIES_AT_ONCE = 1 << 16
 class Block(NamedTuple):
     tokens: np.ndarray  # consecutive documents, each with its end token
     lengths: np.ndarray  # int32
+    prompt_lengths: np.ndarray | None = None  # int32, if the documents are pairs
 
 
 def token_dtype(vocab_size: int) -> np.dtype:

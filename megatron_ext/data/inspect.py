@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from megatron_ext.data.corpus import PROMPTS_FILE, corpus_at
 from megatron_ext.data.reader import CheckedDataset
 from megatron_ext.util.errors import UsageError
 
@@ -17,9 +18,10 @@ DOCUMENTS_SAMPLED = 100
 
 
 def fingerprint(prefix: str) -> str:
-    """Hash the sizes of both files and their sampled windows."""
-    digest = hashlib.sha256()
-    for path in (Path(f"{prefix}.idx"), Path(f"{prefix}.bin")):
+    """Hash the sizes of the data's files and their sampled windows."""
+    digest, corpus = hashlib.sha256(), corpus_at(prefix)
+    prompts = [corpus.folder / PROMPTS_FILE] if corpus and corpus.has_pairs else []
+    for path in (Path(f"{prefix}.idx"), Path(f"{prefix}.bin"), *prompts):
         digest.update(str(path.stat().st_size).encode())
         for _, window in _windows(path):
             digest.update(window)

@@ -11,6 +11,7 @@ from megatron_ext.data.checksums import DamagedCorpusError
 from megatron_ext.data.corpus import (
     INDEX_FILE,
     MANIFEST,
+    PROMPTS_FILE,
     TOKENS_FILE,
     Corpus,
     corpus_at,
@@ -65,6 +66,8 @@ def _content_hash(corpus: Corpus) -> str | None:
     if (lengths := _document_lengths(corpus.folder / INDEX_FILE, corpus)) is None:
         return None
     digest.update(hashlib.sha256(lengths.data).digest())
+    if corpus.has_pairs:
+        digest.update((corpus.folder / PROMPTS_FILE).read_bytes())
     return digest.hexdigest()[:32]
 
 

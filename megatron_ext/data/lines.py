@@ -62,7 +62,7 @@ def read_lines(path: Path, advance: Callable[[int], object]) -> Iterator[tuple[i
         ) from None
 
 
-def check_unicode(text: str, path: Path, number: int) -> None:
+def check_unicode(text: str, path: Path | str, number: int | None = None) -> None:
     """Refuse surrogates, which stand for undecodable bytes or for half of a JSON escape."""
     try:
         if not text.isascii():
@@ -75,7 +75,8 @@ def check_unicode(text: str, path: Path, number: int) -> None:
             if 0xDC80 <= code <= 0xDCFF
             else f"\\u{code:04x} is half of a Unicode character: remove it"
         )
-        raise UsageError(f"{path}, line {number}: {problem}") from None
+        line = "" if number is None else f", line {number}"
+        raise UsageError(f"{path}{line}: {problem}") from None
 
 
 def too_long(path: Path, number: int, fix: str) -> UsageError:

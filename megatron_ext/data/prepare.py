@@ -6,10 +6,11 @@ import heapq
 import os
 import random
 import sys
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Protocol
 
 from tqdm import tqdm
 
@@ -33,6 +34,35 @@ class Prepared:
     empty_documents: int
 
 
+class Format(Protocol):
+    """What the files hold: running text, or a kind of `pair_files`."""
+
+    def read(self, file: Path, advance: Callable[[int], object]) -> Iterator[Any]:
+        """Yield a file's documents or records, with None for one that has nothing to learn."""
+
+    def texts(self, items: Iterable[Any]) -> Iterable[str]:
+        """Give the text to train a tokenizer on."""
+
+    def write(self, items: Iterable[Any], tokenizer: Tokenizer, to: Path, workers: int) -> Corpus:
+        """Encode the items, and write the corpus."""
+
+
+@dataclass(frozen=True)
+class Text:
+    split: str
+    json_key: str
+
+    def read(self, file: Path, advance: Callable[[int], object]) -> Iterator[str | None]:
+        texts = read_documents(file, self.split, self.json_key, advance)
+        return (text if text and not text.isspace() else None for text in texts)
+
+    def texts(self, items: Iterable[str]) -> Iterable[str]:
+        return items
+
+    def write(self, items: Iterable[str], tokenizer: Tokenizer, to: Path, workers: int) -> Corpus:
+        return write_corpus(items, tokenizer, to, workers)
+
+
 def prepare(
     inputs: Sequence[str | Path],
     output: Path,
@@ -42,6 +72,7 @@ def prepare(
     sample_size: int = 10_000_000,
     split: str = "file",
     json_key: str = "text",
+    pairs: Format | None = None,
     workers: int | None = None,
     progress: bool = False,
 ) -> Prepared:
@@ -50,26 +81,29 @@ def prepare(
         workers = len(os.sched_getaffinity(0))  # Slurm gives a job only some of the cores
     _check_options(vocab_size, sample_size, split, workers)
     files, ignored = find_files(inputs)
-    seen = 0
+    content, empty, kept = pairs or Text(split, json_key), 0, 0
 
-    def texts(task: str) -> Generator[str]:
-        nonlocal seen
-        seen = 0
+    def items(task: str) -> Generator[Any]:
+        nonlocal empty, kept
+        empty = kept = 0
         with _progress_bar(task, files, progress) as bar:
             for file in files:
-                for text in read_documents(file, split, json_key, bar.update):
-                    seen += 1
-                    if text and not text.isspace():
-                        yield text
+                for item in content.read(file, bar.update):
+                    empty += item is None
+                    if item is not None:
+                        kept += 1
+                        yield item
 
     with corpus_output(output, wait=False):
         check_output(output, tokenizer)
         if tokenizer is None:
-            with closing(texts("Sampling")) as first_pass:
-                tokenizer = train_tokenizer(draw_sample(first_pass, sample_size), vocab_size)
-        with closing(texts("Encoding")) as second_pass:
-            corpus = write_corpus(second_pass, tokenizer, output, workers)
-    return Prepared(corpus, files, ignored, seen - corpus.documents)
+            with closing(items("Sampling")) as first_pass:
+                sample = draw_sample(content.texts(first_pass), sample_size)
+            tokenizer = train_tokenizer(sample, vocab_size)
+        with closing(items("Encoding")) as second_pass:
+            corpus = content.write(second_pass, tokenizer, output, workers)
+    # Text may also have no token, and a chat may give several documents.
+    return Prepared(corpus, files, ignored, empty + max(0, kept - corpus.documents))
 
 
 def draw_sample(texts: Iterable[str], characters: int) -> list[str]:

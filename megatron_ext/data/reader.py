@@ -46,6 +46,20 @@ class CheckedDataset(IndexedDataset):
             self.check_token_range(start, stop if length is None else start + int(length))
         return super().get(idx, offset, length)
 
+    def gather(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Read whole documents, and return their tokens end to end, and their lengths."""
+        index, checksums = self.index, self._checksums
+        if checksums:
+            entries = HEADER_BYTES + np.concatenate([4 * documents, 4 * len(self) + 8 * documents])
+            checksums.check_ranges(INDEX_FILE, entries, entries + 8, self._index_bytes)
+        starts, lengths = index.sequence_pointers[documents], index.sequence_lengths[documents]
+        if checksums:
+            stops = starts + lengths.astype(np.int64) * index.dtype_size
+            checksums.check_ranges(TOKENS_FILE, starts, stops, self._token_bytes)
+        places = zip(lengths.tolist(), starts.tolist(), strict=True)
+        parts = [self.bin_reader.read(index.dtype, *place) for place in places]
+        return np.concatenate(parts), lengths
+
     def token_range(self, first: int, stop: int) -> tuple[int, int]:
         """Find where documents `first` to `stop`, at least one, lie among all tokens."""
         offsets = HEADER_BYTES + 4 * len(self)

@@ -16,7 +16,7 @@ from megatron_ext.data.reader import CheckedDataset
 from megatron_ext.util.errors import UsageError
 
 ENDLESS = 2**48
-_SPLIT_WORDS = {Split.train: "training", Split.valid: "validation", Split.test: "test"}
+SPLIT_WORDS = {Split.train: "training", Split.valid: "validation", Split.test: "test"}
 
 
 class Rows(GPTDataset):
@@ -24,6 +24,8 @@ class Rows(GPTDataset):
 
     Megatron shuffles all epochs together, so a longer run would reorder its earlier samples.
     """
+
+    first_row = 0  # where an earlier mixture has left off
 
     def __init__(self, tokens: Any, path: Any, documents: range, wanted: Any, *rest: Any) -> None:
         self._documents = documents
@@ -38,9 +40,18 @@ class Rows(GPTDataset):
     def __len__(self) -> int:
         return max(self._wanted, self.epoch_size) if self.epoch_size else 0
 
-    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
-        offset = epoch_offset(int(index), self.epoch_size, f"{self.config.random_seed}/epoch")
-        return {"row": self._query_document_sample_shuffle_indices(offset)[0]}
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        seed = f"{self.config.random_seed}/epoch"
+        return {"row": self._read(epoch_offset(self.first_row + int(index), self.epoch_size, seed))}
+
+    def _read(self, offset: int) -> Any:
+        return self._query_document_sample_shuffle_indices(offset)[0]
+
+    def describe(self) -> str:
+        return f"{self.epoch_size:,} rows"
+
+    def warnings(self) -> list[str]:
+        return []
 
     def too_short(self) -> UsageError:
         """Word the refusal of a corpus, or a share of one, that has no row."""
@@ -48,7 +59,7 @@ class Rows(GPTDataset):
         if len(self._documents) < len(self.dataset):
             fixes = f"raise its share in --split, {fixes}"
         return UsageError(
-            f"the {_SPLIT_WORDS[self.index_split]} data of {self.dataset_path} is shorter than one "
+            f"the {SPLIT_WORDS[self.index_split]} data of {self.dataset_path} is shorter than one "
             f"sample of {self.config.sequence_length + 1} tokens, with "
             f"{self._count_tokens(self._documents)} in {len(self._documents)} of its "
             f"{len(self.dataset):,} documents: {fixes}"
@@ -85,8 +96,10 @@ class RowsBuilder(BlendedMegatronDatasetBuilder):
     never reaches once it has refused the data.
     """
 
-    def __init__(self, config: GPTDatasetConfig, sizes: list[int], evaluates: bool) -> None:
-        super().__init__(MockRows if config.mock else Rows, sizes, lambda: True, config)
+    def __init__(
+        self, config: GPTDatasetConfig, rows: type[Rows], sizes: list[int], evaluates: bool
+    ) -> None:
+        super().__init__(MockRows if config.mock else rows, sizes, lambda: True, config)
         self._evaluates = evaluates
 
     def _build_megatron_dataset_splits(self, path: Any, split: Any, sizes: Any) -> list[Any]:

@@ -7,14 +7,22 @@ import dataclasses
 import hashlib
 import shutil
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from more_itertools import constrained_batches
 
 from megatron_ext.data.checksums import write_checksums
-from megatron_ext.data.corpus import FILES, MANIFEST, Corpus, has_manifest, write_manifest
+from megatron_ext.data.corpus import (
+    FILES,
+    MANIFEST,
+    PROMPTS_FILE,
+    Corpus,
+    has_manifest,
+    write_manifest,
+)
 from megatron_ext.data.indexed import Block, pack, token_dtype, write_indexed
 from megatron_ext.tokenizers import Tokenizer
 from megatron_ext.tokenizers.sentence_piece import SENTENCEPIECE_FILE
@@ -59,15 +67,25 @@ def check_output(folder: Path, tokenizer: Tokenizer | None) -> None:
 
 
 def write_corpus(texts: Iterable[str], tokenizer: Tokenizer, folder: Path, workers: int) -> Corpus:
-    """Write a corpus, inside `corpus_output`. An earlier one stays until the new one is on disk."""
-    with drafted(folder / READY, folder / DRAFT) as draft:
+    """Write a corpus of text, inside `corpus_output`."""
+    dtype = token_dtype(tokenizer.vocab_size)
+
+    def encode(batch: Sequence[str]) -> Block:
+        return pack(tokenizer.encode_batch(batch), tokenizer.eod_id, dtype)
+
+    return write_blocks(encode_on_threads(texts, encode, workers), tokenizer, folder, "text")
+
+
+def write_blocks(blocks: Generator[Block], tokenizer: Tokenizer, folder: Path, kind: str) -> Corpus:
+    """Write encoded documents. An earlier corpus stays until the new one is on disk."""
+    with drafted(folder / READY, folder / DRAFT) as draft, contextlib.closing(blocks):
         draft.mkdir()
-        corpus = _write_draft(texts, tokenizer, draft, workers)
+        corpus = _write_draft(blocks, tokenizer, draft, kind)
     _finish_or_discard(folder)
     return dataclasses.replace(corpus, folder=folder)
 
 
-def _write_draft(texts: Iterable[str], tokenizer: Tokenizer, draft: Path, workers: int) -> Corpus:
+def _write_draft(blocks: Iterable[Block], tokenizer: Tokenizer, draft: Path, kind: str) -> Corpus:
     tokenizer.save(draft)
     token_hash = hashlib.sha256(tokenizer.model)
     length_hash = hashlib.sha256()
@@ -79,15 +97,19 @@ def _write_draft(texts: Iterable[str], tokenizer: Tokenizer, draft: Path, worker
         length_hash.update(block.lengths.data)
         tokens += len(block.tokens)
         documents += len(block.lengths)
+        if block.prompt_lengths is not None:
+            with open(draft / PROMPTS_FILE, "ab") as prompts:
+                prompts.write(block.prompt_lengths.astype("<i4").tobytes())
         return block
 
-    with contextlib.closing(_encode(texts, tokenizer, workers)) as blocks:
-        write_indexed(draft, map(tally, blocks), token_dtype(tokenizer.vocab_size))
+    write_indexed(draft, map(tally, blocks), token_dtype(tokenizer.vocab_size))
     if not documents:
         raise UsageError("the input holds no text: every document is empty")
     token_hash.update(length_hash.digest())
-    fingerprint = token_hash.hexdigest()[:32]
-    corpus = Corpus(draft, tokenizer.vocab_size, tokenizer.eod_id, tokens, documents, fingerprint)
+    if kind != "text":
+        token_hash.update((draft / PROMPTS_FILE).read_bytes())
+    counts = (tokenizer.vocab_size, tokenizer.eod_id, tokens, documents)
+    corpus = Corpus(draft, *counts, token_hash.hexdigest()[:32], kind)
     write_checksums(draft)
     write_manifest(corpus, sorted(draft.iterdir()))
     return corpus
@@ -99,8 +121,9 @@ def _finish_or_discard(folder: Path) -> None:
     if (ready / MANIFEST).exists():
         # The manifest leaves first and arrives last, so a mix of old and new files never has one.
         (folder / MANIFEST).unlink(missing_ok=True)
-        if SENTENCEPIECE_FILE not in (ready / MANIFEST).read_text():
-            (folder / SENTENCEPIECE_FILE).unlink(missing_ok=True)  # it would hide the new tokenizer
+        for stale in (SENTENCEPIECE_FILE, PROMPTS_FILE):  # the first would hide the new tokenizer
+            if stale not in (ready / MANIFEST).read_text():
+                (folder / stale).unlink(missing_ok=True)
         flush_to_disk(folder)
         for file in sorted(ready.iterdir(), key=lambda file: file.name == MANIFEST):
             file.replace(folder / file.name)
@@ -110,19 +133,20 @@ def _finish_or_discard(folder: Path) -> None:
             shutil.rmtree(leftover)
 
 
-def _encode(texts: Iterable[str], tokenizer: Tokenizer, workers: int) -> Generator[Block]:
+def encode_on_threads(
+    items: Iterable[Any],
+    encode: Callable[[Sequence[Any]], Block],
+    workers: int,
+    characters: Callable[[Any], int] = len,
+) -> Generator[Block]:
     """Encode on threads, in order, reading only as far ahead as keeps the workers busy."""
-    dtype = token_dtype(tokenizer.vocab_size)
-
-    def encode(batch: tuple[str, ...]) -> Block:
-        return pack(tokenizer.encode_batch(batch), tokenizer.eod_id, dtype)
-
+    limits = (_BATCH_CHARACTERS, _BATCH_DOCUMENTS)
     pending: deque[tuple[Future[Block], int]] = deque()
     in_flight = 0
     pool = ThreadPoolExecutor(workers)
     try:
-        for batch in constrained_batches(texts, _BATCH_CHARACTERS, _BATCH_DOCUMENTS, strict=False):
-            size = sum(map(len, batch))
+        for batch in constrained_batches(items, *limits, get_len=characters, strict=False):
+            size = sum(map(characters, batch))
             pending.append((pool.submit(encode, batch), size))
             in_flight += size
             while len(pending) > 2 * workers or in_flight > _CHARACTERS_IN_FLIGHT:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from megatron_ext.data.packing import pack_pairs
+from megatron_ext.data.pair_rows import PairReader
 from megatron_ext.inference.stages import pipeline_forward
 from megatron_ext.masks import Batch, with_causal_prefix
 from megatron_ext.models.architecture import Architecture
@@ -22,22 +24,31 @@ from megatron_ext.util.errors import UsageError
 @torch.no_grad()
 def evaluate(
     model: Architecture,
-    tokens: np.ndarray,
+    data: np.ndarray | PairReader,
     *,
     seq_length: int,
     batch_size: int,
     prefix_length: int | str | None = None,
     seed: int = 0,
+    objective: Objective | None = None,
 ) -> dict[str, Any]:
-    """Score `tokens` in consecutive rows. Row `i`'s sample depends on `seed` and `i` alone."""
-    objective = model.objective.for_evaluation(prefix_length)
-    if batch_size < 1 or not 1 <= seq_length <= model.max_sequence_length:
-        raise UsageError(
-            f"the batch size must be positive, and the length from 1 to {model.max_sequence_length}"
-        )
+    """Score tokens in consecutive rows, or pairs, under `objective` or else the model's own.
+
+    Row `i`'s sample depends on `seed` and `i` alone.
+    """
+    objective = (objective or model.objective).for_evaluation(prefix_length)
+    least, most = objective.min_length, model.max_sequence_length
+    if batch_size < 1 or not least <= seq_length <= most:
+        raise UsageError(f"the batch size must be positive, and the length from {least} to {most}")
     replicas = model.pg_collection.dp
     sums = torch.zeros(3, dtype=torch.float64, device=model.device)  # targets, then the two losses
-    batches = _batches(tokens, objective, seq_length, batch_size)
+    if isinstance(data, PairReader):
+        batches = _pair_batches(data, seq_length, batch_size)
+        counts = {"pairs_left_out": int((data.sizes() > seq_length).sum())}
+        nothing = f"no pair fits a row of {seq_length}: raise --seq-length or --max-tokens"
+    else:
+        batches, counts = _batches(data, objective, seq_length, batch_size), {}
+        nothing = f"the {len(data)} tokens hold nothing to score: give more text"
     for first, length, rows in itertools.islice(batches, replicas.rank(), None, replicas.size()):
         batch = objective.samples(rows, length, seed, range(first, first + len(rows)))
         sums[0] += batch.loss_mask.count_nonzero().item()
@@ -47,13 +58,29 @@ def evaluate(
         dist.all_reduce(sums, group=replicas)
     targets, both_ways, causal = sums.tolist()
     if not targets:
-        raise UsageError(f"the {len(tokens)} tokens hold nothing to score: give more text")
+        raise UsageError(nothing)
     return {
         "objective": str(objective),
         "target_tokens": int(targets),
+        **counts,
         "prefix": _figures(both_ways / targets),
         "causal": _figures(causal / targets),
     }
+
+
+def pooled(results: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Join results of `evaluate` into the mean over all of their targets."""
+    targets = sum(each["target_tokens"] for each in results)
+    figures = {
+        "objective": "; ".join(dict.fromkeys(each["objective"] for each in results)),
+        "target_tokens": targets,
+    }
+    if left_out := [each["pairs_left_out"] for each in results if "pairs_left_out" in each]:
+        figures["pairs_left_out"] = sum(left_out)
+    for name in ("prefix", "causal"):
+        total = sum(each[name]["loss"] * each["target_tokens"] for each in results)
+        figures[name] = _figures(total / targets)
+    return figures
 
 
 def _figures(loss: float) -> dict[str, float]:
@@ -66,6 +93,13 @@ def _total_loss(model: Architecture, batch: Batch, spans: torch.Tensor) -> torch
     return losses.sum(dtype=torch.float64)
 
 
+def _pair_batches(pairs: PairReader, length: int, size: int) -> Iterator[tuple[int, int, Any]]:
+    packing = pack_pairs(pairs.sizes(), length, seed=0)
+    rows = range(len(packing.bounds) - 1)
+    for first in rows[::size]:
+        yield first, length, [pairs.row(packing, index) for index in rows[first : first + size]]
+
+
 def _batches(
     tokens: np.ndarray, objective: Objective, length: int, size: int
 ) -> Iterator[tuple[int, int, torch.Tensor]]:
@@ -76,5 +110,7 @@ def _batches(
         run = tokens[first * stride : min(first + size, whole) * stride + 1]
         yield first, length, torch.from_numpy(run.astype(np.int64)).unfold(0, stride + 1, stride)
     rest = torch.from_numpy(tokens[whole * stride :].astype(np.int64))
-    if longest := bisect.bisect(range(1, length), len(rest), key=objective.row_length):
+    shorter = range(objective.min_length, length)
+    if fitting := bisect.bisect(shorter, len(rest), key=objective.row_length):
+        longest = shorter[fitting - 1]
         yield whole, longest, rest[None, : objective.row_length(longest)]

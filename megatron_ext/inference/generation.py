@@ -55,7 +55,8 @@ def generate(
     """Return the continuation of each prompt. Greedy, unless a sampling option is given.
 
     The prompt is the prefix, as far as `model.objective` has one: all of it, its first N tokens
-    after training with a fixed length N, or none of it after causal training.
+    after training with a fixed length N, or none of it after causal training. After
+    span corruption or UL2 it is framed as a corrupted text, and its spans are the continuation.
 
     A continuation ends after `max_new_tokens`, before `model.end_token_id`, or when it and the
     prompt fill a training row, the model's context plus one token. A prompt longer than the
@@ -86,6 +87,7 @@ def _token_ids(model: Architecture, prompt: Sequence[int]) -> list[int]:
         raise UsageError("prompts must be a list of lists of token ids") from None
     if outside := [token for token in ids if not 0 <= token < model.shape.vocab_size]:
         raise UsageError(f"token ids must lie in [0, {model.shape.vocab_size}), not {outside[0]}")
+    ids = model.objective.prompt(ids)
     if len(ids) > model.max_sequence_length:
         raise UsageError(
             f"the prompt has {len(ids)} tokens, but the model reads at most "

@@ -1,53 +1,71 @@
-"""The tokens that `sagpt eval` reads, and its default sequence length."""
+"""The documents that `sagpt eval` reads: whole corpora, or a run's validation data."""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from megatron.core.datasets.blended_megatron_dataset_config import parse_and_normalize_split
 
 from megatron_ext.checkpoint.folders import find_checkpoint
 from megatron_ext.checkpoint.manifest import TrainingRecord, read_manifest
-from megatron_ext.data.corpus import Corpus, read_corpus
+from megatron_ext.data.corpus import TOKENS_FILE, Corpus, corpus_names, has_manifest, read_corpus
 from megatron_ext.data.inspect import blend_fingerprint, check_tokens, fingerprint
 from megatron_ext.data.integrity import check_corpus, unchecked_warning
+from megatron_ext.data.pair_rows import PairReader
 from megatron_ext.data.reader import CheckedDataset
 from megatron_ext.tokenizers import has_tokenizer, require_same_tokenizer
 from megatron_ext.util.errors import UsageError
 
 
-def trained_length(run: Path) -> int:
-    manifest = read_manifest(find_checkpoint(run))
-    order = manifest.training.data_order if manifest.training else {}
-    return order.get("seq_length", manifest.shape.max_position_embeddings)
+class HeldOut(NamedTuple):
+    name: str
+    corpus: Corpus
+    documents: range
+
+    def read(self, limit: int | None = None) -> np.ndarray | PairReader:
+        """Check and map the first `limit` tokens, or open the pairs that lie wholly within them."""
+        dataset, documents = CheckedDataset(self.corpus.prefix), self.documents
+        start, stop = dataset.token_range(documents.start, documents.stop)
+        stop = stop if limit is None else min(stop, start + limit)
+        dataset.check_token_range(start, stop)
+        if self.corpus.has_pairs:
+            ends = dataset.lengths(documents.start, documents.stop).cumsum(dtype=np.int64)
+            return PairReader(dataset, documents[: ends.searchsorted(stop - start, "right")])
+        return np.memmap(f"{self.corpus.prefix}.bin", dataset.index.dtype, mode="r")[start:stop]
 
 
-def held_out_tokens(run: Path, corpus: Path | None, limit: int | None = None) -> np.ndarray:
-    """Check and map up to `limit` tokens of `corpus`, or else of the run's validation split."""
-    folder = find_checkpoint(run)
-    manifest = read_manifest(folder)
+def held_out_sets(runs: Sequence[Path], corpora: Sequence[Path]) -> list[HeldOut]:
+    """Open `corpora`, or else the first trained run's validation data, if all `runs` read them."""
+    folders = [find_checkpoint(run) for run in runs]
+    manifests = [read_manifest(folder) for folder in folders]
     low, share = 0.0, 1.0
-    if corpus is not None:
-        opened = _checked(corpus)
-    elif manifest.training and manifest.training.corpus:
-        opened = _own_corpus(run, folder.parent / manifest.training.corpus, manifest.training)
-        low, share, _ = parse_and_normalize_split(manifest.training.data_order["split"])
-    else:
-        raise UsageError(f"{run} was not trained on one prepared corpus: give --corpus")
-    require_same_tokenizer([path for path in (opened.folder, folder) if has_tokenizer(path)])
-    check_tokens(opened.prefix, manifest.shape.vocab_size, None)
-    dataset = CheckedDataset(opened.prefix)
-    first, last = (round(bound * len(dataset)) for bound in (low, low + share))
-    if first == last:
-        raise UsageError(
-            f"the validation share of {opened.folder} holds no document: give --corpus"
-        )
-    start, stop = dataset.token_range(first, last)
-    stop = stop if limit is None else min(stop, start + limit)
-    dataset.check_token_range(start, stop)
-    return np.memmap(f"{opened.prefix}.bin", dataset.index.dtype, mode="r")[start:stop]
+    opened = [_checked(corpus) for corpus in dict.fromkeys(corpora)]
+    if not opened:
+        at = next((at for at, manifest in enumerate(manifests) if manifest.training), 0)
+        training = manifests[at].training
+        opened = _own_corpora(runs[at], folders[at].parent, training) if training else []
+        if not (training and opened):
+            raise UsageError(f"{runs[at]} was not validated on prepared corpora: give --corpus")
+        if split := training.data_order["split"]:
+            low, share, _ = parse_and_normalize_split(split)
+    sets = []
+    for name, corpus in zip(corpus_names([each.prefix for each in opened]), opened, strict=True):
+        for folder in folders:
+            require_same_tokenizer(
+                [path for path in (corpus.folder, folder) if has_tokenizer(path)]
+            )
+        check_tokens(corpus.prefix, min(each.shape.vocab_size for each in manifests), None)
+        documents = range(*(round(bound * corpus.documents) for bound in (low, low + share)))
+        if not documents:
+            raise UsageError(
+                f"the validation share of {corpus.folder} holds no document: give --corpus"
+            )
+        sets.append(HeldOut(name, corpus, documents))
+    return sets
 
 
 def _checked(folder: Path) -> Corpus:
@@ -58,14 +76,26 @@ def _checked(folder: Path) -> Corpus:
     return corpus
 
 
-def _own_corpus(run: Path, folder: Path, training: TrainingRecord) -> Corpus:
-    """Open the corpus that a run was trained on, and refuse another in its place."""
+def _own_corpora(run: Path, base: Path, training: TrainingRecord) -> list[Corpus]:
+    """Open the corpora that a run was validated on. None if other tools made any of them."""
+    if training.corpus:
+        return [_own_corpus(run, base / training.corpus, training.data_order["corpus"])]
+    stored = {base / each["prefix"]: each["fingerprint"] for each in training.validation}
+    for prefix in stored:
+        is_gone = not prefix.parent.exists()
+        if prefix.name != Path(TOKENS_FILE).stem or not (is_gone or has_manifest(prefix.parent)):
+            return []
+    return [_own_corpus(run, at.parent, blend_fingerprint([each])) for at, each in stored.items()]
+
+
+def _own_corpus(run: Path, folder: Path, digest: str) -> Corpus:
+    """Open a corpus that a run was trained on, and refuse another in its place."""
     if not folder.is_dir():
         raise UsageError(
             f"{run} was trained on {folder}, which is gone: put it back, or give --corpus"
         )
     corpus = _checked(folder)
-    if blend_fingerprint([fingerprint(corpus.prefix)]) != training.data_order["corpus"]:
+    if blend_fingerprint([fingerprint(corpus.prefix)]) != digest:
         raise UsageError(
             f"{folder} has changed since {run} was trained on it, so its validation split is not "
             f"the run's: put the old corpus back, or score the new one with --corpus {folder}"

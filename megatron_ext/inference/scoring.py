@@ -25,6 +25,8 @@ def score_answers(
     """Return each answer's log-likelihood and whether it is greedy, from one forward pass."""
     objective = replace(model.objective, eod_id=None)  # a question is one document
     block = objective.block_size
+    frame, start = model.objective.prompt, model.objective.answer_start
+    questions = [Question(frame(context), start + answer) for context, answer in questions]
     contexts = [_fit_context(model, question, eod_id) for question in questions]
     rows = [context + answer for context, (_, answer) in zip(contexts, questions, strict=True)]
     # Padding comes after the answer, where no scored position sees it.

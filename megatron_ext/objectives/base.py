@@ -7,7 +7,8 @@ import dataclasses
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from types import MappingProxyType
+from typing import Any, ClassVar, Self, cast
 
 import torch
 
@@ -23,20 +24,47 @@ def option(flag: str, default: Any, **argument: Any) -> Any:
     return dataclasses.field(default=default, metadata={"key": stored_as, "argument": argument})
 
 
+def stored(key: str, default: Any) -> Any:
+    """Declare a field that checkpoints store and no flag sets. `default` may be a factory."""
+    factory = default if callable(default) else lambda: default
+    return dataclasses.field(default_factory=factory, kw_only=True, metadata={"key": key})
+
+
 @dataclasses.dataclass(frozen=True)
 class Objective(ABC):
     """What a run trains on. A subclass is a frozen dataclass with a `name` and its `option`s."""
 
     name: ClassVar[str]
+    reads_pairs: ClassVar[bool] = False  # then each row is a `documents.Documents`
+    is_selectable: ClassVar[bool] = True  # by `--objective`
+    min_length: ClassVar[int] = 1  # of a sample
+    trial_samples: ClassVar[int] = 1  # made and checked before a run starts
+    # A subclass may make fields of these.
     block_size = 1  # tokens predicted in one step
+    chat = False  # whether prompts went through the tokenizer's chat template
+    special_ids = cast(Mapping[str, int], MappingProxyType({}))  # of its `special_tokens`
     # The token that ends a document, or None where the objective treats it like any other.
     eod_id: int | None = dataclasses.field(default=None, kw_only=True, metadata={"key": "eod_id"})
 
     @abstractmethod
-    def samples(self, rows: torch.Tensor, length: int, seed: int, indices: Sequence[int]) -> Batch:
+    def samples(self, rows: Any, length: int, seed: int, indices: Sequence[int]) -> Batch:
         """Turn each of `rows`, `[b, row_length(length)]`, into a sample of `length` positions.
         Whatever is random in one must come from `sample_random(seed, index)`.
-        Evaluation's last row may have any smaller `length`."""
+        Evaluation's last row may have any smaller `length`, down to `min_length`.
+        The loss is the mean of the tokens' losses, weighted by `loss_mask`."""
+
+    def special_tokens(self, length: int) -> list[str]:
+        """The tokens that samples of `length` need. Those that the tokenizer lacks are added."""
+        return []
+
+    @property
+    def loss_groups(self) -> Sequence[str]:
+        """The kinds of sample whose losses are also logged apart."""
+        return ()
+
+    def group_rows(self, batch: Batch) -> torch.Tensor:
+        """Tell which of the `loss_groups` each row belongs to, as booleans `[b, groups]`."""
+        return torch.zeros(len(batch.tokens), 0, dtype=torch.bool)
 
     def row_length(self, length: int) -> int:
         """The tokens of the corpus that a sample of `length` positions takes."""
@@ -57,6 +85,15 @@ class Objective(ABC):
         """Whether what follows an end token is scored, so that end tokens may pad a prompt."""
         return self.splitting_id is None
 
+    def prompt(self, ids: list[int]) -> list[int]:
+        """Frame a user's prompt as the prefixes of training were."""
+        return ids
+
+    @property
+    def answer_start(self) -> list[int]:
+        """The tokens that a model trained this way writes before an answer."""
+        return []
+
     def prompt_prefix(self, prompt_length: int) -> int:
         """How much of a prompt a model trained this way reads in both directions."""
         return max(prompt_length, self.block_size)
@@ -74,17 +111,18 @@ class Objective(ABC):
     @classmethod
     def from_flags(cls, values: Mapping[str, Any], eod_id: int, length: int) -> Self:
         """Build it from the training flags' values, for samples of `length` positions."""
+        if length < cls.min_length:
+            raise UsageError(f"--objective {cls.name} needs --seq-length {cls.min_length} or more")
         return cls.from_record({**values, "eod_id": eod_id})
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
-        keys = {field.name: field.metadata["key"] for field in dataclasses.fields(cls)}
+        keys = {field.name: field.metadata["key"] for field in _fields(cls, "key")}
         return cls(**{name: record[key] for name, key in keys.items() if key in record})
 
     def record(self) -> dict[str, Any]:
         """Its settings as a checkpoint stores them."""
-        fields = dataclasses.fields(self)
-        return {field.metadata["key"]: getattr(self, field.name) for field in fields}
+        return {field.metadata["key"]: getattr(self, field.name) for field in _fields(self, "key")}
 
     def __str__(self) -> str:
         settings = (f"{key} {value}" for key, value in self.record().items() if key != "eod_id")
@@ -107,19 +145,27 @@ def find_objective(name: str) -> type[Objective]:
 def add_objective_flags(parser: argparse.ArgumentParser) -> None:
     """Add `--objective` and every objective's options."""
     known = members(Objective)
-    parser.add_argument("--objective", choices=known, default="prefix", help="default: prefix")
-    options = {
-        f.metadata["key"]: f for each in known.values() for f in dataclasses.fields(each)[1:]
-    }
+    parser.add_argument(
+        "--objective",
+        choices=[name for name, each in known.items() if each.is_selectable],
+        default="prefix",
+        help="default: prefix, or pairs on a corpus of pairs",
+    )
+    fields = (field for each in known.values() for field in _fields(each, "argument"))
+    options = {field.metadata["key"]: field for field in fields if field.metadata["argument"]}
     for key, field in options.items():
-        if argument := field.metadata["argument"]:
-            parser.add_argument(f"--{key.replace('_', '-')}", default=field.default, **argument)
+        flag = f"--{key.replace('_', '-')}"
+        parser.add_argument(flag, default=field.default, **field.metadata["argument"])
 
 
 def objective_flags() -> dict[str, list[str]]:
     """For each option's stored name, the objectives that take it."""
     takers: dict[str, list[str]] = {}
     for name, objective in members(Objective).items():
-        for field in dataclasses.fields(objective)[1:]:  # after `eod_id`
+        for field in _fields(objective, "argument"):
             takers.setdefault(field.metadata["key"], []).append(name)
     return takers
+
+
+def _fields(objective: Any, having: str) -> list[dataclasses.Field]:
+    return [field for field in dataclasses.fields(objective) if having in field.metadata]

@@ -61,20 +61,21 @@ def _bins(steps: np.ndarray) -> list[slice]:
     return [slice(a, b) for a, b in itertools.pairwise([*edges, len(steps)]) if a < b]
 
 
-def draw(runs: Sequence[LoggedRun], name: str) -> str:
+def draw(runs: Sequence[LoggedRun], name: str, axis: str = "step") -> str:
     """Draw one metric of all runs as SVG. The salt keeps the ids of a page's charts apart."""
     with matplotlib.style.context(["default", STYLE | {"svg.hashsalt": name}]):
         figure = Figure(figsize=(5.6, 3.1))
         axes = figure.add_axes((0.135, 0.15, 0.845, 0.81))
         last = _last_step(runs)
-        for index, run in enumerate(runs):
-            curve, tint = run.curves[name], color(index)
+        curves = [run.curves.get(name, Curve(np.zeros(0), np.zeros(0))) for run in runs]
+        for index, (run, curve) in enumerate(zip(runs, curves, strict=True)):
+            tint = color(index)
             _line(axes, curve.finite, tint)
             _marks(axes, curve.steps[~np.isfinite(curve.values)] / last, last, 1, "x", tint)
             restarts = np.array([start.step for start in run.starts[1:]])
             _marks(axes, restarts / last, last, 0, "^", tint)
-        _scale(axes, name, np.concatenate([run.curves[name].finite.values for run in runs]))
-        axes.set(xlim=(-0.02 * last, 1.02 * last), xlabel="step")
+        _scale(axes, name, np.concatenate([curve.finite.values for curve in curves]))
+        axes.set(xlim=(-0.02 * last, 1.02 * last), xlabel=axis.replace("-", " "))
         axes.xaxis.set_major_locator(ticker.MaxNLocator(7, integer=True, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_formatter(_tick)
         text = io.StringIO()

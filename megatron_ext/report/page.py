@@ -12,7 +12,8 @@ import numpy as np
 
 from megatron_ext.checkpoint.folders import MANIFEST, TRACKER
 from megatron_ext.report import charts
-from megatron_ext.report.runs import RUN_FILES, Curve, LoggedRun, LoggedStart, read_runs
+from megatron_ext.report.comparing import comparison_warnings
+from megatron_ext.report.runs import PARTS, RUN_FILES, Curve, LoggedRun, LoggedStart, read_runs
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.outputs import require_replaceable
 
@@ -46,21 +47,27 @@ i { display: inline-block; width: .75em; height: .75em; border-radius: 2px; marg
 """
 
 
-def write_report(folders: Sequence[Path], output: Path) -> None:
+def write_report(folders: Sequence[Path], output: Path, axis: str = "step") -> list[str]:
+    """Write the page, and return the warnings that it shows."""
     if output.name in (*RUN_FILES, MANIFEST, TRACKER) or output.is_dir():
         kind = "a folder" if output.is_dir() else "the name of a run's own file"
         raise UsageError(f"--output {output} is {kind}: give a file such as report.html")
     require_replaceable(output, "--output", "a report", b"<h1>Training report</h1>", b"<p>As of 2")
-    page = render(read_runs(folders))
+    runs = read_runs(folders)
+    page = render(runs, axis)
     output.parent.mkdir(parents=True, exist_ok=True)
     output.write_text(page, encoding="utf-8", errors="replace")  # a path need not be UTF-8
+    return comparison_warnings(runs, axis)
 
 
-def render(runs: Sequence[LoggedRun]) -> str:
+def render(runs: Sequence[LoggedRun], axis: str = "step") -> str:
     labels = [
         f'<i style="background:{charts.color(index)}"></i>{escape(run.name)}'
         for index, run in enumerate(runs)
     ]
+    warnings = (
+        f'<p class="differs">Warning: {escape(w)}</p>' for w in comparison_warnings(runs, axis)
+    )
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -70,9 +77,9 @@ def render(runs: Sequence[LoggedRun]) -> str:
 <style>{STYLE}</style>
 <h1>Training report</h1>
 <p>As of {datetime.now(UTC):%Y-%m-%d %H:%M} UTC</p>
-{_overview(runs, labels)}
+{"".join(warnings)}{_overview(runs, labels)}
 <h2>Curves</h2>
-{_curves(runs, labels)}
+{_curves(runs, labels, axis)}
 <h2>Settings</h2>
 <div class="settings">{_settings(runs, labels)}</div>
 <h2>Starts and restarts</h2>
@@ -113,22 +120,36 @@ def _best(curve: Curve) -> str:
     return f"{curve.values.min():#.5g} at {curve.steps[curve.values.argmin()]:,.0f}"
 
 
-def _curves(runs: Sequence[LoggedRun], labels: list[str]) -> str:
-    lengths = {name: max(len(run.curves[name].steps) for run in runs) for name in TITLES}
+def _curves(runs: Sequence[LoggedRun], labels: list[str], axis: str) -> str:
+    titles = TITLES | _part_titles(runs)
+    lengths = {
+        name: max(len(run.curves[name].steps) for run in runs if name in run.curves)
+        for name in titles
+    }
     if not any(lengths.values()):
         return "<p>Nothing has been logged yet.</p>"
     note = "&#9650; marks a restart, and &times; a value that was not finite, as in an overflow."
     if max(lengths.values()) > 2 * charts.BINS:
         note += " A long curve shows local medians, and its extremes in a paler line."
+    if axis != "step":
+        runs = [run.by_scored_tokens() for run in runs]
+        note += " Scored tokens are exact where every step was logged, and estimated otherwise."
     key = "".join(f"<span>{label}</span>" for label in labels)
     figures = "".join(
-        f"<figure><figcaption>{title}</figcaption>"
-        f"{charts.draw(runs, name) if lengths[name] else '<p>Not logged yet.</p>'}</figure>"
-        for name, title in TITLES.items()
+        f"<figure><figcaption>{escape(title)}</figcaption>"
+        f"{charts.draw(runs, name, axis) if lengths[name] else '<p>Not logged yet.</p>'}</figure>"
+        for name, title in titles.items()
     )
     return (
         f'<p>{note}</p><div><div class="key">{key}</div><div class="charts">{figures}</div></div>'
     )
+
+
+def _part_titles(runs: Sequence[LoggedRun]) -> dict[str, str]:
+    """Name the losses that runs have logged for each denoiser or corpus."""
+    names = sorted({name for run in runs for name in run.curves if name.startswith(PARTS)})
+    parts = (name.split("/", 1) for name in names)
+    return {f"{whole}/{part}": f"{TITLES[whole]}: {part}" for whole, part in parts}
 
 
 def _settings(runs: Sequence[LoggedRun], labels: list[str]) -> str:

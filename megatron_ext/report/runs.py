@@ -6,7 +6,7 @@ import math
 import os
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,8 @@ from megatron_ext.util.errors import UsageError
 from megatron_ext.util.files import read_versioned
 
 FIGURES = ("loss", "valid_loss", "grad_norm", "loss_scale", "tokens_per_second", "lr")
+TARGETS = "target_tokens"
+PARTS = ("loss/", "valid_loss/")  # by denoiser or corpus
 STARTS = "run.json"
 RUN_FILES = (metrics.FILE, STARTS, "train.log")
 
@@ -45,6 +47,24 @@ class LoggedRun:
     name: str
     curves: dict[str, Curve]
     starts: list[LoggedStart]
+
+    def scored_tokens(self, steps: np.ndarray) -> np.ndarray:
+        """Count the targets up to each step. Steps that were not logged count as the next one."""
+        logged = self.curves.get(TARGETS, Curve(np.zeros(0), np.zeros(0))).finite
+        if not len(logged.steps):
+            if not np.any(steps):
+                return steps
+            raise UsageError(f"{self.name} has logged no {TARGETS}: use --x-axis step")
+        totals = (np.diff(logged.steps, prepend=0) * logged.values).cumsum()
+        beyond = np.maximum(0, steps - logged.steps[-1]) * logged.values[-1]
+        return np.interp(steps, [0, *logged.steps], [0, *totals]) + beyond
+
+    def by_scored_tokens(self) -> LoggedRun:
+        """The same run, with scored tokens in place of steps."""
+        count = self.scored_tokens
+        curves = {name: Curve(count(c.steps), c.values) for name, c in self.curves.items()}
+        starts = [replace(each, step=int(count(np.array(each.step)))) for each in self.starts]
+        return LoggedRun(self.name, curves, starts)
 
 
 def read_runs(paths: Sequence[Path]) -> list[LoggedRun]:
@@ -78,11 +98,13 @@ def _name(folder: Path, folders: list[Path]) -> str:
 def _curves(folder: Path) -> dict[str, Curve]:
     """Read the metrics into packed arrays: a million dictionaries would take a gigabyte."""
     path = folder / metrics.FILE
-    columns = [(name, array("d"), array("d")) for name in FIGURES]
+    columns = {name: (array("d"), array("d")) for name in (*FIGURES, TARGETS)}
     for record in metrics.iter_metrics(path):
-        for name, steps, values in columns:
-            if name in record:
-                value = record[name]
+        for name, value in record.items():
+            if name not in columns and name.startswith(PARTS):
+                columns[name] = (array("d"), array("d"))
+            if name in columns:
+                steps, values = columns[name]
                 try:
                     steps.append(record["step"])
                     values.append(math.nan if value is None else value)
@@ -91,7 +113,7 @@ def _curves(folder: Path) -> dict[str, Curve]:
                         f"{path}, step {record['step']}: {name} must be a number or null, "
                         f"not {value!r:.40}"
                     ) from None
-    return {name: _in_order(np.asarray(x), np.asarray(y)) for name, x, y in columns}
+    return {name: _in_order(np.asarray(x), np.asarray(y)) for name, (x, y) in columns.items()}
 
 
 def _in_order(steps: np.ndarray, values: np.ndarray) -> Curve:

@@ -45,5 +45,13 @@ class Tokenizer(ABC):
         """List the vocabulary's entries by id."""
 
     @abstractmethod
+    def special_ids(self) -> dict[str, int]:
+        """Map the special tokens, which no text encodes to, to their ids."""
+
+    @abstractmethod
+    def extended(self, names: Sequence[str]) -> Tokenizer:
+        """Make a copy with these special tokens at the end of its vocabulary."""
+
+    @abstractmethod
     def save(self, folder: Path) -> None:
         """Write the files that `read_tokenizer` opens."""

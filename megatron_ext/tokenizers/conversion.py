@@ -10,6 +10,7 @@ from typing import Any
 
 from megatron_ext.tokenizers.base import Tokenizer
 from megatron_ext.tokenizers.sentence_piece import SPACE_MARK
+from megatron_ext.tokenizers.special import text_vocab_size
 from megatron_ext.util.extras import require
 
 _NEVER = -1000.0  # a unigram score: text that spells such an entry goes by its characters
@@ -31,7 +32,8 @@ def rebuild(tokenizer: Tokenizer) -> tuple[bytes, dict[str, str]]:
     ids = {role: getattr(proto.trainer_spec, f"{role}_id") for role in roles}
     ids["eos"] = tokenizer.eod_id
     settings = {f"{role}_token": proto.pieces[n].piece for role, n in ids.items() if n >= 0}
-    backend.add_special_tokens(list(settings.values()))
+    appended = [entry.piece for entry in proto.pieces[text_vocab_size(tokenizer) :]]
+    backend.add_special_tokens([*settings.values(), *appended])
     return backend.to_str().encode(), settings
 
 

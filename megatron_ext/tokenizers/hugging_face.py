@@ -73,6 +73,15 @@ class HuggingFaceTokenizer(Tokenizer):
     def pieces(self) -> list[str]:
         return [self._backend.id_to_token(index) or "" for index in range(self.vocab_size)]
 
+    def special_ids(self) -> dict[str, int]:
+        added = self._backend.get_added_tokens_decoder()
+        return {token.content: index for index, token in added.items() if token.special}
+
+    def extended(self, names: Sequence[str]) -> Tokenizer:
+        backend = require("tokenizers", "hf").Tokenizer.from_buffer(self.model)
+        backend.add_special_tokens(list(names))
+        return HuggingFaceTokenizer(backend.to_str().encode(), self.settings)
+
     def save(self, folder: Path) -> None:
         (folder / MODEL_FILE).write_bytes(self.model)
         (folder / SETTINGS_FILE).write_text(json.dumps(self.settings))

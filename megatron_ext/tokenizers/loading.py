@@ -14,6 +14,7 @@ from megatron_ext.tokenizers.sentence_piece import (
     SPACE_MARK,
     open_sentencepiece,
 )
+from megatron_ext.tokenizers.special import text_vocab_size
 from megatron_ext.util.errors import UsageError
 
 TOKENIZER_FILES = (SENTENCEPIECE_FILE, *HUGGING_FACE_FILES)
@@ -49,18 +50,24 @@ def require_same_tokenizer(paths: Sequence[Path]) -> None:
 def choose_tokenizer(tokenizers: Mapping[tuple[Path, ...], Tokenizer]) -> tuple[Path, ...]:
     """Of tokenizers by their paths, pick the one with most settings that encodes as the first.
 
-    The first is that of the data. One with another vocabulary is refused.
+    The first is that of the data. One with another vocabulary is refused, unless it only has
+    more special tokens at its end, or fewer: then the longest is picked.
     """
     (first, *_), data = next(iter(tokenizers.items()))
-    vocabulary = _vocabulary(data)
+    vocabulary, text_size = _vocabulary(data), text_vocab_size(data)
     for (path, *_), tokenizer in tokenizers.items():
-        if _vocabulary(tokenizer) != vocabulary:
+        own = _vocabulary(tokenizer)
+        shorter, vocabulary = sorted((own, vocabulary), key=len)
+        if vocabulary[: len(shorter)] != shorter or (
+            len(own) != data.vocab_size and text_vocab_size(tokenizer) != text_size
+        ):
             raise UsageError(
                 f"the corpus and tokenizer in {first} differ from the tokenizer in {path}: "
                 f"use the same corpus, or make one with `sagpt prepare --tokenizer {path}`"
             )
     alike = [paths for paths, tokenizer in tokenizers.items() if _encode_alike(data, tokenizer)]
-    return max(alike or tokenizers, key=lambda paths: len(tokenizers[paths].settings))
+    sizes = {paths: (each.vocab_size, len(each.settings)) for paths, each in tokenizers.items()}
+    return max(alike or tokenizers, key=sizes.__getitem__)
 
 
 def _open_file(file: Path) -> Tokenizer:

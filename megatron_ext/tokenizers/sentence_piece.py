@@ -23,6 +23,7 @@ SIGNATURE = "<megatron-ext>"
 _FIXED_ENTRIES = 260  # the 256 bytes, <unk>, <s>, </s> and the signature
 _VOCABULARY_SIZES = range(300, 10_000_001)
 _PART_CHARACTERS = 4096
+_CONTROL_TYPE = b"\x18\x03"  # field 3 of a vocabulary's entry, set to CONTROL
 _WORD_END = re.compile("[^ ] ")
 
 
@@ -62,8 +63,26 @@ class SentencePieceTokenizer(Tokenizer):
     def pieces(self) -> list[str]:
         return self._processor.id_to_piece(list(range(self.vocab_size)))
 
+    def special_ids(self) -> dict[str, int]:
+        controls = filter(self._processor.is_control, range(self.vocab_size))
+        return {self._processor.id_to_piece(index): index for index in controls}
+
+    def extended(self, names: Sequence[str]) -> Tokenizer:
+        # Appending to a protocol buffer appends to its lists. An entry is its text and its type.
+        entries = (_first_field(_first_field(name.encode()) + _CONTROL_TYPE) for name in names)
+        return SentencePieceTokenizer(self.model + b"".join(entries))
+
     def save(self, folder: Path) -> None:
         (folder / SENTENCEPIECE_FILE).write_bytes(self.model)
+
+
+def _first_field(content: bytes) -> bytes:
+    """Serialise field 1 of a protocol buffer: its tag, its size in base 128, and `content`."""
+    head, size = bytearray(b"\x0a"), len(content)
+    while size >= 128:
+        size, low = divmod(size, 128)
+        head.append(128 + low)
+    return bytes([*head, size]) + content
 
 
 def open_sentencepiece(file: Path) -> SentencePieceTokenizer:

@@ -12,7 +12,7 @@ from megatron_ext.util.files import read_versioned
 
 # They say where a run lies or begins, or may not differ at all.
 UNLISTED = """run_dir save load pretrained_checkpoint finetune ckpt_step exit_on_missing_checkpoint
-    corpus data_path"""
+    corpus data_path reweight"""
 # What bears on the result, and has another default here or in a preset.
 OTHER_DEFAULTS = """hidden_dropout attention_dropout adam_beta2 weight_decay lr_decay_style min_lr
     lr_warmup_fraction"""
@@ -28,7 +28,7 @@ def describe_defaults(flags: Flags) -> str:
         for name in names
         if name not in flags.given and flags.values[name] != default(name)
     ]
-    if not flags.chosen("objective", "prefix_length"):
+    if flags.objective == "prefix" and not flags.chosen("objective", "prefix_length"):
         listed.insert(0, "prefix-length uniform (none)")
     return f"here (in Megatron): {', '.join(listed)}" if listed else ""
 

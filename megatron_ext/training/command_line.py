@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from megatron_ext.checkpoint.folders import saved_steps
+from megatron_ext.objectives.custom import Custom, CustomObjective
 from megatron_ext.training.engines.deepspeed.config import with_file_settings
 from megatron_ext.training.flag_checks import find_mistakes, out_of_range
 from megatron_ext.training.flags import Flags, parse_flags
@@ -16,9 +17,12 @@ from megatron_ext.training.resolve import mistakes_of_a_new_run
 from megatron_ext.util.errors import UsageError
 
 
-def read_command_line(argv: Sequence[str]) -> Flags:
+def read_command_line(argv: Sequence[str], objective: CustomObjective | None = None) -> Flags:
     """Parse and check the flags. A value that is wrong counts as not given for later checks."""
     flags, mistakes = parse_flags(argv)
+    if objective is not None:
+        own = Custom.adapt(objective)
+        flags = replace(flags.filled({}, {"objective": own.name}), own_objective=own)
     wrong = out_of_range(flags)
     flags, mistakes = flags.without(*wrong), [*mistakes, *wrong.values()]
     if flags.load and flags.save and Path(flags.load).resolve() == Path(flags.save).resolve():

@@ -40,7 +40,7 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         "be finite and above 0",
         lambda value: 0 < value < math.inf,
         """(embedding_)?init_method_std layernorm_epsilon (initial|min)_loss_scale
-        rope_scaling_factor rotary_seq_len_interpolation_factor""",
+        rope_scaling_factor rotary_seq_len_interpolation_factor epochs""",
     ),
     (
         "lie in [0, 1)",
@@ -61,7 +61,7 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
 ]
 EXCLUSIVE = [
     "fp16 bf16",
-    "train_iters train_samples",
+    "train_iters train_samples epochs",
     "step_batch_size_schedule global_batch_size",
     "step_batch_size_schedule rampup_batch_size",
     "lr_warmup_fraction lr_warmup_iters lr_warmup_samples",
@@ -139,8 +139,7 @@ def find_mistakes(flags: Flags) -> Iterator[str]:
         verdict = classify(name, flags.engine, sharding)
         if verdict and verdict.kind == "refused":
             yield f"{flag} is not supported: {verdict.reason}"
-        if flags.objective not in objective_flags().get(name, [flags.objective]):
-            yield f"{flag} does not apply to --objective {flags.objective}"
+    yield from objective_mistakes(flags)
     for names in EXCLUSIVE:
         if len(both := [asked[name] for name in names.split() if name in asked]) > 1:
             yield f"choose one of {' and '.join(both)}"
@@ -154,6 +153,15 @@ def find_mistakes(flags: Flags) -> Iterator[str]:
         yield "--wandb-project needs the wandb package: pip install wandb"
     if flags.wandb_project and not flags.wandb_exp_name:
         yield "--wandb-project needs --wandb-exp-name"
+
+
+def objective_mistakes(flags: Flags) -> Iterator[str]:
+    """The flags that the objective does not take. The data may yet choose another one."""
+    if flags.own_objective and "objective" in flags.given:
+        yield f"this program brings its own objective, {flags.own_objective}: drop --objective"
+    for name, flag in changed(flags).items():
+        if flags.objective not in objective_flags().get(name, [flags.objective]):
+            yield f"{flag} does not apply to --objective {flags.objective}"
 
 
 def schedule_mistakes(flags: Flags) -> Iterator[str]:

@@ -17,6 +17,7 @@ from megatron_ext.config.layout import SHARDINGS
 from megatron_ext.config.presets import PRESETS
 from megatron_ext.models.architecture import architectures
 from megatron_ext.objectives.base import add_objective_flags
+from megatron_ext.objectives.custom import Custom
 from megatron_ext.ops.kernels import KERNEL_NAMES
 from megatron_ext.optimizers.base import optimizer_kinds
 from megatron_ext.training.fast_paths import FAST_PATHS
@@ -35,6 +36,7 @@ class Flags:
     given: Mapping[str, str]  # from the stored name to the flag as typed
     repeated: tuple[str, ...] = ()  # given twice, with different values
     notes: tuple[str, ...] = ()  # on old flags that were translated
+    own_objective: Custom | None = None  # from `main`
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -51,7 +53,9 @@ class Flags:
         return {name: self.values[name] for name in names if name in self.given}
 
     def typed(self) -> dict[str, str]:
-        return {flag: str(self.values[name]) for name, flag in self.given.items()}
+        values = {flag: self.values[name] for name, flag in self.given.items()}
+        words = {flag: each if isinstance(each, list) else [each] for flag, each in values.items()}
+        return {flag: " ".join(map(str, each)) for flag, each in words.items()}
 
     def filled(self, defaults: Mapping[str, Any], decided: Mapping[str, Any]) -> Flags:
         """A copy, where `defaults` yield to the flags that were given, and `decided` do not."""
@@ -122,7 +126,14 @@ def own_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--help-all", action="store_true", help="also list Megatron's flags")
     add("--preset", choices=PRESETS, metavar="NAME", help=f"{', '.join(PRESETS)} (default: tiny)")
-    add("--corpus", type=Path, metavar="DIR", help="from `sagpt prepare` (default: built in)")
+    add(
+        "--corpus",
+        nargs="+",
+        metavar="DIR",
+        help="from `sagpt prepare`, or a mixture such as 0.7 A 0.3 B (default: built in)",
+    )
+    add("--reweight", action="store_true", help="let a resume change the corpora and weights")
+    add("--epochs", type=float, metavar="N", help="passes over the data, in place of --train-iters")
     add("--run-dir", type=Path, metavar="DIR", help="resumed if used again (default: runs/PRESET)")
     add("--architecture", choices=architectures(), default="decoder", help="default: decoder")
     add_objective_flags(parser)

@@ -12,11 +12,13 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.training.callbacks import CallbackManager
 
+from megatron_ext.objectives import CustomObjective
 from megatron_ext.training import out_of_memory
 from megatron_ext.training.callbacks.checkpoints import Checkpoints
 from megatron_ext.training.callbacks.data import Datasets
 from megatron_ext.training.callbacks.progress import Progress
 from megatron_ext.training.callbacks.tuning import Tuning
+from megatron_ext.training.callbacks.validation import Validation
 from megatron_ext.training.command_line import read_command_line
 from megatron_ext.training.console import Console, output_to
 from megatron_ext.training.engines.deepspeed.steps import DeepSpeedEngine
@@ -28,9 +30,8 @@ from megatron_ext.training.micro_batch import describe_card
 from megatron_ext.training.overflows import Overflows
 from megatron_ext.training.ranks import Ranks, SharedError
 from megatron_ext.training.record import Recorder
-from megatron_ext.training.resolve import resolve
+from megatron_ext.training.resolve import resolve, resolve_source
 from megatron_ext.training.settings import Settings
-from megatron_ext.training.source import find_source
 from megatron_ext.training.start import find_start
 from megatron_ext.training.step import ForwardStep
 from megatron_ext.training.stopping import StopRequests, signal_handlers_restored
@@ -43,11 +44,16 @@ from megatron_ext.util.streams import without_gloo_banners
 ENGINES = {"megatron": MegatronEngine, "deepspeed": DeepSpeedEngine}
 
 
-def run_job(argv: Sequence[str], callbacks: Sequence[Any], warnings: Sequence[str] = ()) -> int:
+def run_job(
+    argv: Sequence[str],
+    callbacks: Sequence[Any],
+    warnings: Sequence[str] = (),
+    objective: CustomObjective | None = None,
+) -> int:
     """Train under the flags in `argv`, and return the exit status."""
     flags, mistake, minutes = None, None, 10
     try:
-        flags = read_command_line(argv)
+        flags = read_command_line(argv, objective)
         minutes = flags.distributed_timeout_minutes
     except (UsageError, OSError) as error:  # reported once the ranks can agree on who does
         mistake = describe(error)
@@ -99,7 +105,7 @@ def _run(
         ranks.together(lambda: _require_shared(folder))
         console = stack.enter_context(output_to(folder.log))
         start = ranks.first(lambda: find_start(flags, folder.checkpoints))
-        source = ranks.first(lambda: find_source(flags, folder.path, start))
+        source = ranks.first(lambda: resolve_source(flags, folder, start, ranks.size))
         settings = ranks.together(lambda: resolve(flags, folder, start, source, ranks.size, card))
         outcome = _train(settings, ranks, console, watchdog, warnings, callbacks)
         ranks.first(lambda: JobMarkers(folder.path).report(outcome))
@@ -116,27 +122,31 @@ def _train(
     """Give each part its share of the settings, run the engine, and return how the run ended."""
     folder, schedule, manifest = settings.folder, settings.schedule, settings.saving.manifest
     device = settings.candidates.sizes.device
-    forward = ForwardStep(schedule.seq_length, manifest.shape, device, watchdog.beat)
+    forward = ForwardStep(
+        schedule.seq_length, manifest.shape, manifest.objective, device, watchdog.beat
+    )
     engine = ranks.together(lambda: ENGINES[settings.flags.engine](settings, forward, ranks))
     recorder = Recorder(folder, schedule, ranks, console)
     owns_index = "data_cache_path" not in settings.flags.given
-    data = Datasets(engine.config, manifest.objective, settings.train_samples, owns_index, ranks)
+    samples = (manifest.objective, settings.mixture, settings.train_samples)
+    data = Datasets(engine.config, *samples, owns_index, ranks)
     tuning = Tuning(settings.candidates, engine.config.model.transformer, data, ranks, watchdog)
     tokenizer = settings.source.tokenizer()  # read now: pruning may delete its folder
-    checkpoints = Checkpoints(
-        settings.saving, folder, settings.start, tokenizer, ranks, engine.state, tuning.choices
-    )
+    state = (engine.state, tuning.choices, data.progress)
+    checkpoints = Checkpoints(settings.saving, folder, settings.start, tokenizer, ranks, *state)
     requests = StopRequests(folder.path, ranks.rank, device)
     updates = manifest.training.updates if manifest.training else 0
     overflows = Overflows(settings.flags.precision, settings.flags.loss_scale, updates)
     progress = Progress(
         schedule, forward, recorder, requests, watchdog, overflows, engine.save_and_exit
     )
+    validation = Validation(forward, data, recorder)
 
     def begin(_: Any) -> None:
-        summary = summarize(settings, ranks, tuning.summary())
+        summary = summarize(settings, ranks, tuning.summary(), data.summary())
         found = [*find_warnings(settings.flags), *warnings]
         found += placement_warnings(settings.layout, ranks) + data.warnings
+        found += data.repeat_warnings(settings.flags.epochs) if schedule.trains else []
         ranks.together(
             lambda: recorder.begin(summary, found + tuning.warnings, settings.flags.typed())
         )
@@ -147,7 +157,7 @@ def _train(
     manager.register("on_setup_start", lambda _: watchdog.suspend())  # for Megatron's index builder
     manager.add([data])
     manager.register("on_setup_start", lambda _: watchdog.expect_slow_work())
-    manager.add([tuning, checkpoints, progress])
+    manager.add([tuning, checkpoints, progress, validation])
     manager.register("on_setup_start", begin)
     manager.add(list(callbacks))
     engine.train(data, manager)

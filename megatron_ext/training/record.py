@@ -64,6 +64,7 @@ class Recorder:
         record: metrics.Record = {
             "step": step,
             "loss": totals.loss,
+            **totals.parts("loss"),
             **figures,
             "target_tokens": totals.targets,
             "tokens_per_second": tokens / seconds,
@@ -79,14 +80,15 @@ class Recorder:
             self._console.progress(step, schedule.last_step, status, pace)
         return record
 
-    def evaluated(self, step: int, name: str, loss: float) -> None:
-        """Log a validation or test loss, once: Megatron may evaluate the last step twice."""
+    def evaluated(self, step: int, name: str, losses: dict[str, float]) -> None:
+        """Log a validation or test loss and its parts, once: Megatron may repeat the last."""
         if self._acts and (name, step) not in self._evaluated:
             self._evaluated.add((name, step))
             if self._schedule.trains:
-                metrics.append_metrics(self._folder.metrics, {"step": step, name: loss})
+                metrics.append_metrics(self._folder.metrics, {"step": step, **losses})
             kind = "validation" if name == "valid_loss" else "test"
-            self.say(f"step {step}  {kind} loss {loss:.4f}")
+            parts = [f"  {k.partition('/')[2]} {v:.4f}" for k, v in losses.items() if k != name]
+            self.say(f"step {step}  {kind} loss {losses[name]:.4f}{''.join(parts)}")
 
     def _note_start(self, summary: dict[str, str], given: dict[str, str]) -> None:
         path = self._folder.path / "run.json"

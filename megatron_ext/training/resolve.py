@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,6 @@ from megatron_ext.config.layout import Layout
 from megatron_ext.config.presets import PRESETS, Preset, nearest_preset
 from megatron_ext.config.shape import SHAPE_OPTIONS, Shape
 from megatron_ext.models.architecture import model_class
-from megatron_ext.objectives.base import find_objective
 from megatron_ext.optimizers.base import optimizer_kinds
 from megatron_ext.training.batch_schedule import BatchSchedule
 from megatron_ext.training.changes import stored_form
@@ -20,14 +18,24 @@ from megatron_ext.training.flag_checks import choose_sharding, schedule_mistakes
 from megatron_ext.training.flags import Flags
 from megatron_ext.training.folder import RunFolder
 from megatron_ext.training.micro_batch import Card, choose_for_device
+from megatron_ext.training.mixing import find_mixture, stored_path, validation_sets
+from megatron_ext.training.objective import build_objective, fit_source, with_added_tokens
 from megatron_ext.training.settings import Saving, Schedule, Settings
-from megatron_ext.training.source import Source
+from megatron_ext.training.source import Source, find_source
 from megatron_ext.training.start import StartingPoint, refuse_differences
 from megatron_ext.util.errors import UsageError
 
 UNEVEN_STAGE_FLAGS = """decoder_first_pipeline_num_layers decoder_last_pipeline_num_layers
     pipeline_model_parallel_layout account_for_embedding_in_pipeline_split
     account_for_loss_in_pipeline_split"""
+
+
+def resolve_source(
+    flags: Flags, folder: RunFolder, start: StartingPoint | None, ranks: int
+) -> Source:
+    """Find the data, and fit it to the objective, on one rank."""
+    source = find_source(flags, folder.path, start)
+    return fit_source(source, _fill(flags, start, source.vocab_size, ranks)[0], start)
 
 
 def resolve(
@@ -39,6 +47,7 @@ def resolve(
     card: Card,
 ) -> Settings:
     """Fill in what the user left open, and refuse what cannot work or would break a resume."""
+    start = with_added_tokens(start, source)
     stored = start.training if start else None
     flags, shape, layout = _fill(flags, start, source.vocab_size, ranks)
     flags = flags.filled({}, source.flags)
@@ -49,10 +58,11 @@ def resolve(
     layout = replace(layout, micro_batch_size=finest.micro_batch_size)
     flags = flags.filled({}, {"micro_batch_size": layout.micro_batch_size})
     saving = _saving(flags, shape, folder, start, source)
+    mixture = find_mixture(flags, source, start)
     if start and stored:
-        _refuse_another_run(start, saving)
+        _refuse_another_run(start, saving, flags.reweight)
     schedule = _schedule(flags, start.step if start else 0)
-    return Settings(flags, folder, start, source, layout, schedule, saving, candidates)
+    return Settings(flags, folder, start, source, layout, schedule, saving, candidates, mixture)
 
 
 def mistakes_of_a_new_run(flags: Flags, ranks: int) -> list[str]:
@@ -101,8 +111,7 @@ def _mistakes(flags: Flags, shape: Shape, layout: Layout, start: StartingPoint |
             "--apply-residual-connection-post-layernorm is not supported: no layer reads it"
         )
     try:
-        objective = find_objective(flags.objective).from_flags(flags.values, 0, flags.seq_length)
-        model_class(shape).check_objective(objective)
+        model_class(shape).check_objective(build_objective(flags))
     except UsageError as error:
         mistakes.append(str(error))
     return mistakes
@@ -203,9 +212,7 @@ def _saving(
     flags: Flags, shape: Shape, folder: RunFolder, start: StartingPoint | None, source: Source
 ) -> Saving:
     stored = start.training if start else None
-    objective = find_objective(flags.objective).from_flags(
-        flags.values, source.eod_id, flags.seq_length
-    )
+    objective = build_objective(flags, source)
     loads = bool(stored) and not (flags.no_load_optim or flags.skip_train)
     if start and stored and loads and (missing := _missing_state(flags, stored)):
         raise UsageError(
@@ -223,6 +230,7 @@ def _saving(
         updates=stored.updates if stored and loads else 0,
         loss_scaler=stored.loss_scaler if stored and loads else {},
         settings=stored_form(flags),
+        validation=validation_sets(source, folder),
         lineage=start.lineage if start else Lineage(),
     )
     manifest = Manifest(shape, objective, source.eod_id, start.step if start else 0, training)
@@ -237,20 +245,15 @@ def _missing_state(flags: Flags, stored: TrainingRecord) -> str | None:
 
 
 def _corpus_path(source: Source, folder: RunFolder) -> str | None:
-    """The corpus, for `sagpt eval`. One inside the run folder is relative, and so moves with it."""
-    if "data_path" not in source.flags:
-        return None
-    corpus = Path(source.flags["data_path"][0]).parent.resolve()
-    if corpus.is_relative_to(folder.path.resolve()):
-        return os.path.relpath(corpus, folder.checkpoints.resolve())
-    return str(corpus)
+    """The corpus, for `sagpt eval`, if there is only one."""
+    words = source.flags.get("data_path", ())
+    return stored_path(Path(words[0]).parent, folder) if len(words) == 1 else None
 
 
-def _refuse_another_run(start: StartingPoint, saving: Saving) -> None:
+def _refuse_another_run(start: StartingPoint, saving: Saving, reweights: bool) -> None:
     """A resume must draw the samples that the stored run would have."""
     there, here = (
-        {"objective": each.objective.name} | each.objective.record() | each.training.data_order
-        for each in (start.manifest, saving.manifest)
-        if each.training
+        each.training.data_order for each in (start.manifest, saving.manifest) if each.training
     )
-    refuse_differences(start, there, {name: here[name] for name in here if name in there})
+    names = [name for name in here if name in there and not (reweights and name == "corpus")]
+    refuse_differences(start, there, {name: here[name] for name in names})

@@ -7,6 +7,7 @@ from typing import Any
 
 from megatron_ext.checkpoint.manifest import Manifest
 from megatron_ext.config.layout import Layout
+from megatron_ext.data.mixture import Mixture
 from megatron_ext.training.batch_schedule import BatchSchedule
 from megatron_ext.training.fast_paths import LayerSizes
 from megatron_ext.training.flags import Flags
@@ -65,6 +66,7 @@ class Settings:
     schedule: Schedule
     saving: Saving
     candidates: Candidates
+    mixture: Mixture
 
     @property
     def train_samples(self) -> int:

@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from megatron.core.tokenizers.utils.build_tokenizer import build_tokenizer
 
 from megatron_ext.config.presets import find_preset
-from megatron_ext.data.blends import Blend, parse_blend, read_blend, read_split_blends
+from megatron_ext.data.blends import (
+    Blend,
+    parse_blend,
+    parse_corpora,
+    read_blend,
+    read_split_blends,
+)
 from megatron_ext.data.builtin import prepare_builtin
-from megatron_ext.data.corpus import corpus_at, read_corpus
+from megatron_ext.data.corpus import corpus_at
 from megatron_ext.data.inspect import blend_fingerprint, check_tokens, fingerprint, index_version
 from megatron_ext.data.integrity import check_corpus
 from megatron_ext.tokenizers import Tokenizer, choose_tokenizer, has_tokenizer, read_tokenizer
+from megatron_ext.tokenizers.special import with_tokens
 from megatron_ext.training.flags import Flags
 from megatron_ext.training.start import StartingPoint
 from megatron_ext.training.tokenizer_flags import named_tokenizers
@@ -37,20 +44,26 @@ class Source:
     fingerprint: str  # of the training tokens and their weights, wherever they are stored
     flags: dict[str, Any]  # Megatron's, where they were derived
     dataset_flags: dict[str, Any]  # Megatron's, for the blends as read here and the index folder
+    training: list[tuple[str, str]]  # each corpus's prefix and fingerprint
+    validation: list[tuple[str, str]]
+    has_weights: bool
+    kinds: set[str]  # of the training corpora
+    special_ids: dict[str, int] = field(default_factory=dict)  # that the objective needs
+    added_rows: int = 0  # the part of `vocab_size` that was added for them
 
     def tokenizer(self) -> Tokenizer | None:
-        return read_tokenizer(*self.tokenizer_paths) if self.tokenizer_paths else None
+        if not self.tokenizer_paths:
+            return None
+        return with_tokens(read_tokenizer(*self.tokenizer_paths), list(self.special_ids))
 
 
 def find_source(flags: Flags, run_dir: Path, start: StartingPoint | None) -> Source:
     """Find and check the data, on one rank. It may prepare the built-in corpus."""
     named = _data_flags(flags)
-    derived: dict[str, Any] = {}
-    if not named:
-        derived["data_path"] = [_corpus_prefix(flags, run_dir, start)]
+    blends = _blends(flags) if named else {"data_path": _corpora(flags, run_dir, start)}
+    derived: dict[str, Any] = {} if named else {"data_path": blends["data_path"].words()}
     if not flags.chosen("split", *PER_SPLIT_FLAGS):
         derived["split"] = DEFAULT_SPLIT
-    blends = _blends(flags) if named else {"data_path": Blend(derived["data_path"], None)}
     prefixes = list(dict.fromkeys(path for blend in blends.values() for path in blend.prefixes))
     fingerprints = {prefix: fingerprint(prefix) for prefix in prefixes}
     index_folder = Path(flags.data_cache_path or run_dir / "data-index", _contents(fingerprints))
@@ -62,14 +75,24 @@ def find_source(flags: Flags, run_dir: Path, start: StartingPoint | None) -> Sou
         check_tokens(prefix, vocab_size, eod_id if splits else None)
 
     training, weights = next(iter(blends.values()), Blend([], None))
-    name = str(flags.corpus or "the built-in corpus")
+    held_out = blends.get("data_path") or blends.get("valid_data_path") or Blend([], None)
+    kinds = {corpus.kind if corpus else "text" for corpus in map(corpus_at, training)}
+    if kinds - {"text"} and not (flags.chosen("objective") or flags.own_objective):
+        derived["objective"] = "pairs"
+    name = " ".join(flags.corpus or ["the built-in corpus"])
     if named:
         name = ", ".join(training) or "Megatron's mock data"
     digest = blend_fingerprint([fingerprints[prefix] for prefix in training], weights)
     dataset_flags: dict[str, Any] = dict.fromkeys(("data_args_path", "per_split_data_args_path"))
     dataset_flags |= {flag: blend.words() for flag, blend in blends.items()}
     dataset_flags["data_cache_path"] = str(index_folder)
-    return Source(name, vocab_size, eod_id, tokenizer_paths, digest, derived, dataset_flags)
+    return Source(
+        *(name, vocab_size, eod_id, tokenizer_paths, digest, derived, dataset_flags),
+        training=[(prefix, fingerprints[prefix]) for prefix in training],
+        validation=[(prefix, fingerprints[prefix]) for prefix in held_out.prefixes],
+        has_weights=weights is not None,
+        kinds=kinds,
+    )
 
 
 def _data_flags(flags: Flags) -> list[str]:
@@ -91,14 +114,15 @@ def _data_flags(flags: Flags) -> list[str]:
     return typed
 
 
-def _corpus_prefix(flags: Flags, run_dir: Path, start: StartingPoint | None) -> str:
+def _corpora(flags: Flags, run_dir: Path, start: StartingPoint | None) -> Blend:
     """Open `--corpus`, or else the built-in corpus."""
     if flags.corpus:
-        return read_corpus(flags.corpus).prefix
+        return parse_corpora(flags.corpus)
     size = flags.vocab_size or (start.manifest.shape.vocab_size if start else BUILTIN_VOCAB_SIZE)
     given = _given(flags, start)
     tokenizer = read_tokenizer(*given[0]) if given else None
-    return prepare_builtin(run_dir / "corpus", min(size, BUILTIN_VOCAB_SIZE), tokenizer).prefix
+    corpus = prepare_builtin(run_dir / "corpus", min(size, BUILTIN_VOCAB_SIZE), tokenizer)
+    return Blend([corpus.prefix], None)
 
 
 def _blends(flags: Flags) -> dict[str, Blend]:
@@ -149,6 +173,10 @@ def _vocabulary(
 ) -> tuple[int, int]:
     """The model's vocabulary size, which may exceed the tokenizer's, and the end token."""
     size = flags.vocab_size or (start.manifest.shape.vocab_size if start else 0)
+    if start and start.resumes:  # --vocab-size does not count the tokens that the run has added
+        stored = start.manifest.shape.vocab_size
+        if size < stored and {size, stored - 1} <= {*start.manifest.objective.special_ids.values()}:
+            size = stored
     needed, eod_id = 1, start.manifest.end_token_id if start else None
     if tokenizer:
         needed, eod_id = tokenizer.vocab_size, tokenizer.eod_id

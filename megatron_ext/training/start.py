@@ -36,6 +36,7 @@ class StartingPoint:
     manifest: Manifest
     resumes: bool  # False where only the weights are taken
     lineage: Lineage
+    added_rows: int = 0  # of the manifest's vocabulary, which the stored weights lack
 
     @property
     def step(self) -> int:

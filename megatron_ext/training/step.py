@@ -16,6 +16,8 @@ from megatron_ext.config.shape import Shape
 from megatron_ext.data.inspect import check_ids
 from megatron_ext.masks import Batch
 from megatron_ext.models.architecture import model_class
+from megatron_ext.objectives.base import Objective
+from megatron_ext.ops.plan import send
 
 
 class Totals(NamedTuple):
@@ -25,10 +27,16 @@ class Totals(NamedTuple):
     positions: int
     targets: int
     flops: float
+    weight: float  # of the targets: their number, unless the objective weights them
+    groups: dict[str, float]  # the mean loss of each of the objective's groups that had a sample
 
     @property
     def loss(self) -> float:
-        return self.loss_sum / max(1, self.targets)
+        return self.loss_sum / (self.weight or 1)
+
+    def parts(self, name: str) -> dict[str, float]:
+        """The groups' losses, as the metrics name them."""
+        return {f"{name}/{group}": loss for group, loss in self.groups.items()}
 
 
 class ForwardStep:
@@ -40,13 +48,20 @@ class ForwardStep:
     """
 
     def __init__(
-        self, seq_length: int, shape: Shape, device: torch.device, beat: Callable[[], None]
+        self,
+        seq_length: int,
+        shape: Shape,
+        objective: Objective,
+        device: torch.device,
+        beat: Callable[[], None],
     ) -> None:
         self._seq_length, self._vocab_size, self._beat = seq_length, shape.vocab_size, beat
         self._count_flops = partial(model_class(shape).training_flops, shape)
         self._loss_sum = torch.zeros((), dtype=torch.float64, device=device)
-        self._targets = self._flops = 0
-        self.totals = Totals(0.0, 0, 0, 0)  # of the latest training step
+        self._targets, self._flops = 0, 0.0
+        self._objective, self._weight = objective, 0.0
+        self._group_sums = self._loss_sum.new_zeros(2, len(objective.loss_groups))  # loss, weight
+        self.totals = Totals(0.0, 0, 0, 0, 0.0, {})  # of the latest training step
 
     @property
     def positions(self) -> int:
@@ -61,6 +76,7 @@ class ForwardStep:
         batch = next(batches)
         for ids in (batch.tokens, batch.labels):
             check_ids(ids.numpy(), self._vocab_size, "the data")
+        groups = self._objective.group_rows(batch)
         output = model(
             batch.tokens,
             batch.position_ids,
@@ -68,32 +84,41 @@ class ForwardStep:
             labels=batch.labels,
             loss_mask=batch.loss_mask,
         )
-        return output, partial(self._loss, batch)
+        return output, partial(self._loss, batch, groups)
 
-    def _loss(self, batch: Batch, losses: torch.Tensor) -> tuple[Any, ...]:
-        """Sum the losses, on the last stage. Unscored positions have a loss of 0 already."""
-        total, targets = losses.float().sum(), int(batch.loss_mask.count_nonzero())
+    def _loss(self, batch: Batch, groups: torch.Tensor, losses: torch.Tensor) -> tuple[Any, ...]:
+        """Sum the weighted losses, on the last stage."""
+        weights = send(batch.loss_mask, losses.device)
+        losses, weight = losses.float() * weights, float(batch.loss_mask.sum(dtype=torch.float64))
+        total, targets = losses.sum(), int(batch.loss_mask.count_nonzero())
         if parallel_state.get_tensor_model_parallel_rank() == 0:
             self._loss_sum += total.detach()
             self._targets += targets
+            self._weight += weight
+            if groups.numel():
+                by_row = torch.stack([losses.detach().sum(1), weights.sum(1)]).double()
+                self._group_sums += by_row @ send(groups.double(), losses.device)
             self._flops += self._count_flops(batch.spans, targets)
-        count = total.new_full((), targets)
-        report = {"lm loss": torch.stack([total.detach(), count])}
-        return total / self.positions, count.int(), report
+        report = {"lm loss": torch.stack([total.detach(), total.new_full((), weight)])}
+        return total / self.positions, total.new_full((), targets, dtype=torch.int32), report
 
     def finalize_gradients(self, chunks: list[Any], _count: Any, **options: Any) -> None:
         finalize_model_grads(chunks, None, **options)
         self.totals = self.collect()
-        correction = self.positions / (self.totals.targets or self.positions)
+        correction = self.positions / (self.totals.weight or self.positions)
         for chunk in chunks:
             chunk.scale_gradients(torch.full((), correction, device=self._loss_sum.device))
 
     def collect(self) -> Totals:
         """Return the sums since the last call. Collective."""
-        sums = self._loss_sum.new_tensor([0, self._targets, float(self._flops)])
+        sums = self._loss_sum.new_tensor([0, self._targets, self._flops, self._weight])
         sums[0] = self._loss_sum
+        sums = torch.cat([sums, self._group_sums.T.flatten()])
         dist.all_reduce(sums)
         self._loss_sum.zero_()
-        self._targets = self._flops = 0
-        loss_sum, targets, flops = sums.tolist()
-        return Totals(loss_sum, self.positions, int(targets), flops)
+        self._group_sums.zero_()
+        self._targets, self._flops, self._weight = 0, 0.0, 0.0
+        loss_sum, targets, flops, weight, *rest = sums.tolist()
+        by_group = zip(self._objective.loss_groups, rest[::2], rest[1::2], strict=True)
+        groups = {name: loss / share for name, loss, share in by_group if share}
+        return Totals(loss_sum, self.positions, int(targets), flops, weight, groups)

@@ -13,9 +13,12 @@ from megatron_ext.ops import native
 from megatron_ext.training.changes import describe_changes, describe_defaults
 from megatron_ext.training.ranks import Ranks
 from megatron_ext.training.settings import Settings
+from megatron_ext.training.source import Source
 
 
-def summarize(settings: Settings, ranks: Ranks, tuned: dict[str, str]) -> dict[str, str]:
+def summarize(
+    settings: Settings, ranks: Ranks, tuned: dict[str, str], corpora: dict[str, str]
+) -> dict[str, str]:
     flags, layout, start = settings.flags, settings.layout, settings.start
     shape, folder = settings.saving.manifest.shape, settings.folder
     device = (
@@ -43,6 +46,8 @@ def summarize(settings: Settings, ranks: Ranks, tuned: dict[str, str]) -> dict[s
         "objective": str(settings.saving.manifest.objective),
         **({"defaults": defaults} if defaults else {}),
         "data": settings.source.name,
+        **corpora,
+        **_special_tokens(settings.source),
         "batch": f"{settings.schedule.batches} x {flags.seq_length} tokens a step, "
         f"in micro-batches of {layout.micro_batch_size}{settings.candidates.micro_batch_reason}",
         "layout": f"TP {layout.tp} x PP {layout.pp} x DP {layout.dp}, {', '.join(extras)}",
@@ -53,6 +58,14 @@ def summarize(settings: Settings, ranks: Ranks, tuned: dict[str, str]) -> dict[s
         **({"changed": changes} if changes else {}),
         "output": f"{folder.path} (Megatron's own is in {folder.log.name})",
     }
+
+
+def _special_tokens(source: Source) -> dict[str, str]:
+    if not (names := list(source.special_ids)):
+        return {}
+    listed = ", ".join(names if len(names) < 7 else [*names[:4], "...", names[-1]])
+    grown = f"; the vocabulary grows by {source.added_rows}" * bool(source.added_rows)
+    return {"tokens": listed + grown}
 
 
 def placement_warnings(layout: Layout, ranks: Ranks) -> list[str]:

@@ -14,6 +14,7 @@ from megatron_ext.checkpoint import folders
 from megatron_ext.checkpoint.manifest import Manifest, write_manifest
 from megatron_ext.checkpoint.optimizer_state import TrainingState
 from megatron_ext.checkpoint.tensors import read_tensors, write_tensors
+from megatron_ext.checkpoint.vocabulary import read_with_added_rows
 from megatron_ext.models.initialize import initialize
 from megatron_ext.patches import checkpoint_hook
 from megatron_ext.training.folder import RunFolder
@@ -33,11 +34,12 @@ class Checkpoints(Callback):
         ranks: Ranks,
         find_state: Callable[[CallbackContext], TrainingState],
         choices: Callable[[], dict[str, Any]],
+        mixture: Callable[[int], dict[str, Any]],
     ) -> None:
         assert saving.manifest.training
         self._saving, self._training, self._folder = saving, saving.manifest.training, folder
         self._start, self._tokenizer, self._ranks = start, tokenizer, ranks
-        self._find_state, self._choices = find_state, choices
+        self._find_state, self._choices, self._mixture = find_state, choices, mixture
         self._updates = self._training.updates  # steps that changed the weights
 
     def on_data_init_start(self, context: CallbackContext) -> None:
@@ -46,6 +48,9 @@ class Checkpoints(Callback):
         shards = state.weights()
         if start is None:
             initialize(shards, get_model_config(context.model[0]), stored.data_order["seed"])
+        elif start.added_rows:
+            added = start.added_rows
+            self._ranks.together(lambda: read_with_added_rows(start.folder, shards, added))
         else:
             shards += state.optimizer.state() if self._saving.loads_optimizer else ()
             is_own = start.folder.parent.resolve() == self._folder.checkpoints.resolve()
@@ -93,12 +98,14 @@ class Checkpoints(Callback):
         folders.mark_latest(self._folder.checkpoints, step)
 
     def _manifest(self, step: int) -> Manifest:
+        consumed = self._context.train_state.consumed_train_samples
         training = replace(
             self._training,
-            consumed_samples=self._context.train_state.consumed_train_samples,
+            consumed_samples=consumed,
             scheduled_samples=self._context.scheduler.num_steps,
             updates=self._updates,
             loss_scaler=self._state.loss_scaler(),
             choices=self._choices(),
+            mixture=self._mixture(consumed),
         )
         return replace(self._saving.manifest, step=step, training=training)

@@ -9,12 +9,17 @@ from typing import Any
 
 from megatron.training.callbacks import Callback, CallbackContext
 
+from megatron_ext.data.corpus import corpus_names
 from megatron_ext.data.dataset import Samples, build_samples
 from megatron_ext.data.integrity import unchecked_warning
+from megatron_ext.data.mixture import Mixture, members, weights
+from megatron_ext.data.rows import Rows
 from megatron_ext.objectives.base import Objective
 from megatron_ext.training.ranks import Ranks
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.files import locked
+
+MANY_EPOCHS = 4
 
 
 class Datasets(Callback):
@@ -23,12 +28,19 @@ class Datasets(Callback):
     is_distributed = True  # every rank reads its own batches
 
     def __init__(
-        self, config: Any, objective: Objective, train_size: int, owns_index: bool, ranks: Ranks
+        self,
+        config: Any,
+        objective: Objective,
+        mixture: Mixture,
+        train_size: int,
+        owns_index: bool,
+        ranks: Ranks,
     ) -> None:
         self._config, self._objective, self._ranks = config, objective, ranks
-        self._train_size, self._owns_index = train_size, owns_index
+        self._mixture, self._train_size, self._owns_index = mixture, train_size, owns_index
         self.splits: list[Samples | None] = []
         self.warnings: list[str] = []
+        self.eval_iters = 0  # for the blend, and then again for each of its corpora
 
     def __call__(self, sizes: Any, vp_stage: int | None = None) -> list[Samples | None]:
         return self.splits
@@ -38,7 +50,8 @@ class Datasets(Callback):
         sizes = (self._train_size, validation.eval_iters * validation.eval_global_batch_size)
 
         def build() -> None:
-            self.splits = self.splits or build_samples(dataset, self._objective, *sizes)
+            if not self.splits:
+                self.splits = build_samples(dataset, self._objective, *sizes, self._mixture)
 
         def write_index() -> list[str]:
             advice = "" if self._owns_index else ", or choose another --data-cache-path"
@@ -53,6 +66,56 @@ class Datasets(Callback):
         if validation.eval_iters and self.splits[1] is None:
             self.warnings.append("no validation, since its share of the data holds no sample")
             validation.eval_iters = 0  # Megatron would validate on no loader
+        self.eval_iters = validation.eval_iters
+        validation.eval_iters *= 1 + len(self.validation_sets)
+        used = filter(None, self.splits if self.eval_iters else self.splits[:1])
+        corpora = (rows for samples in used for rows in members(samples.rows))
+        self.warnings += [warning for rows in corpora for warning in rows.warnings()]
+
+    @property
+    def validation_sets(self) -> list[str]:
+        """Name the corpora that are validated one by one, if there are several."""
+        return corpus_names([r.dataset_path for r in getattr(self.splits[1], "corpora", ())])
+
+    def progress(self, consumed: int) -> dict[str, Any]:
+        """What a checkpoint stores of how far each corpus has been read."""
+        return self._mixture.record(self._train_rows, consumed)
+
+    def summary(self) -> dict[str, str]:
+        """Describe each corpus: its weight, its size, and its epochs by the end of the run."""
+        lines = {}
+        for number, (name, rows, weight, epochs) in enumerate(self._corpora(), 1):
+            share = f"weight {weight:.3g}, " * (weight != 1)
+            lines[f"corpus {number}"] = f"{name}: {share}{rows.describe()}, {epochs:.3g} epochs"
+        if since := self._mixture.since:
+            lines["reweighted"] = f"after {since:,} samples; each corpus goes on where it was"
+        return lines
+
+    def repeat_warnings(self, asked_epochs: float | None) -> list[str]:
+        """Warn of each corpus that is repeated often, beyond what `--epochs` has asked for."""
+        step = self._config.train.global_batch_size
+        return [
+            f"this run repeats {name} for {epochs:,.1f} epochs, so the model may learn it by "
+            "heart: add data, shorten the run, or lower the corpus's weight"
+            for name, rows, _, epochs in self._corpora()
+            if epochs > max(MANY_EPOCHS, (asked_epochs or 0) + (step + 1) / rows.epoch_size)
+        ]
+
+    @property
+    def _train_rows(self) -> Any:
+        assert self.splits[0]
+        return self.splits[0].rows
+
+    def _corpora(self) -> Iterator[tuple[str, Rows, float, float]]:
+        """Yield each training corpus's name, rows, weight and epochs. Mock data has none."""
+        blend = self._train_rows
+        if not self._config.data.dataset.mock:
+            names = corpus_names([rows.dataset_path for rows in members(blend)])
+            read = self._mixture.rows_read(blend, self._train_size)
+            for name, rows, weight, count in zip(
+                names, members(blend), weights(blend), read, strict=True
+            ):
+                yield name, rows, weight, count / rows.epoch_size
 
 
 @contextlib.contextmanager

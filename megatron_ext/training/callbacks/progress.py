@@ -99,24 +99,13 @@ class Progress(Callback):
             loss_scale=self._loss_scale,
             peak_memory_gib=peak_memory / 2**30,
         )
-        _plot(step, {name: record[name] for name in PLOTTED})
+        plot(step, {name: record[name] for name in PLOTTED} | self._forward.totals.parts("loss"))
         self._refuse_divergence(step, skipped, grad_norm)
         if line := self._overflows.count(step, skipped, self._loss_scale):
             self._recorder.say(line)
 
     def on_checkpoint_saved(self, context: CallbackContext) -> None:
         self._recorder.say(f"step {context.durable_iteration}  saved")
-
-    def on_eval_end(self, context: CallbackContext) -> None:
-        self._evaluated("valid_loss")
-
-    def on_test_end(self, context: CallbackContext) -> None:
-        self._evaluated("test_loss")
-
-    def _evaluated(self, name: str) -> None:
-        step, loss = self._state.iteration, self._forward.collect().loss
-        self._recorder.evaluated(step, name, loss)
-        _plot(step, {name: loss})
 
     def outcome(self) -> str:
         """How the run ended: "finished", "paused" if it may be requeued, or "stopped"."""
@@ -141,7 +130,7 @@ class Progress(Callback):
             )
 
 
-def _plot(step: int, figures: dict[str, Any]) -> None:
+def plot(step: int, figures: dict[str, Any]) -> None:
     """Add to what Megatron sends to TensorBoard and wandb, from the rank that has the writers."""
     if writer := global_vars.get_tensorboard_writer():
         for name, value in figures.items():

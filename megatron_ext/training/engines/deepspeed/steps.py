@@ -75,10 +75,10 @@ class DeepSpeedEngine(MegatronEngine):
             engine.set_train_batch_size(rows)
             engine.micro_steps = 0  # it finds a step's end by this count's remainder
         micro_batches = [next(batches) for _ in range(get_num_microbatches())]
-        targets = sum(int(batch.loss_mask.count_nonzero()) for batch in micro_batches)
-        count = torch.tensor(targets, device=self._sizes.device)
+        targets = sum(float(batch.loss_mask.sum(dtype=torch.float64)) for batch in micro_batches)
+        count = torch.tensor(targets, dtype=torch.float64, device=self._sizes.device)
         dist.all_reduce(count, group=zero.GROUPS.get_data_parallel_group())
-        weight = self._layout.dp * forward.positions / max(1, int(count))
+        weight = self._layout.dp * forward.positions / (float(count) or 1)
         for batch in micro_batches:
             losses, reduce = forward(iter([batch]), engine)
             engine.backward(reduce(losses)[0] * weight, scale_wrt_gas=False)

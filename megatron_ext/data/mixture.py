@@ -1,0 +1,67 @@
+"""How far a run has read each of its corpora, so that their weights can change at a resume."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from megatron_ext.data.rows import Rows
+
+_ENTRIES_AT_ONCE = 1 << 22
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """The stretch of a run under its current weights. Corpora go by their fingerprints."""
+
+    corpora: Sequence[str] = ()
+    since: int = 0  # the sample at which these weights began
+    first_rows: Mapping[str, int] = field(default_factory=dict)  # read before that
+
+    def resumed(self, record: Mapping[str, Any]) -> Mixture:
+        """Go on under the weights of a checkpoint's `record`."""
+        return replace(self, since=record.get("since", 0), first_rows=record.get("first_rows", {}))
+
+    def reweighted(self, record: Mapping[str, Any], consumed: int) -> Mixture:
+        """Begin new weights, with each corpus where the checkpoint left it."""
+        return replace(self, since=consumed, first_rows=record["rows_read"])
+
+    def seek(self, rows: Any) -> None:
+        for corpus, member in zip(self.corpora, members(rows), strict=False):
+            member.first_row = self.first_rows.get(corpus, 0)
+
+    def rows_read(self, rows: Any, consumed: int) -> list[int]:
+        """Count the rows that each corpus has given once the run has taken `consumed` samples."""
+        drawn = _draws(rows, max(0, consumed - self.since))
+        return [each.first_row + n for each, n in zip(members(rows), drawn, strict=True)]
+
+    def record(self, rows: Any, consumed: int) -> dict[str, Any]:
+        """What a checkpoint stores. A corpus that has left the mixture keeps its place."""
+        read = dict(zip(self.corpora, self.rows_read(rows, consumed), strict=False))
+        first_rows = dict(self.first_rows)
+        return {"since": self.since, "first_rows": first_rows, "rows_read": first_rows | read}
+
+
+def members(rows: Any) -> list[Rows]:
+    """List the corpora of one of Megatron's blends, or the only one."""
+    return [rows] if isinstance(rows, Rows) else rows.datasets
+
+
+def weights(rows: Any) -> list[float]:
+    return [1.0] if isinstance(rows, Rows) else list(rows.weights)
+
+
+def _draws(rows: Any, samples: int) -> list[int]:
+    """Count each member's part in a blend's first samples. One without weights repeats."""
+    if isinstance(rows, Rows):
+        return [samples]
+    rounds, rest = divmod(samples, len(rows))
+    counts = np.zeros(len(rows.datasets), np.int64)
+    for times, stop in ((rounds, len(rows) * bool(rounds)), (1, rest)):
+        for first in range(0, stop, _ENTRIES_AT_ONCE):
+            part = rows.dataset_index[first : min(stop, first + _ENTRIES_AT_ONCE)]
+            counts += times * np.bincount(part, minlength=len(counts))
+    return counts.tolist()

@@ -1,0 +1,89 @@
+"""Rows of whole pairs, which Megatron blends as it does rows of text."""
+
+from __future__ import annotations
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megatron_ext.data.corpus import PROMPTS_FILE, corpus_at
+from megatron_ext.data.packing import Packing, pack_pairs
+from megatron_ext.data.reader import CheckedDataset
+from megatron_ext.data.rows import SPLIT_WORDS, Rows
+from megatron_ext.objectives.documents import Documents
+from megatron_ext.util.errors import UsageError
+
+
+class PairReader:
+    """Some of the documents of a corpus of pairs, numbered from 0."""
+
+    def __init__(self, dataset: CheckedDataset, documents: range) -> None:
+        corpus = corpus_at(dataset.path_prefix)
+        if not (corpus and corpus.has_pairs):
+            raise UsageError(
+                f"{dataset.path_prefix} is running text, and the pairs objective needs pairs: "
+                "make them with `sagpt prepare --prompt-key K --answer-key K`, or choose another "
+                "--objective"
+            )
+        self._dataset, self._documents = dataset, documents
+        self._prompts = np.asarray(np.memmap(corpus.folder / PROMPTS_FILE, "<i4", mode="r"))
+
+    def sizes(self) -> np.ndarray:
+        """Count the positions that each pair takes. Its end token is only a label."""
+        return self._dataset.lengths(self._documents.start, self._documents.stop) - 1
+
+    def row(self, packing: Packing, index: int) -> Documents:
+        pairs = packing.order[packing.bounds[index] : packing.bounds[index + 1]]
+        documents = pairs + self._documents.start
+        return Documents(*self._dataset.gather(documents), self._prompts[documents])
+
+
+class PairRows(Rows):
+    """Rows of whole pairs. Every epoch has the same rows, in an order of its own."""
+
+    def _build_document_sample_shuffle_indices(self) -> tuple[Any, ...]:
+        """Pack the pairs or open their packing, in place of Megatron's index."""
+        self._reader = PairReader(self.dataset, self._documents)
+        length, seed = self.config.sequence_length, self.config.random_seed
+        name = hashlib.sha256(repr((self.dataset_path, self._documents, length, seed)).encode())
+        folder = self.config.path_to_cache
+        path = folder and Path(folder, f"{name.hexdigest()[:32]}-pairs.npy")
+        if path and path.exists():
+            stored = np.asarray(np.load(path, mmap_mode="r"))
+        else:
+            sizes = self._reader.sizes()
+            order, bounds = pack_pairs(sizes, length, seed)
+            stored = np.concatenate([[len(order), sizes[order].sum()], order, bounds])
+            if path:
+                np.save(path, stored)
+        self._pairs, self._positions = map(int, stored[:2])
+        self._packing = Packing(*np.split(stored[2:], [self._pairs]))
+        return None, None, range(len(self._packing.bounds) - 1)
+
+    def _read(self, offset: int) -> Documents:
+        return self._reader.row(self._packing, offset)
+
+    @property
+    def left_out(self) -> int:
+        return len(self._documents) - self._pairs
+
+    def describe(self) -> str:
+        unused = 1 - self._positions / (self.epoch_size * self.config.sequence_length)
+        packed = f"{self._pairs:,} pairs in {self.epoch_size:,} rows, {unused:.1%} padding"
+        return packed + f", {self.left_out:,} too long and left out" * bool(self.left_out)
+
+    def warnings(self) -> list[str]:
+        return [
+            f"{self.left_out:,} of the {len(self._documents):,} {SPLIT_WORDS[self.index_split]} "
+            f"pairs of {self.dataset_path} are longer than a row and are left out: raise "
+            "--seq-length to keep them"
+        ] * bool(self.left_out)
+
+    def too_short(self) -> UsageError:
+        fix = "raise --seq-length" if self._documents else "raise its share in --split"
+        return UsageError(
+            f"none of the {len(self._documents):,} {SPLIT_WORDS[self.index_split]} pairs of "
+            f"{self.dataset_path} fits a row of {self.config.sequence_length} positions: {fix}"
+        )

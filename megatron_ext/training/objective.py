@@ -1,0 +1,93 @@
+"""Choosing a run's objective, and giving it the special tokens and the epochs that it needs."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from megatron_ext.data.epochs import epoch_size
+from megatron_ext.objectives.base import Objective, find_objective, objective_flags
+from megatron_ext.tokenizers.special import find_tokens, with_tokens
+from megatron_ext.training.batch_schedule import BatchSchedule
+from megatron_ext.training.flag_checks import objective_mistakes
+from megatron_ext.training.flags import Flags
+from megatron_ext.training.source import Source
+from megatron_ext.training.start import StartingPoint, refuse_differences
+from megatron_ext.util.errors import UsageError
+
+
+def build_objective(flags: Flags, source: Source | None = None) -> Objective:
+    """Build the objective from flags whose length is resolved. Without a `source`, check them."""
+    eod_id, ids = (source.eod_id, source.special_ids) if source else (0, {})
+    if flags.own_objective:
+        return replace(flags.own_objective, eod_id=eod_id, special_ids=ids)
+    is_chat = source is not None and source.kinds == {"chat"}
+    values = flags.chosen(*objective_flags()) | {"special_ids": ids, "chat": is_chat}
+    return find_objective(flags.objective).from_flags(values, eod_id, flags.seq_length)
+
+
+def fit_source(source: Source, flags: Flags, start: StartingPoint | None) -> Source:
+    """Decide what depends on both the data and the objective, on one rank."""
+    flags = flags.filled({}, source.flags)
+    if mistakes := list(objective_mistakes(flags)):
+        raise UsageError("\n".join(mistakes))
+    objective = build_objective(flags, source)
+    if start and start.resumes:  # first, since another objective may also need another vocabulary
+        there, here = (_settings(each) for each in (start.manifest.objective, objective))
+        refuse_differences(start, there, {name: here[name] for name in here if name in there})
+    if names := objective.special_tokens(flags.seq_length):
+        source = _with_special_tokens(source, names, start)
+    if flags.epochs:
+        steps = _steps_for_epochs(source, flags, objective, start)
+        source = replace(source, flags=source.flags | {"train_iters": steps})
+    return source
+
+
+def with_added_tokens(start: StartingPoint | None, source: Source) -> StartingPoint | None:
+    """Give the starting weights' shape the rows that the special tokens need."""
+    if not (start and source.added_rows) or start.resumes:
+        return start
+    shape, old_size = start.manifest.shape, source.vocab_size - source.added_rows
+    if shape.vocab_size != old_size:  # the flags ask for another size, which is refused later
+        return start
+    manifest = replace(start.manifest, shape=replace(shape, vocab_size=source.vocab_size))
+    return replace(start, manifest=manifest, added_rows=source.added_rows)
+
+
+def _settings(objective: Objective) -> dict[str, Any]:
+    """What a resume must not change. The special tokens' ids follow from the rest."""
+    record = {name: value for name, value in objective.record().items() if name != "special_ids"}
+    return {"objective": record.pop("custom_name", objective.name)} | record
+
+
+def _with_special_tokens(
+    source: Source, names: Sequence[str], start: StartingPoint | None
+) -> Source:
+    """Find the tokens in the tokenizer, or else put them after the last id."""
+    if tokenizer := source.tokenizer():
+        ids = find_tokens(with_tokens(tokenizer, names), names)
+    else:
+        ids = dict(start.manifest.objective.special_ids) if start else {}
+        missing = [name for name in dict.fromkeys(names) if name not in ids]
+        ids |= {name: source.vocab_size + at for at, name in enumerate(missing)}
+    size = max(source.vocab_size, max(ids.values()) + 1)
+    return replace(source, special_ids=ids, vocab_size=size, added_rows=size - source.vocab_size)
+
+
+def _steps_for_epochs(
+    source: Source, flags: Flags, objective: Objective, start: StartingPoint | None
+) -> int:
+    """Count the steps after which the run has read `--epochs` times the rows of its corpora."""
+    if not source.training:
+        raise UsageError("--mock-data has no epochs: give --train-iters in place of --epochs")
+    sizes = (flags.split, flags.seq_length, flags.seed)
+    rows = sum(epoch_size(prefix, objective, *sizes) for prefix, _ in source.training)
+    samples = math.ceil(flags.epochs * rows)
+    batches = BatchSchedule.from_flags(flags, flags.seq_length, flags.global_batch_size)
+    consumed = start.training.consumed_samples if start and start.training else 0
+    steps = range(samples + 1)
+    left = bisect.bisect_left(steps, samples, key=lambda n: batches.consumed_after(n, consumed))
+    return max(1, (start.step if start else 0) + left)
