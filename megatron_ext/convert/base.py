@@ -54,6 +54,7 @@ class Converter(ABC):
     """A model family, bound to a shape. A subclass is a weight table and a configuration."""
 
     name: ClassVar[str]  # transformers' `model_type`
+    architecture: ClassVar[str] = "decoder"
     layers: ClassVar[str]  # the module that lists the layers
     # By Megatron's checkpoint key, less "weight" or "bias". A layer's names are relative to it.
     weights: ClassVar[dict[str, Weight]]
@@ -65,6 +66,10 @@ class Converter(ABC):
     def base_module(self) -> str:
         """The module that holds everything but the head."""
         return self.layers.partition(".")[0]
+
+    def in_layer(self, stack: str, number: int, key: str) -> tuple[str, Weight]:
+        """What the names of a layer's tensor begin with, and its entry."""
+        return f"{self.layers}.{number}.", self.weights[key]
 
     @abstractmethod
     def to_config(self) -> dict[str, Any]:
@@ -106,8 +111,10 @@ class Converter(ABC):
             shards, lambda shard: (shard.key, shard.global_offset[: shard.prepend_axis_num])
         ):
             kind = "weight" if key.endswith("weight") else "bias"
-            weight = self.weights[key.removeprefix("decoder.layers.").removesuffix(kind)]
-            parent = f"{self.layers}.{layer[0]}." if layer else ""
+            stack, _, own = key.removesuffix(kind).rpartition(".layers.")
+            parent, weight = (
+                self.in_layer(stack, layer[0], own) if layer else ("", self.weights[own])
+            )
             names = [f"{parent}{module}.{kind}" for module in weight.modules]
             yield weight, names, [shard.data for shard in group]
 
@@ -124,14 +131,19 @@ def families() -> dict[str, type[Converter]]:
     return members(Converter)
 
 
+def _candidates(shape: Shape) -> list[Converter]:
+    return [cls(shape) for cls in families().values() if cls.architecture == shape.architecture]
+
+
 def export_family(shape: Shape) -> str | None:
     """Name the first family that can express `shape`, if any. Does not import transformers."""
-    return next((name for name, cls in families().items() if not cls(shape).unexpressed()), None)
+    return next((each.name for each in _candidates(shape) if not each.unexpressed()), None)
 
 
 def converter_for(shape: Shape, preferred: str | None = None) -> Converter:
     """The `preferred` family if it fits, or `export_family`. Names what the nearest one lacks."""
-    converters = [cls(shape) for cls in families().values()]
+    if not (converters := _candidates(shape)):
+        raise UsageError(f"no family of transformers has the architecture {shape.architecture}")
     nearest = min(converters, key=lambda each: (len(each.unexpressed()), each.name != preferred))
     if lost := nearest.unexpressed():
         raise UsageError(f"transformers' {nearest.name} cannot express {', '.join(lost)}")

@@ -5,10 +5,12 @@ from __future__ import annotations
 import copy
 import gc
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from megatron_ext.config.shape import Shape
 from megatron_ext.convert.base import Converter
@@ -24,12 +26,16 @@ PROBE_TOKENS, PROBE_POSITIONS = 32, 512
 def our_logits(folder: Path, shape: Shape, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """A checkpoint's logits for the probe, with its weights rounded to `dtype`."""
     reader, batch = LayerReader(folder, shape, dtype), _probe(shape)
-    _run_as_stack(reader.model.decoder.layers[0], shape.num_layers, reader.read)
+    for stack, count in reader.stacks.items():
+        layer = reader.model.get_submodule(f"{stack}.layers.0")
+        _run_as_stack(layer, count, partial(reader.read, stack))
     return reader.model(batch.tokens, batch.position_ids, batch.spans)[..., : shape.vocab_size]
 
 
 def their_logits(config: Any, files: WeightFiles, converter: Converter) -> torch.Tensor:
     """transformers' logits for the probe. It finds its weights by its own names, not the table."""
+    if config.is_encoder_decoder:
+        return _their_encoder_decoders_logits(config, files, converter.shape)
     model, batch = _one_layer_model(config), _probe(converter.shape)
     layer = model.get_submodule(converter.layers)[0]
     _fill(model, "", files)
@@ -40,6 +46,40 @@ def their_logits(config: Any, files: WeightFiles, converter: Converter) -> torch
     return model(
         batch.tokens, attention_mask=mask, position_ids=batch.position_ids, use_cache=False
     ).logits
+
+
+def _their_encoder_decoders_logits(config: Any, files: WeightFiles, shape: Shape) -> torch.Tensor:
+    """Each row's prefix goes to the encoder. Before its last position the logits are 0, as ours."""
+    model, batch = _one_layer_model(config), _probe(shape)
+    for stack in (model.encoder, model.decoder):
+        stack.embed_tokens = model.shared
+    _require_one_embedding(files)
+    _fill(model, "", files)
+    for stack, count in (("encoder", config.num_layers), ("decoder", config.num_decoder_layers)):
+        layer = model.get_submodule(f"{stack}.block.0")
+        _run_as_stack(layer, count, partial(_fill_block, layer, stack, files))
+    logits = torch.zeros(*batch.tokens.shape, shape.vocab_size)
+    for row, tokens, prefix in zip(logits, batch.tokens, batch.spans[:, 0, 1], strict=True):
+        inputs = F.pad(tokens[prefix:], (1, 0), value=shape.decoder_start_token_id)
+        output = model(tokens[None, :prefix], decoder_input_ids=inputs[None], use_cache=False)
+        row[prefix - 1 :] = output.logits[0]
+    return logits
+
+
+def _require_one_embedding(files: WeightFiles) -> None:
+    """Files may repeat the shared embedding for each stack, or hold it under a stack's name."""
+    for name in ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"):
+        if files.stored_name(name) and not files.stored_name("shared.weight"):
+            files.aliases["shared.weight"] = name
+        if files.stored_name(name) and not files.read(name).equal(files.read("shared.weight")):
+            raise UsageError(
+                f"{name} is not shared.weight, but here both stacks have one embedding"
+            )
+
+
+def _fill_block(block: torch.nn.Module, stack: str, files: WeightFiles, number: int) -> None:
+    """Only the first block stores the relative bias, which all use."""
+    _fill(block, f"{stack}.block.{number}", files, kept="relative_attention_bias.weight")
 
 
 def require_same_logits(ours: torch.Tensor, theirs: torch.Tensor) -> float:
@@ -71,17 +111,21 @@ def _probe(shape: Shape) -> Batch:
 def _one_layer_model(config: Any) -> Any:
     gc.collect()  # our model is held by cycles
     transformers, config = require("transformers", "hf"), copy.deepcopy(config)
-    config.num_hidden_layers = 1
+    config.num_hidden_layers, builder = 1, transformers.AutoModelForCausalLM
+    if config.is_encoder_decoder:
+        config.num_decoder_layers, builder = 1, transformers.AutoModelForSeq2SeqLM
     with require("transformers.initialization", "hf").no_init_weights():
-        model = transformers.AutoModelForCausalLM.from_config(
+        model = builder.from_config(
             config, dtype=torch.float32, attn_implementation="sdpa", trust_remote_code=False
         )
     model.tie_weights()
     return model.eval()
 
 
-def _fill(module: torch.nn.Module, prefix: str, files: WeightFiles) -> None:
+def _fill(module: torch.nn.Module, prefix: str, files: WeightFiles, kept: str = "") -> None:
     for name, parameter in module.named_parameters(prefix):
+        if kept and name.endswith(kept):
+            continue
         tensor = files.read(name)
         if tensor.shape != parameter.shape or not tensor.is_floating_point():
             raise UsageError(

@@ -58,15 +58,19 @@ def _write_configs(
     folder: Path, converter: Converter, manifest: Manifest, origin: Origin, dtype: torch.dtype
 ) -> None:
     transformers, objective = require("transformers", "hf"), manifest.objective
+    arguments = dict.fromkeys(TOKEN_KEYS) | converter.to_config()
     config = transformers.AutoConfig.for_model(
         converter.name,
-        **converter.to_config(),
-        **dict.fromkeys(TOKEN_KEYS) | with_end_token(origin.token_ids, manifest.end_token_id),
+        **arguments | with_end_token(origin.token_ids, manifest.end_token_id),
         **{OBJECTIVE_KEY: {"name": objective.name} | objective.record()},
         dtype=dtype,
     )
-    config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
+    kind = "SEQ_TO_SEQ_CAUSAL" if config.is_encoder_decoder else "CAUSAL"
+    model_class = getattr(transformers, f"MODEL_FOR_{kind}_LM_MAPPING")[type(config)]
+    config.architectures = [model_class.__name__]
     settings = json.loads(config.to_json_string())
+    # T5's configuration forgets it, and transformers 4 would then drop a head of its own.
+    settings |= {key: arguments[key] for key in arguments.keys() & {"tie_word_embeddings"}}
     files = {"config.json": settings | older_rope_keys(settings)}
     if origin.generation_config is not None:
         files[GENERATION_FILE] = with_end_token(origin.generation_config, manifest.end_token_id)
@@ -78,10 +82,10 @@ def _tensors(folder: Path, converter: Converter, dtype: torch.dtype) -> Iterator
     """The checkpoint under the family's names: what lies outside the layers, then each layer."""
     reader = LayerReader(folder, converter.shape, dtype)
     yield {name: each.to(dtype) for name, each in converter.export_weights(reader.outer).items()}
-    for layer in range(reader.num_layers):
+    for layer in reader.layers:
         yield {  # copies, since the next layer overwrites this one
             name: each.to(dtype, copy=True)
-            for name, each in converter.export_weights(reader.read(layer)).items()
+            for name, each in converter.export_weights(reader.read(*layer)).items()
         }
 
 
@@ -89,4 +93,5 @@ def _check(checkpoint: Path, written: Path, converter: Converter, dtype: torch.d
     ours = our_logits(checkpoint, converter.shape, dtype)
     config = require("transformers", "hf").AutoConfig.from_pretrained(written)
     files = WeightFiles(str(written), converter.base_module)
+    config.tie_word_embeddings &= not files.stored_name("lm_head.weight")  # as it loads such files
     return require_same_logits(ours, their_logits(config, files, converter))

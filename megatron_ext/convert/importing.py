@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +32,8 @@ from megatron_ext.util.errors import UsageError
 from megatron_ext.util.extras import require
 from megatron_ext.util.files import new_folder
 
-# Constants that older releases of transformers saved beside the weights.
-BUFFERS = re.compile(r"\.attn\.(masked_)?bias$|\.inv_freq$")
+# Constants that older releases of transformers saved beside the weights, and an unused bias.
+BUFFERS = re.compile(r"\.attn\.(masked_)?bias$|\.inv_freq$|EncDecAttention\.relative_")
 
 
 @torch.no_grad()
@@ -114,7 +115,7 @@ def _shards(converter: Converter, files: WeightFiles) -> Iterator[list[ShardedTe
     for shards in ([shard] for shard in model.outer):
         converter.import_weights(shards, files.read)
         yield shards
-    for shards in map(model.shards, range(model.num_layers)):
+    for shards in starmap(model.shards, model.layers):
         converter.import_weights(shards, files.read)
         yield shards
 
@@ -124,8 +125,11 @@ def _manifest(
 ) -> Manifest:
     shape, candidates = converter.shape, [tokenizer.eod_id] if tokenizer else end_tokens(config)
     end_token_id = next((each for each in candidates if 0 <= each < shape.vocab_size), None)
-    # Other people's models are causal, and the first release's exports name no objective.
-    record = config.get(OBJECTIVE_KEY, {"prefix_length": "none"})
+    # Other people's decoders are causal, and the first release's exports name no objective.
+    usual: dict[str, Any] = {"prefix_length": "none"}
+    if shape.encoder_num_layers:
+        usual = {"name": "text-to-text", "eod_id": end_token_id}
+    record = config.get(OBJECTIVE_KEY, usual)
     objective = find_objective(record.get("name", "prefix")).from_record(record)
     return Manifest(shape, objective, end_token_id)
 

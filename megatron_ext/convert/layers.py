@@ -25,24 +25,31 @@ from megatron_ext.util.errors import UsageError
 
 
 class OneLayerModel:
-    """A model's embeddings, final norm and head, and one layer that stands for any of them."""
+    """A model's embeddings, final norm and head, and one layer a stack that stands for any."""
 
     def __init__(self, shape: Shape) -> None:
         gc.collect()  # an earlier model is held by cycles, and as large as this one
-        self.num_layers = shape.num_layers
-        self.model = empty_model(replace(shape, num_layers=1), "cpu").eval()
+        counts = {"encoder": shape.encoder_num_layers, "decoder": shape.decoder_num_layers}
+        self.stacks = {stack: count for stack, count in counts.items() if count}
+        short = replace(shape, num_layers=len(self.stacks), encoder_num_layers=len(self.stacks) - 1)
+        self.model = empty_model(short, "cpu").eval()
         self.outer = [shard for shard in model_shards(self.model) if not shard.prepend_axis_num]
 
-    def shards(self, layer: int) -> list[ShardedTensor]:
-        """The one layer's tensors, at the places of `layer` in the whole model."""
+    @property
+    def layers(self) -> list[tuple[str, int]]:
+        """The whole model's layers: each one's stack, and its number there."""
+        return [(stack, layer) for stack, count in self.stacks.items() for layer in range(count)]
+
+    def shards(self, stack: str, layer: int) -> list[ShardedTensor]:
+        """The tensors of a stack's one layer, at the places of `layer` in the whole model."""
         return [
             replace(
                 shard,
-                global_shape=(self.num_layers, *shard.global_shape[1:]),
+                global_shape=(self.stacks[stack], *shard.global_shape[1:]),
                 global_offset=(layer, *shard.global_offset[1:]),
             )
             for shard in model_shards(self.model)
-            if shard.prepend_axis_num
+            if shard.key.startswith(f"{stack}.layers.")
         ]
 
 
@@ -54,8 +61,8 @@ class LayerReader(OneLayerModel):
         self.folder, self.dtype = folder, dtype
         self._fill(self.outer)
 
-    def read(self, layer: int) -> list[ShardedTensor]:
-        return self._fill(self.shards(layer))
+    def read(self, stack: str, layer: int) -> list[ShardedTensor]:
+        return self._fill(self.shards(stack, layer))
 
     def _fill(self, shards: list[ShardedTensor]) -> list[ShardedTensor]:
         read_tensors(self.folder, shards)

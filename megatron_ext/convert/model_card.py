@@ -35,12 +35,26 @@ def logits_with_prefix(model, ids, prefix, block={block}):
     return model(ids, attention_mask=mask.to(model.device, model.dtype)[None, None]).logits
 ```
 """
+ENCODER_DECODER_CARD = """---
+library_name: transformers
+tags: [{family}, megatron-ext]
+---
+
+# An encoder-decoder
+
+{parameters:,} parameters, written by megatron-ext. Objective: {objective}.
+`config.json` records it as `{key}`.
+
+Open it with `AutoModelForSeq2SeqLM`. The encoder takes the prefix, the decoder the rest.
+T5's tokenizer ends each input with `</s>`. After training on prefixes without one, as those of the
+objectives `prefix` and `pairs` are, call it with `add_special_tokens=False`.
+"""
 
 
 def model_card(manifest: Manifest, family: str) -> str:
     block = manifest.objective.block_size
     warning = " Its `generate` gives nonsense here, since this model predicts a block at a time."
-    return CARD.format(
+    return (ENCODER_DECODER_CARD if manifest.shape.encoder_num_layers else CARD).format(
         family=family,
         parameters=manifest.shape.parameter_count(),
         objective=manifest.objective,

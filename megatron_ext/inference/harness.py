@@ -44,6 +44,8 @@ class SemiAutoregressiveLM(Base):
         add_bos_token = options.pop("add_bos_token", None)
         self.model, self.tokenizer = load_model(path, **options), load_tokenizer(path)
         self.max_length, self._name = self.model.max_sequence_length, str(Path(path).resolve())
+        if self.model.shape.decoder_start_token_id is not None:  # T5 encodes an answer by itself
+            self.backend = "seq2seq"
         self._text = to_transformers(self.tokenizer)
         self._adds_special_tokens = add_bos_token is not False
         if add_bos_token and self._text.bos_token:

@@ -1,0 +1,126 @@
+"""transformers' T5, which is also T5 v1.1 and Flan-T5."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import torch
+
+from megatron_ext.config.shape import ENCODER_DECODER, Shape
+from megatron_ext.convert.base import Converter, Weight
+from megatron_ext.util.errors import UsageError
+
+# From a field of the shape to the configuration's key.
+SIZES = {
+    "encoder_num_layers": "num_layers",
+    "hidden_size": "d_model",
+    "num_attention_heads": "num_heads",
+    "kv_channels": "d_kv",
+    "ffn_hidden_size": "d_ff",
+    "vocab_size": "vocab_size",
+    "layernorm_epsilon": "layer_norm_epsilon",
+    "relative_attention_num_buckets": "relative_attention_num_buckets",
+    "relative_attention_max_distance": "relative_attention_max_distance",
+    "scale_output": "scale_decoder_outputs",
+}
+# From the shape's switch to `feed_forward_proj`, and the function that transformers takes for it.
+ACTIVATIONS = {
+    "relu": ("relu", "relu"),
+    "geglu": ("gated-gelu", "gelu_new"),
+    "swiglu": ("gated-silu", "silu"),
+    "openai_gelu": ("gelu_new", "gelu_new"),
+    "": ("gelu", "gelu"),
+}
+FIXED: dict[str, Any] = {
+    "architecture": ENCODER_DECODER,
+    "position_embedding_type": "relative",
+    "normalization": "RMSNorm",
+    "add_bias_linear": False,
+    "scale_attention": False,
+}
+BIAS = "block.0.layer.0.SelfAttention.relative_attention_bias"
+GATED = Weight("DenseReluDense.wi_0", "DenseReluDense.wi_1")
+
+
+class KeysAndValues(Weight):
+    """Megatron's `linear_kv` keeps each head's K and V together."""
+
+    def split(self, tensor: torch.Tensor, shape: Shape) -> list[torch.Tensor]:
+        heads = tensor.unflatten(0, (-1, 2, shape.kv_channels))
+        return [part.flatten(0, 1).contiguous() for part in heads.unbind(1)]
+
+    def join(self, parts: list[torch.Tensor], shape: Shape) -> torch.Tensor:
+        heads = [part.unflatten(0, (-1, shape.kv_channels)) for part in parts]
+        return torch.stack(heads, dim=1).flatten(0, 2)
+
+
+class T5(Converter):
+    name = "t5"
+    architecture = ENCODER_DECODER
+    layers = "decoder.block"
+    weights: ClassVar = {
+        "embedding.word_embeddings.": Weight("shared"),
+        "encoder_bias.": Weight(f"encoder.{BIAS}", transposed=True),
+        "decoder_bias.": Weight(f"decoder.{BIAS}", transposed=True),
+        "self_attention.linear_qkv.layer_norm_": Weight("layer_norm"),
+        "self_attention.linear_qkv.": Weight(*(f"SelfAttention.{x}" for x in "qkv"), qkv=True),
+        "self_attention.linear_proj.": Weight("SelfAttention.o"),
+        "pre_cross_attn_layernorm.": Weight("layer_norm"),
+        "cross_attention.linear_q.": Weight("EncDecAttention.q"),
+        "cross_attention.linear_kv.": KeysAndValues("EncDecAttention.k", "EncDecAttention.v"),
+        "cross_attention.linear_proj.": Weight("EncDecAttention.o"),
+        "mlp.linear_fc1.layer_norm_": Weight("layer_norm"),
+        "mlp.linear_fc1.": Weight("DenseReluDense.wi"),
+        "mlp.linear_fc2.": Weight("DenseReluDense.wo"),
+        "encoder.final_layernorm.": Weight("encoder.final_layer_norm"),
+        "decoder.final_layernorm.": Weight("decoder.final_layer_norm"),
+        "output_layer.": Weight("lm_head"),
+    }
+
+    def in_layer(self, stack: str, number: int, key: str) -> tuple[str, Weight]:
+        """A block lists self-attention, in the decoder cross-attention, and the MLP."""
+        part = 0 if key.startswith("self_") else 1 + (stack == "decoder" and key.startswith("mlp"))
+        is_gated = key == "mlp.linear_fc1." and self.shape.is_gated
+        return f"{stack}.block.{number}.layer.{part}.", GATED if is_gated else self.weights[key]
+
+    def to_config(self) -> dict[str, Any]:
+        shape = self.shape
+        switch = next((name for name in ACTIVATIONS if getattr(shape, name, False)), "")
+        return {key: getattr(shape, field) for field, key in SIZES.items()} | {
+            "num_decoder_layers": shape.decoder_num_layers,
+            "max_position_embeddings": shape.max_position_embeddings,
+            "feed_forward_proj": ACTIVATIONS[switch][0],
+            "dense_act_fn": ACTIVATIONS[switch][1],
+            "is_gated_act": shape.is_gated,
+            "tie_word_embeddings": not shape.untie_embeddings_and_output_weights,
+            **dict.fromkeys(
+                ("decoder_start_token_id", "pad_token_id"), shape.decoder_start_token_id or 0
+            ),
+            "dropout_rate": 0.0,
+        }
+
+    @staticmethod
+    def to_shape(config: dict[str, Any]) -> Shape:
+        # A relative bias sets no limit, so there is room for a full input and a full output.
+        length = config.get("max_position_embeddings") or 2 * (config.get("n_positions") or 512)
+        start = config.get("decoder_start_token_id")
+        return Shape(
+            **{field: config[key] for field, key in SIZES.items()},
+            **FIXED | _activation(config),
+            num_layers=config["num_layers"] + config["num_decoder_layers"],
+            max_position_embeddings=length,
+            untie_embeddings_and_output_weights=not config["tie_word_embeddings"],
+            decoder_start_token_id=(config.get("pad_token_id") or 0) if start is None else start,
+        )
+
+
+def _activation(config: dict[str, Any]) -> dict[str, Any]:
+    function, is_gated = config["dense_act_fn"], config["is_gated_act"]
+    for switch, (name, theirs) in ACTIVATIONS.items():
+        if (theirs, name.startswith("gated")) == (function, is_gated):
+            return {switch: True} if switch else {}
+    known = ", ".join(name for name, _ in ACTIVATIONS.values())
+    raise UsageError(
+        f"dense_act_fn={function} with is_gated_act={is_gated} has no counterpart here, only "
+        f"what feed_forward_proj gives for {known}"
+    )
