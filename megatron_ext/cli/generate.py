@@ -78,13 +78,15 @@ def _generate(args: argparse.Namespace) -> Figures:
     )
     samples = []
     for text, prompt, new in zip(args.prompt, prompts, continuations, strict=True):
-        if len(new) < args.max_new_tokens and len(prompt + new) > model.max_sequence_length:
+        framed = model.objective.prompt(prompt)
+        if len(new) < args.max_new_tokens and len(framed + new) > model.max_sequence_length:
             print(
                 f"sagpt: stopped after {len(new)} tokens: the model's context of "
                 f"{model.max_sequence_length} is full",
                 file=sys.stderr,
             )
         # Decoded together, since a tokenizer may drop the space before its first token.
+        prompt = [] if framed[-1:] == [model.end_token_id] else prompt  # then a new text begins
         whole, before = (decode_with(tokenizer, special, ids) for ids in (prompt + new, prompt))
         continuation = whole[len(before) :]
         samples.append({"prompt": text, "continuation": continuation, "token_ids": new})

@@ -27,6 +27,7 @@ from megatron_ext.convert.origin import (
 )
 from megatron_ext.convert.weight_files import WeightFiles, find_file
 from megatron_ext.objectives.base import find_objective
+from megatron_ext.objectives.text_to_text import TextToText
 from megatron_ext.tokenizers import Tokenizer, has_tokenizer, read_tokenizer
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.extras import require
@@ -126,11 +127,12 @@ def _manifest(
     shape, candidates = converter.shape, [tokenizer.eod_id] if tokenizer else end_tokens(config)
     end_token_id = next((each for each in candidates if 0 <= each < shape.vocab_size), None)
     # Other people's decoders are causal, and the first release's exports name no objective.
-    usual: dict[str, Any] = {"prefix_length": "none"}
-    if shape.encoder_num_layers:
-        usual = {"name": "text-to-text", "eod_id": end_token_id}
-    record = config.get(OBJECTIVE_KEY, usual)
+    record = config.get(OBJECTIVE_KEY, {"prefix_length": "none"})
     objective = find_objective(record.get("name", "prefix")).from_record(record)
+    if shape.encoder_num_layers and OBJECTIVE_KEY not in config:
+        objective = TextToText()
+        if tokenizer:
+            objective = TextToText.for_vocabulary(tokenizer.pieces(), tokenizer.eod_id)
     return Manifest(shape, objective, end_token_id)
 
 

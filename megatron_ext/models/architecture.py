@@ -50,7 +50,7 @@ class Architecture(torch.nn.Module, ABC):
 
     @staticmethod
     @abstractmethod
-    def training_flops(shape: Shape, spans: torch.Tensor, targets: int) -> int:
+    def training_flops(shape: Shape, spans: torch.Tensor, loss_mask: torch.Tensor) -> int:
         """A micro-batch's FLOPs of forward plus backward, of the work that is really done."""
 
     @staticmethod

@@ -43,7 +43,8 @@ class SemiAutoregressiveGPT(GPTModel, Architecture):
         self.placements = locate_parameters(self)
 
     @staticmethod
-    def training_flops(shape: Shape, spans: torch.Tensor, targets: int) -> int:
+    def training_flops(shape: Shape, spans: torch.Tensor, loss_mask: torch.Tensor) -> int:
+        targets = int(loss_mask.count_nonzero())
         return shape.training_flops(spans[..., 0].numel(), targets, int(spans.diff().sum()))
 
     def forward(

@@ -30,7 +30,7 @@ from megatron_ext.models.head import Head, check_token_ids
 from megatron_ext.models.relative_bias import BiasTable
 from megatron_ext.models.stream_head import stream_logits, stream_losses
 from megatron_ext.models.stream_layer import stream_layer_spec
-from megatron_ext.models.streams import Stream, Streams, divide
+from megatron_ext.models.streams import Stream, Streams, divide, scored_documents
 from megatron_ext.objectives.base import Objective
 from megatron_ext.ops.plan import on_host, send
 from megatron_ext.ops.spans import check_span_layout
@@ -105,8 +105,9 @@ class EncoderDecoder(GPTModel, Architecture):
         )
 
     @staticmethod
-    def training_flops(shape: Shape, spans: Tensor, targets: int) -> int:
-        in_encoder, in_decoder, start, prefix_end, end = divide(spans)
+    def training_flops(shape: Shape, spans: Tensor, loss_mask: Tensor) -> int:
+        in_encoder, in_decoder, start, prefix_end, end = divide(scored_documents(spans, loss_mask))
+        targets = int(loss_mask.count_nonzero())
         # A decoder position sees what it would in one stack, and its document's start besides.
         decoder = (int(in_decoder.sum()), targets, int(((end - start + 1) * in_decoder).sum()))
         encoder_pairs = int(((prefix_end - start) * in_encoder).sum())
@@ -170,7 +171,9 @@ class EncoderDecoder(GPTModel, Architecture):
         Before a prefix's last position nothing is predicted, and both are 0. `last_positions` and
         `unpadded` are as in the decoder.
         """
-        streams = self._streams(attention_mask, *position_ids.shape)
+        streams = self._streams(
+            attention_mask, None if labels is None else loss_mask, *position_ids.shape
+        )
         parts = self._embed(input_ids, position_ids, streams) if self.pre_process else None
         *context, hidden, tables = parts or self._unpack(self._received, streams)
         positions = self._positions(position_ids, streams, tables)
@@ -193,13 +196,16 @@ class EncoderDecoder(GPTModel, Architecture):
     def _shards(self) -> int:
         return self.pg_collection.tp.size() if self.config.sequence_parallel else 1
 
-    def _streams(self, spans: Tensor | None, rows: int, length: int) -> Streams:
+    def _streams(
+        self, spans: Tensor | None, scored: Tensor | None, rows: int, length: int
+    ) -> Streams:
         if self._steps:
             streams = self._steps.pop().following()
         else:
             spans = causal_spans(rows, length) if spans is None else spans
             check_span_layout(spans, rows, length)
-            streams = Streams.from_spans(on_host(spans), self._shards, self.device)
+            spans = on_host(spans) if scored is None else scored_documents(on_host(spans), scored)
+            streams = Streams.from_spans(spans, self._shards, self.device)
         if self._steps is not None:
             self._steps.append(streams)
         return streams

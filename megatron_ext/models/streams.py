@@ -53,6 +53,14 @@ def divide(spans: Tensor) -> Division:
     return Division(*stacks, start.clamp(0, length), prefix_end, end.clamp(0, length))
 
 
+def scored_documents(spans: Tensor, loss_mask: Tensor) -> Tensor:
+    """Empty the spans of documents that have no scored position, such as a row's padding."""
+    start = spans[..., 0].long().clamp(0, spans.shape[1] - 1)
+    is_scored = (loss_mask.cpu() != 0).long()
+    counts = torch.zeros_like(start).scatter_add_(1, start, is_scored)
+    return spans * (counts.gather(1, start) > 0)[..., None]
+
+
 class Stream:
     """One stack's positions: those that `has [b, s]` marks, row after row, then padding.
 

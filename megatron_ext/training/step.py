@@ -98,7 +98,7 @@ class ForwardStep:
             if groups.numel():
                 by_row = torch.stack([losses.detach().sum(1), weights.sum(1)]).double()
                 self._group_sums += by_row @ send(groups.double(), losses.device)
-            self._flops += self._count_flops(batch.spans, targets)
+            self._flops += self._count_flops(batch.spans, batch.loss_mask)
         report = {"lm loss": torch.stack([total.detach(), total.new_full((), weight)])}
         return total / self.positions, total.new_full((), targets, dtype=torch.int32), report
 

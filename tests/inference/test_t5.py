@@ -194,6 +194,7 @@ def test_it_trains_on_with_adafactor_and_goes_out(models, tmp_path, corpus):
 
 
 PROMPT = "translate English to German: The house is wonderful, and the garden is small."
+GAPS = "The <extra_id_0> walks in <extra_id_1> park"
 
 
 def compare_real(folder, source, tp):
@@ -217,7 +218,9 @@ def test_real_weights_come_in_and_go_out(tmp_path, capsys, name):
     compare_real(ours, name, 1)
     Job(compare_real, ours, out, 2, ranks=2).wait().check()
 
-    harnesses = SemiAutoregressiveLM(str(ours), batch_size=2), HFLM(open_model(out))
+    exported = open_model(out)
+    exported.config.tie_word_embeddings = False  # or the harness ties Flan-T5's own head away
+    harnesses = SemiAutoregressiveLM(str(ours), batch_size=2), HFLM(exported)
 
     def ask(method, *arguments):
         requests = [Instance(method, {}, each, 0) for each in arguments]
@@ -228,5 +231,10 @@ def test_real_weights_come_in_and_go_out(tmp_path, capsys, name):
     found, wanted = ask("generate_until", (PROMPT, {"until": ["\n"], "max_gen_toks": 20}))
     assert found == wanted and found[0].startswith("Das Haus ist")
     capsys.readouterr()
-    assert cli.main(["generate", str(ours), "--prompt", PROMPT, "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["samples"][0]["continuation"] == found[0]
+    prompts = ["--prompt", PROMPT, "--prompt", GAPS, "--max-new-tokens", "20"]
+    assert cli.main(["generate", str(ours), *prompts, "--json"]) == 0
+    translated, filled = json.loads(capsys.readouterr().out)["samples"]
+    assert translated["continuation"] == found[0]
+    ids = torch.tensor([harnesses[1].tokenizer.encode(GAPS)])
+    wanted = exported.generate(ids, max_new_tokens=20)[0, 1:].tolist()
+    assert filled["token_ids"] == [token for token in wanted if token != 1]

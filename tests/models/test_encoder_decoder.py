@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
-from megatron_ext.masks import build_batch, visible_keys
+from megatron_ext.masks import Batch, build_batch, visible_keys
 from megatron_ext.models import build_model, load_model, save_model
 from megatron_ext.models.streams import Streams, divide
 from megatron_ext.util.errors import UsageError
@@ -109,13 +109,16 @@ def test_the_logged_flops_are_those_of_the_matmuls(prefix):
     """Attention is left out: the reference kernel computes hidden scores too."""
     model = small_model("rotary", vocab_size=128, num_layers=5, attention_kernel="reference")
     batch = build_batch(torch.ones(8, 65, dtype=torch.int64), [prefix] * 8)
+    padding = build_batch(torch.zeros(1, 65, dtype=torch.int64), eod_id=EOD)  # costs nothing
+    batch = Batch(*map(torch.cat, zip(batch, padding, strict=True)))
     with FlopCounterMode(display=False, custom_mapping=IN_PLACE) as counter:
         gradients(model, batch)
     counts = counter.get_flop_counts()["Global"]
     matmuls = sum(count for name, count in counts.items() if "bmm" not in str(name))
-    targets, rest = int(batch.loss_mask.sum()), 65 - prefix
+    rest = 65 - prefix
     pairs = 8 * (2 * prefix**2 + 3 * (rest * prefix + rest * (rest + 1) // 2))
-    assert model.training_flops(model.shape, batch.spans, targets) == matmuls + 12 * 32 * pairs
+    logged = model.training_flops(model.shape, batch.spans, batch.loss_mask)
+    assert logged == matmuls + 12 * 32 * pairs
 
 
 IN_PLACE = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
@@ -147,6 +150,11 @@ def test_it_is_counted_saved_and_copied(tmp_path, shape):
     save_model(model, tmp_path / "saved")
     for twin in (load_model(tmp_path / "saved"), copy.deepcopy(model)):
         assert twin.shape == model.shape and torch.equal(losses(twin, batch), losses(model, batch))
+
+
+def test_a_batch_without_targets_gives_every_weight_a_gradient_of_zero():
+    batch = build_batch(torch.zeros(2, 9, dtype=torch.int64), eod_id=EOD)
+    assert not any(each.any() for each in gradients(small_model("t5"), batch).values())
 
 
 def test_what_it_cannot_do_is_refused_by_name():
