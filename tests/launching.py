@@ -36,6 +36,7 @@ PACKED = "--reset-attention-mask --reset-position-ids --block-size 2"
 SHORTHAND = {
     "TP": "--tensor-model-parallel-size",
     "PP": "--pipeline-model-parallel-size",
+    "CP": "--context-parallel-size",
     "CHUNKS": "--num-virtual-stages-per-pipeline-rank",
 }
 

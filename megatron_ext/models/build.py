@@ -19,7 +19,7 @@ from megatron_ext.config.presets import find_preset
 from megatron_ext.config.shape import SHAPE_FIELDS, SHAPE_OPTIONS, Shape
 from megatron_ext.models.architecture import model_class
 from megatron_ext.models.initialize import initialize
-from megatron_ext.models.spec import refuse_mask_breaking_options
+from megatron_ext.models.spec import refuse_context_parallelism, refuse_mask_breaking_options
 from megatron_ext.patches import cpu_device, cpu_training
 from megatron_ext.util.errors import UsageError, did_you_mean
 from megatron_ext.util.streams import without_gloo_banners
@@ -67,6 +67,7 @@ def empty_model(shape: Shape, device: Device, **options: Any) -> Any:
     """This rank's part of a model, with all weights zero."""
     _refuse_unknown(options)
     refuse_mask_breaking_options(options)
+    refuse_context_parallelism(options)
     model_options = {"attention_kernel": "auto", "parallel_output": False}
     model_options |= {name: options.pop(name) for name in MODEL_OPTIONS if name in options}
     config = _transformer_config(shape, options)

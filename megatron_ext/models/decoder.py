@@ -86,7 +86,8 @@ class SemiAutoregressiveGPT(GPTModel, Architecture):
         hidden, rotary, *rest = super()._preprocess(input_ids, on_device, **kwargs)
         if rotary is not None and on_device is not None:
             # Stock rotary embeddings count from 0 along the row and ignore the position ids.
-            table = self.rotary_pos_emb(max(self.max_sequence_length, int(position_ids.max()) + 1))
+            length = max(self.max_sequence_length, int(position_ids.max()) + 1)
+            table = self.rotary_pos_emb(length, packed_seq=True)  # not cut for context parallelism
             rotary = table.to(self.device)[:, 0][on_device.T.contiguous()]  # [s, b, 1, rotary_dim]
         return hidden, rotary, *rest
 

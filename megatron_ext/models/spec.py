@@ -12,6 +12,7 @@ from megatron.core.transformer.enums import AttnBackend, AttnMaskType
 
 from megatron_ext.models import layer
 from megatron_ext.models.attention import SpanAttention
+from megatron_ext.models.context_parallel import ContextParallelAttention
 from megatron_ext.ops.kernels import check_kernel_name
 from megatron_ext.patches import cpu_device, final_norm, sequence_parallel_norm
 from megatron_ext.util.errors import UsageError
@@ -21,7 +22,6 @@ _NOT_IN_KERNELS = "the span kernels do not implement it"
 
 # option: (the only value that works, why another does not)
 MASK_BREAKING_OPTIONS: dict[str, tuple[Any, str]] = {
-    "context_parallel_size": (1, "it splits the keys under a causal mask"),
     "dynamic_context_parallel": (False, "it splits the keys under a causal mask"),
     "window_size": (None, _OWN_MASK),
     "experimental_attention_variant": (None, _OWN_MASK),
@@ -53,8 +53,22 @@ def refuse_mask_breaking_options(options: dict[str, Any]) -> None:
             )
 
 
+def refuse_context_parallelism(options: dict[str, Any]) -> None:
+    """Outside the trainer, rows would come whole or in Megatron's zigzag, and be read wrongly."""
+    if (size := options.get("context_parallel_size", 1)) != 1:
+        raise UsageError(
+            f"context_parallel_size={size} needs the trainer, which shards each row: "
+            "give --context-parallel-size to megatron_ext.pretrain, and drop it here"
+        )
+
+
 def layer_spec(config: TransformerConfig, attention_kernel: str = "auto") -> ModuleSpec:
     """Megatron's own transformer layer, with attention that reads spans as its mask."""
+    refuse_context_parallelism(vars(config))
+    return _layer_spec(config, attention_kernel)
+
+
+def _layer_spec(config: TransformerConfig, attention_kernel: str) -> ModuleSpec:
     refuse_mask_breaking_options(vars(config))
     check_kernel_name(attention_kernel)
     cpu_device.apply()
@@ -73,7 +87,8 @@ def layer_spec(config: TransformerConfig, attention_kernel: str = "auto") -> Mod
         norms = self_attention.submodules
         norms.q_layernorm = norms.k_layernorm = WrappedTorchNorm
     self_attention.params["attn_mask_type"] = AttnMaskType.arbitrary
-    self_attention.submodules.core_attention = partial(SpanAttention, kernel=attention_kernel)
+    core = ContextParallelAttention if config.context_parallel_size > 1 else SpanAttention
+    self_attention.submodules.core_attention = partial(core, kernel=attention_kernel)
     if layer.is_common(config):
         parts = spec.submodules
         attention, mlp = self_attention.submodules, parts.mlp.keywords["submodules"]
@@ -85,7 +100,7 @@ def layer_spec(config: TransformerConfig, attention_kernel: str = "auto") -> Mod
 
 def short_layer_spec(config: TransformerConfig, attention_kernel: str) -> ModuleSpec:
     """`layer_spec` with the short forward pass, which would ignore slots that a user fills."""
-    spec = layer_spec(config, attention_kernel)
+    spec = _layer_spec(config, attention_kernel)
     if layer.is_common(config):
         parts = spec.submodules
         spec.module, parts.self_attention.module = layer.ShortLayer, layer.ShortSelfAttention

@@ -14,7 +14,10 @@ from torch import Tensor
 def matmul_into(total: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
     """`total += a @ b`, or `total = a @ b`, in one kernel. `total` may be fp32 beside 16 bits."""
     beta = int(accumulate)
-    if total.dtype == a.dtype:
+    if not len(b):  # as on a context-parallel rank that has only a prefix's positions
+        if not accumulate:
+            total.zero_()
+    elif total.dtype == a.dtype:
         total.addmm_(a, b, beta=beta)
     elif total.is_cuda and total.dtype == torch.float32:
         torch.addmm(total, a, b, beta=beta, out_dtype=total.dtype, out=total)

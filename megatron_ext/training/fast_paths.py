@@ -47,7 +47,7 @@ class LayerSizes:
     device: torch.device
     dtype: torch.dtype
     gradient_dtype: torch.dtype
-    length: int
+    length: int  # of a whole row, which under context parallelism only attention sees
     rows: int
     tp: int
     sequence_parallel: bool
@@ -55,6 +55,11 @@ class LayerSizes:
     hidden_dropout: float
     attention_dropout: float
     runs_without_gradients: bool  # in validation or under recomputation
+    cp: int = 1
+
+    @property
+    def own_length(self) -> int:
+        return self.length // self.cp
 
     @property
     def groups(self) -> int:
@@ -81,8 +86,8 @@ class LayerSizes:
         return torch.Generator(self.device).manual_seed(0)
 
     def random(self, width: int, *leading: int) -> Tensor:
-        """Seeded values that want a gradient, by default `[s, b, width]`."""
-        size = (*(leading or (self.length, self.rows)), width)
+        """Seeded values that want a gradient, by default `[s / CP, b, width]`."""
+        size = (*(leading or (self.own_length, self.rows)), width)
         values = torch.randn(size, generator=self._generator, device=self.device, dtype=self.dtype)
         return values.requires_grad_()
 
@@ -153,7 +158,7 @@ def _compiled(sizes: LayerSizes, function: Callable[..., Any], *arguments: Any) 
 
 def _norm(sizes: LayerSizes, _: int) -> Iterator[Case]:
     shape = sizes.shape
-    length = sizes.length // (sizes.tp if sizes.sequence_parallel else 1)
+    length = sizes.own_length // (sizes.tp if sizes.sequence_parallel else 1)
     x, branch = (sizes.random(shape.hidden_size, length, sizes.rows) for _ in range(2))
     gain, shift, bias = map(torch.nn.Parameter, sizes.random(shape.hidden_size, 3).detach())
     weights = (gain, shift if shape.normalization == "LayerNorm" else None, shape.layernorm_epsilon)
@@ -175,7 +180,7 @@ def _rotary(sizes: LayerSizes, _: int) -> Iterator[Case]:
     if shape.qk_layernorm:
         q, k = q.contiguous(), k.contiguous()
     width = -(-int(shape.kv_channels * shape.rotary_percent) // 2) * 2
-    angles = sizes.random(width, sizes.length, sizes.rows, 1).detach()
+    angles = sizes.random(width, sizes.own_length, sizes.rows, 1).detach()
     table = (angles.cos(), angles.sin(), shape.rotary_interleaved)
     yield from _compiled(sizes, fusions.rotate, q, k, *table)
 
@@ -183,7 +188,8 @@ def _rotary(sizes: LayerSizes, _: int) -> Iterator[Case]:
 def _loss(sizes: LayerSizes, tp_rank: int) -> Iterator[Case]:
     """Each rank checks its own rows of the vocabulary, with its own padding."""
     shape, rows = sizes.shape, sizes.vocab_rows // sizes.tp
-    entries, positions = shape.vocab_size - tp_rank * rows, max(2, sizes.length * sizes.rows // 2)
+    entries, positions = shape.vocab_size - tp_rank * rows, sizes.own_length * sizes.rows // 2
+    positions = max(2, positions)
     if entries > 0:
         hidden, weight = (sizes.random(shape.hidden_size, n) for n in (positions, rows))
         hidden = (hidden.detach() * shape.hidden_size**-0.5).requires_grad_()

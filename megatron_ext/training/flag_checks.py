@@ -20,6 +20,7 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         "be at least 1",
         lambda value: value >= 1,
         """(tensor|pipeline)_model_parallel_size (eval_)?(micro|global)_batch_size seq_length seed
+        context_parallel_size
         num_layers(_per_virtual_pipeline_stage)? num_virtual_stages_per_pipeline_rank hidden_size
         num_attention_heads ffn_hidden_size kv_channels num_query_groups max_position_embeddings
         (log|tensorboard_log|save|save_retain)_interval keep_checkpoints train_(iters|samples)

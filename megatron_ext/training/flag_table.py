@@ -58,14 +58,14 @@ HARMLESS = """
 # Harmless too, but one might expect an effect, so each gets a warning with the reason.
 IGNORED = {
     "it belongs to a feature that is not supported": """
-        gtp_(expert_)?remat_(nccl_ub|opt_in_modules|reduce_scatter_.*) hierarchical_context_.*
+        gtp_(expert_)?remat_(nccl_ub|opt_in_modules|reduce_scatter_.*)
         tp_comm_(bulk|split|bootstrap)_.* overlap_(moe|dispatch)_.* ep_overlap_.*
         wgrad_deferral_limit (keep_)?mtp_(?!num_layers).* flash_attention_version
         qk_clip_.* dsa_.* csa_.* gd[np]_.* linear_.* .*mamba_.* mhc_.* use_fused_mhc
         use_fused_weighted_squared_relu fused_residual_rmsnorm rmsnorm_impl
         fp[48]_(?!param_gather).*
         first_last_layers_bf16 num_layers_at_.*_in_bf16 use_kitchen_attention high_priority_a2a_.*
-        use_grouped_gemm_.* attention_cp_layout cuda_graph_(?!impl).* residual_stream_.*
+        use_grouped_gemm_.* cuda_graph_(?!impl).* residual_stream_.*
         batch_invariant_(?!mode).* symmetric_ar_type mrope_section offload_modules
         min_offloaded_tensor_size del(ay|ta)_offload_.* activation_offload_fraction
         window_attn_skip_freq yarn_.* rope_type triton_autotune_.* muon_.*
@@ -73,7 +73,7 @@ IGNORED = {
         overlap_cpu_optimizer_d2h_h2d pin_cpu_.* (lang)?rl_.* grpo_.* refit_.* replication.*
         save_tokens_per_expert_interval reuse_grad_buf_for_mxfp8_param_ag
         overlap_outer_communication
-        layer_wise_param_layout hfsdp_.* keep_fp8_transpose_cache torch_fsdp2_.* cp_comm_type
+        layer_wise_param_layout hfsdp_.* keep_fp8_transpose_cache torch_fsdp2_.*
         max_seqlen_per_dp_cp_rank min_dynamic_context_.* pad_packed_seq_alignment
         validation_set_names data_sharding sample_rate mask_(prob|type|factor) short_seq_prob
         chat_template use_gigatoken num_(classes|channels) img_[hw] patch_dim
@@ -92,6 +92,8 @@ IGNORED = {
         ckpt_(fully|assume|pg|load|drop)_.* dist_ckpt_.* distrib_optim_fully_.* async_(?!save).*
         use_persistent_ckpt_worker strict_fsdp_dtensor_load save_tokenizer_assets
         stream_ckpt_dequant use_mp_args_from_checkpoint_args""",
+    "context parallelism always sends contiguous shards in an all-to-all": """
+        cp_comm_type attention_cp_layout hierarchical_context_parallel_sizes""",
     "a rank takes the GPU of its LOCAL_RANK": "external_gpu_device_mapping",
     "training reads token ids, so no text is encoded": "tokenizer_(hf|sentencepiece)_.*",
     "no code that comes with a tokenizer is run": "trust_remote_code",
@@ -157,7 +159,7 @@ LIMITED = [
         "refused",
         """pipeline_model_parallel_size sequence_parallel use_megatron_fsdp overlap_grad_reduce
         overlap_param_gather accumulate_allreduce_grads_in_fp32 log_(params_norm|num_zeros_in_grad)
-        tensor_metrics save_(activations|dgrads)_interval""",
+        tensor_metrics save_(activations|dgrads)_interval context_parallel_size""",
     ),
     Limited(
         "none optimizer full",

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from megatron_ext.models.context_parallel import BAND, exchanged_heads
 from megatron_ext.models.layer import split_qkv
 from megatron_ext.ops import flex, selfcheck
 from megatron_ext.ops.kernels import KERNELS, LONG, Workload, rank_kernels
@@ -55,9 +56,13 @@ def choose_kernel(
         return not any(faults)
 
     order, seconds = list(reasons), {}
-    if asked == "auto" and values and not scores_fit:
-        notes = {name: "would not fit" for name in order if KERNELS[name].keeps_scores}
+    is_banded = sizes.cp > 1 and sizes.length > BAND  # if a kernel keeps scores
+    if asked == "auto" and values and (is_banded or not scores_fit):
+        why = "would attend twice" if is_banded else "would not fit"
+        notes = {name: why for name in order if KERNELS[name].keeps_scores}
         order = [name for name in order if name not in notes] or order
+    if is_banded and values and KERNELS[order[0]].keeps_scores:
+        values, spans = _last_band(values, spans)
     if (
         asked == "auto"
         and values
@@ -94,9 +99,20 @@ def _suits_flex(work: Workload) -> bool:
 
 def _inputs(sizes: LayerSizes) -> list[Tensor]:
     """q, k, v and the output's gradient, laid out as in a layer."""
-    qkv = split_qkv(sizes.random(sizes.qkv_width).detach(), sizes.groups, sizes.shape.kv_channels)
-    grad = sizes.random(qkv[0][0, 0].numel()).detach().view(qkv[0].shape)
+    width, rows = sizes.shape.kv_channels, (sizes.length, sizes.rows)
+    if sizes.cp == 1:
+        qkv = split_qkv(sizes.random(sizes.qkv_width).detach(), sizes.groups, width)
+    else:
+        heads = exchanged_heads(sizes.shape.num_attention_heads // sizes.tp, sizes.groups, sizes.cp)
+        qkv = sizes.random(width, *rows, sum(heads)).detach().split(heads, dim=2)
+    grad = sizes.random(qkv[0][0, 0].numel(), *rows).detach().view(qkv[0].shape)
     return [x.permute(1, 2, 0, 3) for x in (*qkv, grad)]
+
+
+def _last_band(values: Sequence[Tensor], spans: Sequence[Tensor]) -> tuple[list[Any], list[Any]]:
+    """As many queries as context parallelism gives such a kernel at a time, and all the keys."""
+    q, k, v, grad = values
+    return [q[:, :, -BAND:], k, v, grad[:, :, -BAND:]], [each[:, -BAND:] for each in spans]
 
 
 def _seconds(name: str, values: Sequence[Tensor], spans: Sequence[Tensor], dropout: float) -> float:

@@ -27,7 +27,7 @@ from megatron_ext.util.errors import UsageError
 USABLE_SHARE = 0.95  # of the free memory, beside the planner's own allowance for the allocator
 MICRO_BATCHES_A_STAGE = 4  # which keeps a pipeline's bubble under a fifth of the step
 NOT_STORED = ("free_bytes", "total_bytes", "shape")  # of a budget, in a checkpoint
-MOST_TOKENS = 2**17  # in a micro-batch: the host is long since idle, and indices stay in 32 bits
+MOST_TOKENS = 2**17  # on a rank at a time: the host is long since idle, and indices fit 32 bits
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
@@ -98,7 +98,7 @@ class MemoryBudget:
             is_even = eval_rows % larger.batch_multiple == 0
             return is_even and larger.micro_batches >= fewest and self.fits(larger, keeps_scores)
 
-        return _largest(layout, MOST_TOKENS // self.seq_length, suits)
+        return _largest(layout, MOST_TOKENS * layout.cp // self.seq_length, suits)
 
 
 def _largest(layout: Layout, most: int, suits: Callable[[Layout], bool] = bool) -> int:
@@ -178,6 +178,7 @@ def _sizes(flags: Flags, shape: Shape, layout: Layout, device: torch.device) -> 
         flags.hidden_dropout,
         flags.attention_dropout,
         bool(flags.eval_iters or flags.recompute_granularity == "full"),
+        layout.cp,
     )
 
 

@@ -26,7 +26,7 @@ WAYS_OUT = """The ways out, cheapest first:
   --bf16 or --fp16
   --sharding full
   more GPUs, with --tensor-model-parallel-size and --sequence-parallel, or with
-  --pipeline-model-parallel-size
+  --pipeline-model-parallel-size, or for long rows with --context-parallel-size
 `sagpt plan search` finds a layout that fits. Checkpoints resume in any layout."""
 REPORTS, INFORMED = "out of memory", "informed"  # counters in the store
 MAX_WAIT_SECONDS = 15

@@ -159,6 +159,7 @@ def _layout(
         choose_sharding(flags),
         flags.sequence_parallel,
         even_stages=not flags.chosen(*UNEVEN_STAGE_FLAGS.split()),
+        cp=flags.context_parallel_size,
     )
     if not rows:
         rows = preset.global_batch_size + -preset.global_batch_size % layout.batch_multiple

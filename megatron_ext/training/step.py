@@ -16,6 +16,7 @@ from megatron_ext.config.shape import Shape
 from megatron_ext.data.inspect import check_ids
 from megatron_ext.masks import Batch
 from megatron_ext.models.architecture import model_class
+from megatron_ext.models.context_parallel import context_shard
 from megatron_ext.objectives.base import Objective
 from megatron_ext.ops.plan import send
 
@@ -77,14 +78,11 @@ class ForwardStep:
         for ids in (batch.tokens, batch.labels):
             check_ids(ids.numpy(), self._vocab_size, "the data")
         groups = self._objective.group_rows(batch)
+        own = context_shard(batch)
         output = model(
-            batch.tokens,
-            batch.position_ids,
-            batch.spans,
-            labels=batch.labels,
-            loss_mask=batch.loss_mask,
+            own.tokens, own.position_ids, batch.spans, labels=own.labels, loss_mask=own.loss_mask
         )
-        return output, partial(self._loss, batch, groups)
+        return output, partial(self._loss, own, groups)
 
     def _loss(self, batch: Batch, groups: torch.Tensor, losses: torch.Tensor) -> tuple[Any, ...]:
         """Sum the weighted losses, on the last stage."""

@@ -28,6 +28,7 @@ def summarize(
     extras += ["under DeepSpeed"] * (flags.engine == "deepspeed")
     extras += [f"{layout.chunks} chunks a stage"] * (layout.chunks > 1)
     extras += ["sequence parallel"] * (layout.sequence_parallel and layout.tp > 1)
+    context = f" x CP {layout.cp}" * (layout.cp > 1)
     origin = f"new weights, seed {flags.seed}"
     if "load" in flags.given:
         origin += f", as {folder.checkpoints} holds no checkpoint yet"
@@ -50,7 +51,7 @@ def summarize(
         **_special_tokens(settings.source),
         "batch": f"{settings.schedule.batches} x {flags.seq_length} tokens a step, "
         f"in micro-batches of {layout.micro_batch_size}{settings.candidates.micro_batch_reason}",
-        "layout": f"TP {layout.tp} x PP {layout.pp} x DP {layout.dp}, {', '.join(extras)}",
+        "layout": f"TP {layout.tp}{context} x PP {layout.pp} x DP {layout.dp}, {', '.join(extras)}",
         "placement": _placement(layout, ranks),
         "device": f"{ranks.size} x {device}, {flags.precision}, {ranks.backend}",
         **tuned,
@@ -69,18 +70,21 @@ def _special_tokens(source: Source) -> dict[str, str]:
 
 
 def placement_warnings(layout: Layout, ranks: Ranks) -> list[str]:
-    if not _crosses_nodes(ranks, lambda rank: rank // layout.tp):
-        return []
-    return ["tensor parallelism crosses nodes, which is slow: keep it to the GPUs of one node"]
+    if _crosses_nodes(ranks, lambda rank: rank // layout.tp):
+        return ["tensor parallelism crosses nodes, which is slow: keep it to the GPUs of one node"]
+    if _crosses_nodes(ranks, lambda rank: rank // (layout.tp * layout.cp)):
+        return ["context parallelism crosses nodes, which is slow: keep TP x CP to one node's GPUs"]
+    return []
 
 
 def _placement(layout: Layout, ranks: Ranks) -> str:
-    """Say which groups cross nodes. Ranks count through TP first, then PP, then DP."""
-    tp, pp = layout.tp, layout.pp
+    """Say which groups cross nodes. Ranks count through TP first, then CP, PP and DP."""
+    tp, cp, pp = layout.tp, layout.cp, layout.pp
     groups: dict[str, tuple[int, Callable[[int], object]]] = {
         "TP": (tp, lambda rank: rank // tp),
-        "PP": (pp, lambda rank: (rank % tp, rank // (tp * pp))),
-        "DP": (layout.dp, lambda rank: rank % (tp * pp)),
+        "CP": (cp, lambda rank: (rank % tp, rank // (tp * cp))),
+        "PP": (pp, lambda rank: (rank % (tp * cp), rank // (tp * cp * pp))),
+        "DP": (layout.dp, lambda rank: rank % (tp * cp * pp)),
     }
     count = len(set(ranks.nodes))
     parts = [f"{count} node{'s' * (count > 1)}"]

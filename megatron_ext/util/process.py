@@ -18,13 +18,14 @@ FILES_PER_RANK, OTHER_FILES = 2, 256
 
 
 def set_cuda_queues(argv: Sequence[str], environment: MutableMapping[str, str]) -> None:
-    """Set CUDA's queues for these training flags. Tensor parallelism wants one, full sharding more.
+    """Set CUDA's queues for these training flags. TP and CP want one, full sharding more.
 
     CUDA reads the variable once, when it starts, and importing Megatron starts it. So the flags are
     read here without Megatron's parser, which also reports any mistake in them later.
     """
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--tensor-model-parallel-size", dest="tp", type=int, default=1)
+    parser.add_argument("--context-parallel-size", dest="cp", type=int, default=1)
     parser.add_argument("--sharding")
     parser.add_argument("--engine", default="megatron")
     parser.add_argument("--use-megatron-fsdp", action="store_true")
@@ -35,7 +36,7 @@ def set_cuda_queues(argv: Sequence[str], environment: MutableMapping[str, str]) 
         if is_full and flags.engine == "megatron" and not flags.skip_train:
             if environment.get(CUDA_QUEUES) == "1":
                 del environment[CUDA_QUEUES]
-        elif flags.tp > 1:
+        elif flags.tp > 1 or flags.cp > 1:
             environment[CUDA_QUEUES] = "1"
 
 

@@ -54,7 +54,7 @@ def test_load_of_an_empty_folder_is_no_fresh_start(tmp_path, corpus):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--context-parallel-size 2",
+        "--context-parallel-size 2 --engine deepspeed",
         "--window-size 8,0",
         "--mtp-num-layers 1",
         "--attention-backend flash",
@@ -73,8 +73,8 @@ def test_flags_that_cannot_work_are_refused_by_name(flags):
 
 
 def test_a_refused_flag_may_be_given_its_default():
-    assert read_command_line(["--context-parallel-size=1"]).given.keys() == {
-        "context_parallel_size"
+    assert read_command_line(["--expert-model-parallel-size=1"]).given.keys() == {
+        "expert_model_parallel_size"
     }
 
 

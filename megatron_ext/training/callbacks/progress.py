@@ -53,7 +53,7 @@ class Progress(Callback):
         seed = derive_seed(
             self._schedule.seed,
             context.train_state.iteration,
-            parallel_state.get_data_parallel_rank(),
+            parallel_state.get_data_parallel_rank(with_context_parallel=True),
             parallel_state.get_pipeline_model_parallel_rank(),
         )
         tensor_parallel.model_parallel_cuda_manual_seed(seed)

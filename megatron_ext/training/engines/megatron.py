@@ -50,6 +50,10 @@ FIXED = {
     "distributed_timeout_seconds_after_init": None,  # the watchdog keeps this time
     # To Megatron the two stacks are one of `num_layers`.
     **dict.fromkeys(("encoder_num_layers", "decoder_num_layers")),
+    # Its own context parallelism lies in Transformer Engine's attention, and these set it up.
+    "cp_comm_type": ["p2p"],
+    "attention_cp_layout": "zigzag",
+    "hierarchical_context_parallel_sizes": None,
     # It must not load checkpoints that it did not write.
     **dict.fromkeys(("load", "pretrained_checkpoint", "ckpt_step")),
     **dict.fromkeys(("finetune", "use_checkpoint_args", "exit_on_missing_checkpoint"), False),
@@ -125,8 +129,8 @@ class MegatronEngine:
         """The defaults and the decided arguments for data parallelism."""
         flags, layout, sizes = settings.flags, settings.layout, settings.candidates.sizes
         is_sharded = layout.sharding != "none"
-        defaults: dict[str, Any] = {"overlap_grad_reduce": layout.dp > 1}
-        defaults["overlap_param_gather"] = layout.dp > 1 and is_sharded
+        defaults: dict[str, Any] = {"overlap_grad_reduce": layout.dp_cp > 1}
+        defaults["overlap_param_gather"] = layout.dp_cp > 1 and is_sharded
         decided: dict[str, Any] = {"use_distributed_optimizer": is_sharded}
         if layout.sharding == "full" and not flags.skip_train:
             defaults["megatron_fsdp_grad_comm_dtype"] = sizes.gradient_dtype
@@ -137,7 +141,7 @@ class MegatronEngine:
             # Sums over tensor-parallel ranks are made on the optimizer's gradients, and would be
             # lost on rescaling if those were fp32 copies of a narrower buffer.
             decided["megatron_fsdp_main_grads_dtype"] = torch.float32
-            if layout.dp == 1:
+            if layout.dp_cp == 1:
                 # Nothing is sent, but Megatron would add a narrower copy back onto the buffer.
                 decided["megatron_fsdp_grad_comm_dtype"] = torch.float32
         return defaults, decided
