@@ -98,6 +98,7 @@ DEPENDENT: list[tuple[str, Callable[[Flags], bool], str]] = [
         lambda flags: flags.position_embedding_type == "relative",
         "relative_attention_.*",
     ),
+    ("--use-rope-scaling", lambda flags: flags.use_rope_scaling, "rope_scaling_factor"),
     ("--qk-layernorm", lambda flags: flags.qk_layernorm, "apply_wd_to_qk_layernorm"),
     (
         "--normalization RMSNorm",

@@ -17,6 +17,7 @@ from megatron_ext.training.changes import stored_form
 from megatron_ext.training.flag_checks import choose_sharding, schedule_mistakes
 from megatron_ext.training.flags import Flags
 from megatron_ext.training.folder import RunFolder
+from megatron_ext.training.lengthening import lengthened
 from megatron_ext.training.micro_batch import Card, choose_for_device
 from megatron_ext.training.mixing import find_mixture, stored_path, validation_sets
 from megatron_ext.training.objective import build_objective, fit_source, with_added_tokens
@@ -133,8 +134,13 @@ def _shape(
     if stored and stored.preset != preset_name:
         sizes = ("num_layers", "hidden_size", "num_attention_heads")
         asked = {name: getattr(preset, name) for name in sizes} | asked
-    refuse_differences(start, {name: getattr(shape, name) for name in SHAPE_OPTIONS}, asked)
+    if stored:
+        asked |= flags.chosen("seq_length")
+    else:
+        shape = lengthened(start, asked, flags.seq_length)
     usual = stored.data_order["seq_length"] if stored else shape.max_position_embeddings
+    there = {name: getattr(shape, name) for name in SHAPE_OPTIONS}
+    refuse_differences(start, there | {"seq_length": usual}, asked)
     return shape, flags.seq_length or usual
 
 

@@ -95,14 +95,16 @@ def _asked(flags: Flags, own: Path) -> tuple[str | None, int | None]:
     return None if own in (path, path / "checkpoints") else str(path), flags.ckpt_step
 
 
-def refuse_differences(start: StartingPoint, stored: dict[str, Any], asked: dict[str, Any]) -> None:
+def refuse_differences(
+    start: StartingPoint, stored: dict[str, Any], asked: dict[str, Any], advice: str = ""
+) -> None:
     differences = [
         f"{name.replace('_', '-')} is {stored[name]} there and {value} here"
         for name, value in asked.items()
         if stored[name] != value
     ]
     if differences:
-        fix = "repeat its flags"
+        fix = "repeat its flags" + advice
         if start.resumes:
             fix += (
                 ", or start anew in another --run-dir (--pretrained-checkpoint takes the weights)"

@@ -11,6 +11,7 @@ from megatron_ext.convert.base import export_family
 from megatron_ext.models.architecture import model_class
 from megatron_ext.ops import native
 from megatron_ext.training.changes import describe_changes, describe_defaults
+from megatron_ext.training.lengthening import describe_lengthening
 from megatron_ext.training.ranks import Ranks
 from megatron_ext.training.settings import Settings
 from megatron_ext.training.source import Source
@@ -56,6 +57,7 @@ def summarize(
         "device": f"{ranks.size} x {device}, {flags.precision}, {ranks.backend}",
         **tuned,
         "start": origin,
+        **describe_lengthening(start, shape),
         **({"changed": changes} if changes else {}),
         "output": f"{folder.path} (Megatron's own is in {folder.log.name})",
     }

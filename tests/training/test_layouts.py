@@ -15,6 +15,8 @@ LLAMA = """--swiglu --position-embedding-type rope --normalization RMSNorm --dis
     --group-query-attention --num-query-groups 2 --qk-layernorm
     --untie-embeddings-and-output-weights"""
 UNTIED = "--untie-embeddings-and-output-weights"
+# Without rotary positions the keys' bias has only rounding for a gradient, which Adafactor follows.
+ADAFACTOR = "--optimizer adafactor --position-embedding-type rope"
 BOUNDS = {"fp32": 1e-4, "fp16": 2e-3, "bf16": 2e-2}
 
 # Each column's values, with their flags. A new feature adds a column here, its limits to
@@ -26,11 +28,14 @@ COLUMNS = {
     "sharding": {name: f"--sharding {name}" for name in ("none", "optimizer", "full")},
     "dp": {1: "", 2: ""},
     "tp": {1: "", 2: "TP 2"},
+    "cp": {1: "", 2: "CP 2"},
     "pp": {1: "", 2: "PP 2"},
     "recompute": {"kept": ""}
     | {name: f"--recompute-granularity {name}" for name in ("selective", "full")},
     "embeddings": {"tied": "", "untied": UNTIED},
+    "optimizer": {"adam": "", "adafactor": ADAFACTOR},
 }
+MODEL_COLUMNS = ("embeddings", "optimizer")  # these change the result
 GRADIENT_FLAGS = {
     ("fp16", "wide"): "--accumulate-allreduce-grads-in-fp32",
     ("bf16", "narrow"): "--grad-reduce-in-bf16",
@@ -41,6 +46,10 @@ RISKY = [
     ("engine", "sharding", "tp"),  # which parameters count once in the norm
     ("sharding", "pp", "embeddings"),  # a weight that two stages hold
     ("sharding", "pp", "dp"),  # the mesh of the shards
+    ("sharding", "cp", "dp"),  # state is sharded over both
+    ("optimizer", "sharding", "precision"),  # where the gradients that Adafactor reads lie
+    ("optimizer", "sharding", "tp"),  # which shards count in its sums
+    ("optimizer", "sharding", "pp"),
 ]
 
 
@@ -48,11 +57,12 @@ def is_valid(row):
     if (row["precision"], row["gradients"]) == ("fp32", "narrow"):
         return False
     has_gradient_flag = (row["precision"], row["gradients"]) in GRADIENT_FLAGS
-    return row["engine"] == "megatron" or not (row["pp"] > 1 or has_gradient_flag)
+    needs_megatron = row["pp"] * row["cp"] > 1 or row["optimizer"] != "adam" or has_gradient_flag
+    return (row["engine"] == "megatron" or not needs_megatron) and world_size(row) <= 8
 
 
 def world_size(row):
-    return row["dp"] * row["tp"] * row["pp"]
+    return row["dp"] * row["tp"] * row["cp"] * row["pp"]
 
 
 def case(row):
@@ -99,7 +109,7 @@ def test_each_row_of_the_table_matches_one_process(baseline, tmp_path, corpus, r
     flags.append(GRADIENT_FLAGS.get((row["precision"], row["gradients"]), ""))
     several_micro_batches = f"{PACKED} --micro-batch-size 3"
     train(tmp_path, " ".join([several_micro_batches, *flags]), corpus=corpus, ranks=world_size(row))
-    expected = baseline(COLUMNS["embeddings"][row["embeddings"]])
+    expected = baseline(" ".join(COLUMNS[name][row[name]] for name in MODEL_COLUMNS).strip())
     assert_same_run(records(tmp_path), records(expected), BOUNDS[row["precision"]])
     if row["precision"] == "fp32":
         torch.testing.assert_close(weights(tmp_path), weights(expected), rtol=0, atol=2e-4)

@@ -119,6 +119,7 @@ def test_a_checkpoint_carries_its_shape_objective_and_tokenizer(whole, copy, cor
         ("--block-size 3", "block-size is 2 there and 3 here"),
         ("--seed 7", "seed is 1234 there and 7 here"),
         ("--seq-length 16", "seq-length is 32 there and 16 here"),
+        ("--seq-length 64", "(--pretrained-checkpoint takes the weights)"),
         ("--split 50,50,0", "split is 90,10,0 there and 50,50,0 here"),
         ("--ckpt-step 3", "has the steps [2, 4, 6, 8]"),
     ],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from megatron.core.num_microbatches_calculator import update_num_microbatches
@@ -13,6 +14,7 @@ from megatron.training.callbacks import Callback, CallbackContext
 from megatron_ext.checkpoint import folders
 from megatron_ext.checkpoint.manifest import Manifest, write_manifest
 from megatron_ext.checkpoint.optimizer_state import TrainingState
+from megatron_ext.checkpoint.positions import read_repeating_positions
 from megatron_ext.checkpoint.tensors import read_tensors, write_tensors
 from megatron_ext.checkpoint.vocabulary import read_with_added_rows
 from megatron_ext.models.initialize import initialize
@@ -54,7 +56,9 @@ class Checkpoints(Callback):
         else:
             shards += state.optimizer.state() if self._saving.loads_optimizer else ()
             is_own = start.folder.parent.resolve() == self._folder.checkpoints.resolve()
-            self._ranks.together(lambda: read_tensors(start.folder, shards, marks_damage=is_own))
+            read = partial(read_tensors, start.folder, marks_damage=is_own)
+            length = start.manifest.shape.max_position_embeddings
+            self._ranks.together(lambda: read_repeating_positions(read, shards, length))
         state.publish_weights()
         state.set_loss_scaler(stored.loss_scaler)
         if state.optimizer is not None:

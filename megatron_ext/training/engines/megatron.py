@@ -89,6 +89,9 @@ class MegatronEngine:
         defaults, decided = _placement(settings, ranks)
         more_defaults, sharding = self._sharding(settings)
         decided |= FIXED | sharding | {"optimizer": kind.built_as}
+        # There are no experts, but Megatron lays out their groups, without CP, and insists that
+        # their pipelines are the model's.
+        decided["expert_tensor_parallel_size"] = settings.layout.tp * settings.layout.cp
         decided |= settings.schedule.batches.megatron_flags(settings.schedule.seq_length)
         is_full = decided.get("use_megatron_fsdp", False)
         patches.apply(*PATCHES.split(), *FULL_SHARDING_PATCHES.split() * is_full, "cpu_device")
