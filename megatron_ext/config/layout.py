@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from megatron_ext.config.shape import Shape
 
 SHARDINGS = ("none", "optimizer", "full")
+BAND = 512  # queries at a time under context parallelism, for a kernel that keeps its scores
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,10 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
+from megatron_ext.config.layout import BAND
 from megatron_ext.masks import Batch
 from megatron_ext.models.attention import SpanAttention
 from megatron_ext.ops.kernels import KERNELS, Workload, rank_kernels
-
-BAND = 512  # queries whose scores exist at a time, under a kernel that would keep them all
 
 
 def context_shard(batch: Batch) -> Batch:

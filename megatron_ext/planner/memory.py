@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
+from megatron_ext.config.layout import BAND
 from megatron_ext.planner import kernels
 from megatron_ext.planner.hardware import GIB
 from megatron_ext.planner.job import Job, PipelineStage
@@ -121,16 +123,18 @@ def _gathered(job: Job, stage: PipelineStage, largest_tensor: float) -> float:
 def _activations(job: Job, stage: PipelineStage) -> tuple[float, float]:
     """Count the activation bytes kept by forward passes, and added by one layer's backward."""
     framework, layer, widened = job.framework, _layer_bytes(job), job.widths[2]
-    scores = job.scores * (job.element + framework.dropout * (1 + job.element))
+    is_banded = job.layout.cp > 1 and job.seq_length > BAND
+    at_once = job.scores * (BAND / job.seq_length if is_banded else 1)
+    scores = at_once * (job.element + framework.dropout * (1 + job.element))
 
     if job.recompute == "full":
         kept = 0 if framework.offloads_checkpoints else job.hidden_bytes / job.sequence_shards
         recomputed = layer + scores
-    elif job.recompute == "selective":
+    elif job.recompute == "selective" or is_banded:
         kept, recomputed = layer, scores
     else:
         kept, recomputed = layer + scores, 0
-    widest_gradients = 2 * job.element * max(widened * job.tokens, job.scores)
+    widest_gradients = 2 * job.element * max(widened * job.tokens, at_once)
     return kept * _layers_in_flight(job, stage), recomputed + widest_gradients + job.hidden_bytes
 
 
@@ -154,10 +158,22 @@ def _attention_copies(job: Job) -> float:
     is_rotary = shape.position_embedding_type == "rope"
     width = is_rotary * 2 * shape.kv_channels  # the sines and cosines
     width += shape.qk_layernorm * (attended + keys)
+    if job.layout.cp > 1:
+        return width + shape.qk_layernorm * qkv + _exchanged_copies(job, keys, attended)
     if keys < attended and job.chosen_kernel not in ("triton", "tiled"):
         return width + 3 * attended - qkv  # keys and values are repeated for each query head
     # The values hold on to the matmul's whole output, beside rotated or regrouped copies.
     return width + (attended + keys if is_rotary else attended * (keys < attended))
+
+
+def _exchanged_copies(job: Job, keys: float, attended: float) -> float:
+    """Count what the all-to-alls add: a second output, and keys and values for several ranks."""
+    groups = job.shape.num_query_groups // job.layout.tp
+    sent = keys * math.lcm(groups, job.layout.cp) / groups
+    width = attended + 2 * (sent - keys)
+    if job.keeps_scores:  # its bands share the keys and values in fp32
+        return width + 2 * sent * 4 / job.element
+    return width + 2 * attended * (sent < attended and job.chosen_kernel == "flex")
 
 
 def _layers_in_flight(job: Job, stage: PipelineStage) -> float:

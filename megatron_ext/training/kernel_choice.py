@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_ext.models.context_parallel import BAND, exchanged_heads
+from megatron_ext.config.layout import BAND
+from megatron_ext.models.context_parallel import exchanged_heads
 from megatron_ext.models.layer import split_qkv
 from megatron_ext.ops import flex, selfcheck
 from megatron_ext.ops.kernels import KERNELS, LONG, Workload, rank_kernels

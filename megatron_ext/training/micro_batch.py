@@ -130,8 +130,7 @@ def choose_for_device(
     budget = _budget(flags, sizes, card, paths)
     made_for = asdict(layout) | {"device": card.name}
     made_for |= {k: v for k, v in vars(budget).items() if k not in NOT_STORED}
-    made_then = {"cp": 1} | stored.choices.get("made_for", {}) if stored else {}  # once left out
-    is_same = card.name and made_then == made_for
+    is_same = card.name and stored and stored.choices.get("made_for") == made_for
     kept = stored.choices if stored and is_same else {}
 
     size, reason, preset = flags.micro_batch_size, "", PRESETS[flags.preset]

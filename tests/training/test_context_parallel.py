@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megatron_ext.config.layout import Layout
 from megatron_ext.config.shape import Shape
 from megatron_ext.models import build_model
+from megatron_ext.training.micro_batch import MemoryBudget
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.process import CUDA_QUEUES, set_cuda_queues
 
@@ -145,6 +146,15 @@ def test_resuming_is_exact(tmp_path, corpus):
 def test_what_cannot_work_names_the_nearest_values(layout, length, message):
     (problem,) = layout.problems(Shape(2, 48, 12), length)
     assert problem.endswith(message)
+
+
+@pytest.mark.parametrize("keeps_scores", [False, True])
+def test_a_gpu_takes_a_micro_batch_that_grows_with_the_size(keeps_scores):
+    options = ("bf16", "megatron", "none", False, True, "")
+    budget = MemoryBudget(30 * 2**30, Shape(12, 1024, 16), 16384, *options)
+    layouts = [Layout(8, 1, 240, cp=cp) for cp in (2, 4, 8)]
+    two, four, eight = (budget.largest_micro_batch(each, keeps_scores, 0) for each in layouts)
+    assert 1 < two < four < eight <= 5 * two
 
 
 def test_it_needs_the_trainer_and_one_cuda_queue():
