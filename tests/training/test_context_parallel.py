@@ -68,10 +68,12 @@ def test_four_ranks_match_one_process(baseline, tmp_path, corpus, ranks, model, 
 
 @slow
 def test_each_leg_may_have_another_size(baseline, tmp_path, corpus):
+    model = LLAMA.replace(PACKED, "--objective ul2")
     for ranks, flags in [(4, "CP 4"), (2, "CP 2 --sharding full"), (1, "")]:
-        train(tmp_path, f"{LLAMA} {flags} --exit-interval 3", corpus=corpus, ranks=ranks)
-    assert_same_run(records(tmp_path), records(baseline(LLAMA)))
-    torch.testing.assert_close(weights(tmp_path), weights(baseline(LLAMA)), rtol=0, atol=1e-5)
+        train(tmp_path, f"{model} {flags} --exit-interval 3", corpus=corpus, ranks=ranks)
+    # All of the metrics, which here have a loss for each denoiser.
+    assert numbers(tmp_path) == [pytest.approx(x, rel=1e-4) for x in numbers(baseline(model))]
+    torch.testing.assert_close(weights(tmp_path), weights(baseline(model)), rtol=0, atol=1e-5)
 
 
 class Watch(TorchDispatchMode, Callback):

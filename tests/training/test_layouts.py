@@ -15,8 +15,8 @@ LLAMA = """--swiglu --position-embedding-type rope --normalization RMSNorm --dis
     --group-query-attention --num-query-groups 2 --qk-layernorm
     --untie-embeddings-and-output-weights"""
 UNTIED = "--untie-embeddings-and-output-weights"
-# Without rotary positions the keys' bias has only rounding for a gradient, which Adafactor follows.
-ADAFACTOR = "--optimizer adafactor --position-embedding-type rope"
+# The keys' bias has only rounding for a gradient, and Adafactor takes full steps along it.
+ADAFACTOR = "--optimizer adafactor --disable-bias-linear"
 BOUNDS = {"fp32": 1e-4, "fp16": 2e-3, "bf16": 2e-2}
 
 # Each column's values, with their flags. A new feature adds a column here, its limits to

@@ -36,16 +36,16 @@ def logits(model, length):
 
 
 def test_learned_positions_repeat(tmp_path, corpus):
-    """The sharded optimizer's ranks each hold a part of the embedding that is no whole row."""
+    """On shards that end inside a row, and while the vocabulary gains an objective's tokens."""
     old = short_model(tmp_path / "short", corpus)
-    flags = f"--pretrained-checkpoint {tmp_path / 'short'} --sharding optimizer"
+    flags = f"--pretrained-checkpoint {tmp_path / 'short'} --objective span-corruption"
     job = start(tmp_path / "long", flags, corpus=corpus, base=STILL, ranks=3)
     line = "max-position-embeddings 16 -> 40; position p starts from the embedding of p mod 16"
     assert line in job.wait().check().output
     new = load_model(tmp_path / "long")
     before, after = (model.embedding.position_embeddings.weight for model in (old, new))
     assert torch.equal(after, before.repeat(3, 1)[:40])
-    assert torch.equal(logits(new, 16), logits(old, 16))
+    assert torch.equal(logits(new, 16)[..., :300], logits(old, 16))
     new.end_token_id = None
     assert len(generate(new, [[5] * 30], max_new_tokens=5)[0]) == 5
     assert cli.main(["eval", str(tmp_path / "long"), "--seq-length", "40"]) == 0

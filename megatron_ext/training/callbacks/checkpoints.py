@@ -50,13 +50,12 @@ class Checkpoints(Callback):
         shards = state.weights()
         if start is None:
             initialize(shards, get_model_config(context.model[0]), stored.data_order["seed"])
-        elif start.added_rows:
-            added = start.added_rows
-            self._ranks.together(lambda: read_with_added_rows(start.folder, shards, added))
         else:
             shards += state.optimizer.state() if self._saving.loads_optimizer else ()
             is_own = start.folder.parent.resolve() == self._folder.checkpoints.resolve()
-            read = partial(read_tensors, start.folder, marks_damage=is_own)
+            read: Any = partial(read_tensors, start.folder, marks_damage=is_own)
+            if added := start.added_rows:
+                read = lambda shards: read_with_added_rows(start.folder, shards, added)  # noqa: E731
             length = start.manifest.shape.max_position_embeddings
             self._ranks.together(lambda: read_repeating_positions(read, shards, length))
         state.publish_weights()
