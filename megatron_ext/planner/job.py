@@ -28,6 +28,7 @@ class PipelineStage(NamedTuple):
     layers: int
     embeddings: int  # parameters of embeddings and the output layer on one of its ranks
     has_head: bool
+    cross_layers: int = 0  # of `layers`, those of an encoder's decoder
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,16 @@ class Job:
 
     @cached_property
     def chosen_kernel(self) -> str:
-        return kernels.choose_kernel(self.kernel, self.cluster.gpu, self.dtype, self.seq_length)
+        if self.kernel == "auto" and self.shape.has_relative_bias:
+            return "softmax"  # no fused kernel adds a bias
+        name = kernels.choose_kernel(self.kernel, self.cluster.gpu, self.dtype, self.seq_length)
+        is_split = self.layout.cp > 1 and self.seq_length > kernels.BAND
+        return "tiled" if self.kernel == "auto" and name == "softmax" and is_split else name
+
+    @cached_property
+    def is_banded(self) -> bool:
+        """Whether scores exist for a band of queries at a time, and are computed twice."""
+        return self.keeps_scores and self.layout.cp > 1 and self.seq_length > kernels.BAND
 
     @cached_property
     def keeps_scores(self) -> bool:
@@ -112,9 +122,10 @@ class Job:
 
     @cached_property
     def scores(self) -> float:
-        """Attention scores that one layer writes to memory on one rank, for a micro-batch."""
+        """The attention scores that one layer holds at a time on one rank, for a micro-batch."""
         heads = self.shape.num_attention_heads / self.layout.tp
-        return self.keeps_scores * self.tokens * self.seq_length * heads
+        queries = kernels.BAND if self.is_banded else self.seq_length
+        return self.keeps_scores * self.tokens * queries * heads
 
     @cached_property
     def vocab_rows(self) -> int:
@@ -134,6 +145,11 @@ class Job:
         return self.shape.layer_parameters / self.layout.tp
 
     @cached_property
+    def cross_parameters(self) -> float:
+        """What a layer with cross-attention has beyond those."""
+        return self.shape.cross_attention_parameters / self.layout.tp
+
+    @cached_property
     def widths(self) -> tuple[float, float, float, float]:
         """One rank's widths: Q, K and V together, attention's output, and the MLP's matmuls."""
         shape, tp = self.shape, self.layout.tp
@@ -144,24 +160,35 @@ class Job:
 
     @cached_property
     def stages(self) -> list[PipelineStage]:
-        """The first, second and last pipeline stages. No other is fuller or slower."""
+        """The pipeline's ends, and the first other stage of each kind. No other is fuller."""
         shape, pp = self.shape, self.layout.pp
         vocab = self.vocab_rows * shape.hidden_size
         is_learned = shape.position_embedding_type == "learned_absolute"
         first = vocab + is_learned * shape.max_position_embeddings * shape.hidden_size
         if pp == 1:
             embeddings = first + shape.untie_embeddings_and_output_weights * vocab
-            return [PipelineStage(0, shape.num_layers, embeddings, True)]
+            return [PipelineStage(0, shape.num_layers, embeddings, True, self._cross_layers(0))]
         layers = at_ends = -(-shape.num_layers // pp)
         if self.framework.embeddings_take_layer_slots and layers * pp == shape.num_layers + 2:
             at_ends -= 1
-        middle = [PipelineStage(1, layers, 0, False)] if pp > 2 else []
+        middle = range(1, pp - 1) if shape.encoder_num_layers else range(1, min(2, pp - 1))
+        kinds = {self._cross_layers(position): position for position in reversed(middle)}
         return [
-            PipelineStage(0, at_ends, first, False),
-            *middle,
-            PipelineStage(pp - 1, at_ends, vocab, True),
+            PipelineStage(0, at_ends, first, False, self._cross_layers(0)),
+            *(PipelineStage(position, layers, 0, False, n) for n, position in kinds.items()),
+            PipelineStage(pp - 1, at_ends, vocab, True, self._cross_layers(pp - 1)),
         ]
+
+    def _cross_layers(self, position: int) -> int:
+        """Count a stage's layers after the encoder's. Chunks go to the stages in turn."""
+        shape, pp, chunks = self.shape, self.layout.pp, self.layout.chunks
+        if not shape.encoder_num_layers:
+            return 0
+        size = shape.num_layers // (pp * chunks)
+        ends = (size * (chunk * pp + position + 1) for chunk in range(chunks))
+        return sum(min(size, max(0, end - shape.encoder_num_layers)) for end in ends)
 
     def parameters(self, stage: PipelineStage) -> float:
         """Count a stage's parameters on one rank, before data-parallel sharding."""
-        return stage.layers * self.layer_parameters + stage.embeddings
+        layers = stage.layers * self.layer_parameters + stage.cross_layers * self.cross_parameters
+        return layers + stage.embeddings

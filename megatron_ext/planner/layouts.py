@@ -81,7 +81,7 @@ def _slowness(plan: Plan) -> tuple[float, float]:
 def _with_each_kernel(job: Job) -> Iterator[Job]:
     """Yield the job, and then as `auto` runs it on a GPU that has no room for the scores."""
     yield job
-    has_choice = job.kernel == "auto" and job.cluster.has_gpus
+    has_choice = job.kernel == "auto" and job.cluster.has_gpus and not job.shape.has_relative_bias
     if has_choice and job.keeps_scores and job.recompute != "selective":
         yield replace(job, kernel="tiled")
 
@@ -107,7 +107,8 @@ def _splits(question: Question, world: int) -> Iterator[Layout]:
     """Yield each way to split the model and its rows. TP stays in a node unless it is set."""
     shape, length, is_megatron = question.shape, question.length, question.engine == "megatron"
     tps = _divisors(question.cluster.gpus_per_node, question.tp)
-    cps = _divisors(shape.num_attention_heads if is_megatron else 1, question.cp)
+    has_cp = is_megatron and not shape.encoder_num_layers
+    cps = _divisors(shape.num_attention_heads if has_cp else 1, question.cp)
     cps = [cp for cp in cps if cp in (1, question.cp) or length >= cp * SHORTEST_SHARE]
     pps = _divisors(shape.num_layers if is_megatron else 1, question.pp)
     for tp, cp, pp in itertools.product(tps, cps, pps):

@@ -59,6 +59,19 @@ class Question:
                 raise UsageError(f"{name} must be one of {', '.join(filter(None, choices))}")
         self._check_engine()
         self._check_training()
+        self._check_architecture()
+
+    def _check_architecture(self) -> None:
+        shape, kernel = self.shape, self.attention_kernel
+        lacking = {
+            "--context-parallel-size": (self.cp or 1) > 1,
+            "--attention-kernel flex": kernel == "flex",
+        }
+        for name, is_asked in lacking.items():
+            if is_asked and shape.encoder_num_layers:
+                raise UsageError(f"an encoder-decoder has no {name}: drop one of them")
+        if shape.has_relative_bias and kernel not in ("auto", *kernels.KEEP_SCORES):
+            raise UsageError(f"--attention-kernel {kernel} adds no relative bias: use auto")
 
     def _check_engine(self) -> None:
         lacking = {

@@ -79,6 +79,7 @@ def _tiny(shape: Shape, layers: int) -> Shape:
         ffn_hidden_size=0,
         kv_channels=0,
         encoder_num_layers=0,
+        decoder_start_token_id=None,
     )
 
 

@@ -50,16 +50,16 @@ class MicroBatchTime(NamedTuple):
 
 def step_time(job: Job) -> StepTime:
     layout, stages = job.layout, job.stages
-    layer, head = _layer(job), _head(job)
+    times = (*_layers(job), _head(job))
 
     def work(stage: PipelineStage) -> MicroBatchTime:
-        pairs = zip(layer, head, strict=True)
-        return MicroBatchTime(*(stage.layers * a + stage.has_head * b for a, b in pairs))
+        counts = (stage.layers - stage.cross_layers, stage.cross_layers, stage.has_head)
+        return MicroBatchTime(*(math.sumprod(counts, each) for each in zip(*times, strict=True)))
 
     slowest = max(map(work, stages), key=sum)
     count = layout.micro_batches
     # One micro-batch passes through all the other stages while the slowest one waits.
-    everywhere = job.shape.num_layers * sum(layer) + sum(head)
+    everywhere = _all_layers(job, *times[:2]) + sum(times[2])
     bubble = max(0.0, everywhere - sum(slowest)) / layout.chunks
     fullest = max(map(job.parameters, stages))
     exposed, hidden = _data_parallel(job, fullest, sum(slowest))
@@ -81,7 +81,12 @@ def step_time(job: Job) -> StepTime:
 def speed_limit(job: Job) -> float:
     """Bound the tokens a second of this job, and of any smaller micro-batch, from above."""
     layout = job.layout
-    return layout.dp_cp * layout.pp * job.tokens / (job.shape.num_layers * sum(_layer(job)))
+    return layout.dp_cp * layout.pp * job.tokens / _all_layers(job, *_layers(job))
+
+
+def _all_layers(job: Job, plain: MicroBatchTime, with_cross: MicroBatchTime) -> float:
+    first = job.shape.encoder_num_layers or job.shape.num_layers
+    return first * sum(plain) + (job.shape.num_layers - first) * sum(with_cross)
 
 
 def _matmul(job: Job, m: float, n: float, k: float) -> float:
@@ -96,18 +101,36 @@ def _streaming(job: Job, size: float) -> float:
     return size / (1e9 * gpu.memory_gb_per_second * gpu.memory_share) * gpu.slowdown
 
 
-def _layer(job: Job) -> MicroBatchTime:
-    """Time one layer. Backward counts as two forward passes, and recomputation as one more."""
+def _layers(job: Job) -> tuple[MicroBatchTime, MicroBatchTime]:
+    """Time a layer without cross-attention, and one with it.
+
+    Under a uniform prefix each of two stacks has half of the positions and of the visible pairs.
+    """
+    if not job.shape.encoder_num_layers:
+        return (_layer(job),) * 2
+    if job.chosen_kernel == "triton":
+        return _layer(job, 1 / 2, 1 / 2), _layer(job, 1 / 2, 1 / 2, branches=3)
+    rows = job.layout.micro_batch_size
+    padded = rows / (rows + 2)  # the mean square of the longest of that many uniform lengths
+    return _layer(job, 1 / 2, padded), _layer(job, 1 / 2, 2 * padded, branches=3)
+
+
+def _layer(job: Job, share: float = 1, pairs: float = 1, branches: int = 2) -> MicroBatchTime:
+    """Time one layer, on a `share` of the positions and on `pairs` times the usual attention.
+
+    Backward counts as two forward passes, and recomputation as one more.
+    """
     shape, framework, layout = job.shape, job.framework, job.layout
     passes = 3 + (job.recompute == "full")
     attention_passes = 3 + (job.recompute != "none")
-    dense = sum(_matmul(job, job.tokens, shape.hidden_size, width) for width in job.widths)
-    if any(width % job.cluster.gpu.alignment for width in job.widths):
+    widths = job.widths + job.widths[:2] * (branches - 2)
+    dense = sum(_matmul(job, share * job.tokens, shape.hidden_size, width) for width in widths)
+    if any(width % job.cluster.gpu.alignment for width in widths):
         dense *= MISALIGNED
-    attention, softmax = _attention(job, attention_passes)
-    matmuls = passes * dense + attention
-    streaming = softmax + _streaming(job, _element_wise_bytes(job, passes))
-    host = _host(job, matmuls + streaming, (passes + attention_passes) / 2)
+    attention, softmax = _attention(job, attention_passes + job.is_banded)
+    matmuls, size = passes * dense + pairs * attention, share * branches / 2
+    streaming = pairs * softmax + _streaming(job, _element_wise_bytes(job, passes * size))
+    host = _host(job, matmuls + streaming, (passes + attention_passes) * branches / 4)
     if framework.offloads_checkpoints and job.recompute == "full":
         streaming += 2 * job.hidden_bytes / layout.tp / HOST_BYTES_PER_SECOND
 
@@ -115,10 +138,10 @@ def _layer(job: Job) -> MicroBatchTime:
     rings: float = 4 * (passes - 1) + 2 * layout.sequence_parallel
     if framework.overlaps_tensor_parallel:
         rings *= 1 - job.cluster.network.overlap
-    reduced = rings * _ring(job, job.hidden_bytes, layout.tp, stride=1)
+    reduced = rings * _ring(job, size * job.hidden_bytes, layout.tp, stride=1)
     # An all-to-all of Q, K and V and one of the output, in each direction.
-    size = sum(job.widths[:2]) * job.tokens * job.element
-    exchanged = (attention_passes - 1) * _ring(job, size, layout.cp, stride=layout.tp)
+    traded = sum(job.widths[:2]) * job.tokens * job.element
+    exchanged = (attention_passes - 1) * _ring(job, traded, layout.cp, stride=layout.tp)
     return MicroBatchTime(matmuls, streaming, host, reduced, exchanged)
 
 
@@ -138,7 +161,7 @@ def _attention(job: Job, passes: int) -> tuple[float, float]:
     return scale * matmuls, scale * _streaming(job, moved)
 
 
-def _element_wise_bytes(job: Job, passes: int) -> float:
+def _element_wise_bytes(job: Job, passes: float) -> float:
     """Count the bytes that a layer reads and writes outside its matmuls and attention."""
     qkv, attended, widened, ffn = job.widths
     width = widened + ffn  # the activation

@@ -81,14 +81,15 @@ class MemoryBudget:
             layout,
             self.precision,
             self.recompute,
-            kernel="softmax" if keeps_scores else "flex",  # of the others, it keeps the most
             framework=replace(ENGINES[self.engine], dropout=self.dropout),
             optimizer=self.optimizer,
             adafactor_beta1=self.adafactor_beta1,
             fp32_gradients=self.fp32_gradients,
             fast_paths=frozenset(self.fast_paths.split()),
         )
-        return peak_memory(job).needed <= USABLE_SHARE * self.free_bytes
+        kernels = ["softmax"] if keeps_scores else ["triton", "flex"]  # they copy different inputs
+        needed = max(peak_memory(replace(job, kernel=name)).needed for name in kernels)
+        return needed <= USABLE_SHARE * self.free_bytes
 
     def largest_micro_batch(self, layout: Layout, keeps_scores: bool, eval_rows: int) -> int:
         """The largest that fits, keeps a pipeline full, and divides a validation's `eval_rows`."""

@@ -9,17 +9,34 @@ from pathlib import Path
 import pytest
 from launching import ON_CPU, free_port, steps
 
+from megatron_ext.config.presets import PRESETS
 from megatron_ext.planner import Question, search
 from megatron_ext.planner.hardware import GIB, Cluster, find_gpu, find_network
 
 pytestmark = pytest.mark.slow
-# Ranks, and what the question fixes.
-LAYOUTS = {
-    "one process": (1, {"sharding": "none"}),
-    "sharded optimizer": (2, {"sharding": "optimizer"}),
-    "full sharding": (2, {"sharding": "full", "recompute": "full"}),
-    "TP 2": (2, {"sharding": "optimizer", "tp": 2}),
-    "PP 2": (2, {"sharding": "optimizer", "pp": 2}),
+LLAMA = {**PRESETS["llama3-8b"].options, "ffn_hidden_size": 0, "num_query_groups": 2}
+TWO_STACKS = {"architecture": "encoder-decoder"}
+# Most of the memory is the weights' and the optimizer's in the first, and activations in the others.
+WIDE = {"width": 768, "length": 32, "rows": 2}
+LONG = {"width": 128, "length": 512, "rows": 8}
+SCORES = {"width": 64, "length": 512, "rows": 6, "attention_kernel": "softmax"}
+CASES = {
+    "one process": WIDE,
+    "DP 2, sharded optimizer": WIDE | {"ranks": 2, "sharding": "optimizer"},
+    "DP 2, full sharding": WIDE | {"ranks": 2, "sharding": "full", "recompute": "full"},
+    "TP 2": WIDE | {"ranks": 2, "sharding": "optimizer", "tp": 2},
+    "PP 2": WIDE | {"ranks": 2, "sharding": "optimizer", "pp": 2},
+    "fp16": WIDE | {"dtype": "fp16", "length": 4},
+    "fp16, summed in fp32": WIDE | {"dtype": "fp16", "length": 4, "fp32_gradients": True},
+    "Adafactor": WIDE | {"optimizer": "adafactor"},
+    "Adafactor with momentum, DP 2": WIDE
+    | {"optimizer": "adafactor", "adafactor_beta1": 0.9, "ranks": 2, "sharding": "optimizer"},
+    "kept scores": SCORES,
+    "Llama's layers": LONG | {"sizes": LLAMA},
+    "CP 2": LONG | {"sizes": LLAMA, "ranks": 2, "cp": 2},
+    "encoder-decoder": LONG | {"sizes": TWO_STACKS},
+    "encoder-decoder, kept scores": SCORES | {"sizes": TWO_STACKS},
+    "encoder-decoder, PP 2": WIDE | {"sizes": TWO_STACKS, "ranks": 2, "pp": 2},
 }
 # glibc reads its threshold at start-up, so these ranks need a fork server of their own.
 MEASURE = """
@@ -31,20 +48,27 @@ for folder, ranks, flags in json.load(sys.stdin):
 """
 
 
-def planned(hidden_size, ranks, fixed):
+def planned(width, length, rows, ranks=1, sizes=(), **fixed):
     cluster = Cluster("here", find_gpu("CPU"), 16, ranks, find_network("infiniband", 10))
-    sizes = {"num_layers": 8, "hidden_size": hidden_size, "vocab_size": 384}
-    fixed = {"tp": 1, "pp": 1, "chunks": 1, "micro_batch_size": 2, "recompute": "none"} | fixed
-    return search(Question(cluster, "tiny", sizes=sizes, global_batch_size=4, **fixed), 1)[0]
+    sizes = {"num_layers": 8, "hidden_size": width, "vocab_size": 384, **dict(sizes)}
+    fixed = {
+        "tp": 1,
+        "cp": 1,
+        "pp": 1,
+        "chunks": 1,
+        "sharding": "none",
+        "recompute": "none",
+    } | fixed
+    fixed |= {"micro_batch_size": rows, "global_batch_size": rows * ranks // fixed["cp"]}
+    return search(Question(cluster, "tiny", sizes=sizes, seq_length=length, **fixed), 1)[0]
 
 
 def test_predicted_memory_is_the_measured(tmp_path, corpus):
-    """A model of 57M, less a tiny one in the same layout, which holds Python and torch."""
-    plans = {
-        (name, width): planned(width, *layout)
-        for name, layout in LAYOUTS.items()
-        for width in (32, 768)
-    }
+    """Each case, less a tiny one in the same layout, which holds Python and torch."""
+    plans = {}
+    for name, case in CASES.items():
+        plans[name, "small"] = planned(**case | {"width": 32, "rows": 1, "length": 16})
+        plans[name, "large"] = planned(**case)
     short = "--train-iters 2 --eval-iters 0 --split 100,0,0 --no-save-optim"
     runs = [
         (str(tmp_path / str(key)), plan.job.layout.world_size, " ".join([*plan.flags, short]))
@@ -56,10 +80,10 @@ def test_predicted_memory_is_the_measured(tmp_path, corpus):
         command, input=json.dumps(runs), text=True, env=os.environ | environment, check=True
     )
     predicted, measured = {}, {}
-    for name in LAYOUTS:
-        small, large = (plans[name, width].memory.allocated / GIB for width in (32, 768))
+    for name in CASES:
+        small, large = (plans[name, size].memory.allocated / GIB for size in ("small", "large"))
         predicted[name] = large - small
-        small, large = (steps(tmp_path / str((name, width)))[-1] for width in (32, 768))
+        small, large = (steps(tmp_path / str((name, size)))[-1] for size in ("small", "large"))
         measured[name] = large["peak_memory_gib"] - small["peak_memory_gib"]
         print(f"{name}: {predicted[name]:.3f} GiB predicted, {measured[name]:.3f} measured")
     assert predicted == pytest.approx(measured, rel=0.15)
