@@ -79,7 +79,9 @@ def logit_bytes(job: Job, decoder: Part) -> float:
 def _layer(job: Job, own: Part, context: Part | None) -> LayerBytes:
     """Count one layer. With a `context` it has a cross-attention to that."""
     _, _, widened, ffn = job.widths
-    keeps_activation = "activation" in job.paths or not job.is_ours
+    # Uncompiled, our layer computes the activation again, but keeps an intermediate result of it.
+    has_intermediate = job.shape.is_gated or job.shape.squared_relu or job.shape.relu
+    keeps_activation = "activation" in job.paths or has_intermediate or not job.is_ours
     whole = own.tokens * (3 if context else 2) * _norm(job)
     whole += own.tokens * (widened + keeps_activation * ffn) * job.tokens * job.element
     scores = 0.0

@@ -16,7 +16,7 @@ from megatron_ext.planner.hardware import GIB, Cluster, find_gpu, find_network
 pytestmark = pytest.mark.slow
 LLAMA = {**PRESETS["llama3-8b"].options, "ffn_hidden_size": 0, "num_query_groups": 2}
 TWO_STACKS = {"architecture": "encoder-decoder"}
-# Most of the memory is the weights' and the optimizer's in the first, and activations in the others.
+# Weights and optimizer state take most of the memory in the first, and activations in the others.
 WIDE = {"width": 768, "length": 32, "rows": 2}
 LONG = {"width": 128, "length": 512, "rows": 8}
 SCORES = {"width": 64, "length": 512, "rows": 6, "attention_kernel": "softmax"}
@@ -65,13 +65,14 @@ def planned(width, length, rows, ranks=1, sizes=(), **fixed):
 
 def test_predicted_memory_is_the_measured(tmp_path, corpus):
     """Each case, less a tiny one in the same layout, which holds Python and torch."""
-    plans = {}
+    plans, baselines = {}, {}
     for name, case in CASES.items():
-        plans[name, "small"] = planned(**case | {"width": 32, "rows": 1, "length": 16})
-        plans[name, "large"] = planned(**case)
+        split = {key: case[key] for key in ("ranks", "sharding", "tp", "cp", "pp") if key in case}
+        baselines[name] = " ".join(["tiny", *(f"{key}={value}" for key, value in split.items())])
+        plans |= {name: planned(**case), baselines[name]: planned(32, 16, 1, **split)}
     short = "--train-iters 2 --eval-iters 0 --split 100,0,0 --no-save-optim"
     runs = [
-        (str(tmp_path / str(key)), plan.job.layout.world_size, " ".join([*plan.flags, short]))
+        (str(tmp_path / key), plan.job.layout.world_size, " ".join([*plan.flags, short]))
         for key, plan in plans.items()
     ]
     environment = {"MALLOC_MMAP_THRESHOLD_": "65536", "PYTHONPATH": str(Path(__file__).parents[1])}
@@ -81,9 +82,9 @@ def test_predicted_memory_is_the_measured(tmp_path, corpus):
     )
     predicted, measured = {}, {}
     for name in CASES:
-        small, large = (plans[name, size].memory.allocated / GIB for size in ("small", "large"))
+        small, large = (plans[key].memory.allocated / GIB for key in (baselines[name], name))
         predicted[name] = large - small
-        small, large = (steps(tmp_path / str((name, size)))[-1] for size in ("small", "large"))
+        small, large = (steps(tmp_path / key)[-1] for key in (baselines[name], name))
         measured[name] = large["peak_memory_gib"] - small["peak_memory_gib"]
         print(f"{name}: {predicted[name]:.3f} GiB predicted, {measured[name]:.3f} measured")
     assert predicted == pytest.approx(measured, rel=0.15)

@@ -68,6 +68,7 @@ def test_the_job_passes_on_the_winners_flags_and_the_users_words(plan, tmp_path)
     [
         ("v100-32gb-x4", "gpt3-175b", 128, {}, {"pp", "dp"}),
         ("v100-32gb-x4", "gpt3-175b", 48, {}, {"pp"}),
+        ("v100-32gb-x4", "llama3-8b", 16, {"tp": 4, "cp": 2, "pp": 4}, {"cp", "pp", "dp"}),
         ("v100-32gb-x4", "gpt3-1.3b", 1, {"tp": 2, "pp": 2}, set()),
         ("v100-32gb-x4", "gpt3-1.3b", 3, {"tp": 1, "pp": 3, "chunks": 2}, {"pp", "dp"}),
         ("v100-32gb-x4", "gpt3-13b", 16, {"tp": 8, "pp": 1, "sharding": "full"}, {"tp", "dp"}),

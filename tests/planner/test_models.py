@@ -10,12 +10,15 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from megatron_ext.config.layout import Layout
 from megatron_ext.config.presets import PRESETS
 from megatron_ext.config.shape import Shape
+from megatron_ext.models import build_model
 from megatron_ext.ops import cross_entropy, kernels
 from megatron_ext.planner import kernels as planned
-from megatron_ext.planner import shape_flags
+from megatron_ext.planner import load_cluster, shape_flags
 from megatron_ext.planner.hardware import find_gpu
+from megatron_ext.planner.job import Job
 from megatron_ext.training import fast_paths, resolve
 from megatron_ext.training.flag_checks import find_mistakes
 from megatron_ext.training.flags import parse_flags
@@ -112,6 +115,31 @@ def test_a_transformers_configuration_or_its_folder(plan, tmp_path, encoding):
 def test_a_configuration_that_the_trainer_cannot_run_is_named(refusal, tmp_path, text, message):
     (tmp_path / "config.json").write_text(text)
     assert message in refusal(H100, "--model", tmp_path)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--preset llama3-8b --num-layers 6",
+        "--preset gpt3-125m --architecture encoder-decoder --decoder-num-layers 4",
+        "--preset llama3-8b --num-layers 6 --architecture encoder-decoder --qk-layernorm",
+        "--preset gpt3-125m --architecture encoder-decoder --position-embedding-type relative",
+    ],
+)
+def test_the_counts_of_the_model_and_of_its_stages_are_the_real_models(plan, words):
+    (found,) = plan(f"{H100} {words}")["plans"]
+    assert_trainable(found)
+    model = build_model(found["preset"], device="meta", **found["shape"])
+    shape, real = model.shape, sum(parameter.numel() for parameter in model.parameters())
+    padding = shape.parameter_count(shape.padded_vocab_size()) - shape.parameter_count()
+    assert found["parameters"] + padding == real
+    tied = shape.padded_vocab_size() * shape.hidden_size
+    tied *= not shape.untie_embeddings_and_output_weights  # the last stage has a copy
+    for chunks in (1, 2):
+        layout = Layout(3, 1, 3, pp=3, chunks=chunks)
+        job = Job(load_cluster("h100-80gb-x8"), shape, 1024, layout, "bf16")
+        assert sum(map(job.parameters, job.stages)) - tied == pytest.approx(real, rel=1e-4)
+    assert (found["attention_kernel"] == "softmax") == shape.has_relative_bias
 
 
 def test_a_run_folder_gives_its_shape_and_batch_and_a_flag_wins(plan):
