@@ -61,6 +61,9 @@ def _configured(path: Path) -> Shape:
         raise UsageError(f"{path} has the model_type {kind!r}, not one of {', '.join(families())}")
     transformers = require("transformers", "hf")
     try:
-        return families()[kind].to_shape(transformers.AutoConfig.for_model(**stored).to_dict())
+        config = transformers.AutoConfig.for_model(**stored).to_dict()
+        # transformers calls every T5 tied, and unties it on finding a head among the weights.
+        config["tie_word_embeddings"] &= stored.get("tie_word_embeddings", True)
+        return families()[kind].to_shape(config)
     except Exception as error:  # transformers checks each field in its own way
         raise UsageError(f"cannot plan {path}: {' '.join(str(error).split())}") from None

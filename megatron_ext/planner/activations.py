@@ -113,7 +113,8 @@ def _attention_width(job: Job, queries: Part, keys: Part) -> float:
     is_rotary = shape.position_embedding_type == "rope"
     is_padded = bool(shape.encoder_num_layers) and kernel != "triton"
     width = queries.tokens * (q + is_rotary * 2 * shape.kv_channels)  # the output; sines, cosines
-    width += shape.qk_layernorm * (queries.tokens * q + keys.tokens * kv)
+    if shape.qk_layernorm:  # the norms' inputs, which outlive an all-to-all
+        width += queries.tokens * q * (1 + (layout.cp > 1)) + keys.tokens * kv
     is_repeated = kv < 2 * q and kernel not in ("triton", "tiled") and not job.is_banded
     if is_repeated:
         kv = 2 * q  # a key and a value for each query head

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from megatron_ext.config.layout import Layout
+from megatron_ext.config.layout import BAND, Layout
 from megatron_ext.config.shape import Shape
 from megatron_ext.planner import kernels
 from megatron_ext.planner.frameworks import (
@@ -55,13 +55,13 @@ class Job:
         if self.kernel == "auto" and self.shape.has_relative_bias:
             return "softmax"  # no fused kernel adds a bias
         name = kernels.choose_kernel(self.kernel, self.cluster.gpu, self.dtype, self.seq_length)
-        is_split = self.layout.cp > 1 and self.seq_length > kernels.BAND
+        is_split = self.layout.cp > 1 and self.seq_length > BAND
         return "tiled" if self.kernel == "auto" and name == "softmax" and is_split else name
 
     @cached_property
     def is_banded(self) -> bool:
         """Whether scores exist for a band of queries at a time, and are computed twice."""
-        return self.keeps_scores and self.layout.cp > 1 and self.seq_length > kernels.BAND
+        return self.keeps_scores and self.layout.cp > 1 and self.seq_length > BAND
 
     @cached_property
     def keeps_scores(self) -> bool:
@@ -124,7 +124,7 @@ class Job:
     def scores(self) -> float:
         """The attention scores that one layer holds at a time on one rank, for a micro-batch."""
         heads = self.shape.num_attention_heads / self.layout.tp
-        queries = kernels.BAND if self.is_banded else self.seq_length
+        queries = BAND if self.is_banded else self.seq_length
         return self.keeps_scores * self.tokens * queries * heads
 
     @cached_property

@@ -11,7 +11,6 @@ KERNELS = ("auto", "triton", "softmax", "tiled", "flex", "reference")
 KEEP_SCORES = ("softmax", "reference")
 NEED_A_COMPILER = ("triton", "flex")
 TILED_FROM_ON_A_CPU, TILED_FROM_ON_A_GPU = 512, 4096
-BAND = 512  # queries whose scores context parallelism holds at a time
 UNCOMPILED_PATHS = frozenset({"optimizer", "weight-gradients"})
 ALL_PATHS = UNCOMPILED_PATHS | {"loss", "activation", "norm", "rotary"}
 # The loss takes the vocabulary in chunks, and keeps their logits up to a limit.

@@ -34,6 +34,7 @@ CASES = {
     "kept scores": SCORES,
     "Llama's layers": LONG | {"sizes": LLAMA},
     "CP 2": LONG | {"sizes": LLAMA, "ranks": 2, "cp": 2},
+    "CP 2, scores in bands": SCORES | {"length": 1024, "rows": 4, "ranks": 2, "cp": 2},
     "encoder-decoder": LONG | {"sizes": TWO_STACKS},
     "encoder-decoder, kept scores": SCORES | {"sizes": TWO_STACKS},
     "encoder-decoder, PP 2": WIDE | {"sizes": TWO_STACKS, "ranks": 2, "pp": 2},

@@ -102,6 +102,15 @@ def test_a_transformers_configuration_or_its_folder(plan, tmp_path, encoding):
     assert_trainable(qwen)
 
 
+def test_flan_t5_has_its_own_head_and_settings_that_no_flag_gives(plan, tmp_path):
+    config = {"model_type": "t5", "d_model": 512, "d_ff": 1024, "num_heads": 6, "num_layers": 8}
+    config |= {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    answer = plan(H100, "--model", tmp_path)
+    assert answer["plans"][0]["parameters"] == 76_961_152
+    assert any(line.startswith("No flag sets geglu") for line in answer["assumptions"])
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
