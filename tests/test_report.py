@@ -129,3 +129,34 @@ def test_mistakes(tmp_path, monkeypatch, capsys, arguments, message):
     assert main(["report", *arguments.split()]) == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "report.html").exists()
+
+
+def test_losses_over_different_targets_get_a_warning(tmp_path, capsys):
+    objectives = [
+        "pairs, the prompt read both ways",
+        "pairs, the prompt read causally",
+        "no prefix",
+    ]
+    lines = [{"step": 1, "loss": 2.0, "target_tokens": 5, "loss/<R>": 3.0}]
+    runs = [make_run(tmp_path / name, lines) for name in "abc"]
+    for run, objective in zip(runs, objectives, strict=True):
+        text = (run / "run.json").read_text()
+        (run / "run.json").write_text(text.replace("{}", json.dumps({"objective": objective}), 1))
+    page = report(tmp_path, *runs[:2])
+    assert "Warning" not in page.source and not capsys.readouterr().err
+    assert "Training loss: <R>" in page.texts
+    argv = [*map(str, runs), "--x-axis=scored-tokens", f"--output={tmp_path}/tokens.html"]
+    assert main(["report", *argv]) == 0
+    source = (tmp_path / "tokens.html").read_text()
+    for text in (source, capsys.readouterr().err):
+        assert "They differ in objective (pairs | no prefix)" in text
+    assert ">scored tokens<" in source and ">step<" not in source
+
+
+def test_scored_tokens_are_summed_over_the_steps(tmp_path):
+    lines = [{"step": s, "loss": 1.0, "target_tokens": n} for s, n in ((1, 5), (2, 7), (4, 10))]
+    run = make_run(tmp_path / "a", [*lines, {"step": 3, "valid_loss": 1.0}], ((0, {}), (2, {})))
+    (drawn,) = (each.by_scored_tokens() for each in read_runs([run]))
+    assert drawn.curves["loss"].steps.tolist() == [5, 12, 32]
+    assert drawn.curves["valid_loss"].steps.tolist() == [22]
+    assert [start.step for start in drawn.starts] == [0, 12]

@@ -5,6 +5,7 @@ import json
 import pytest
 from launching import numbers, records, refusal, start, train
 
+from megatron_ext import cli
 from megatron_ext.data.corpus import corpus_names
 
 BRIEF = "--num-layers 2 --train-iters 6 --eval-interval 2 --global-batch-size 10"
@@ -67,6 +68,9 @@ def test_each_corpus_has_the_validation_loss_that_it_has_alone(
     alone = start(tmp_path, f"{BRIEF} {weights}", corpus=more_stories).wait().check().output
     assert f"validation loss {line['valid_loss/corpus/more']:.4f}" in alone
     assert abs(line["valid_loss/corpus/more"] - line["valid_loss/corpus/corpus"]) > 1e-3
+    capfd.readouterr()
+    assert cli.main(["eval", str(run), "--json"]) == 0
+    assert list(json.loads(capfd.readouterr().out)["corpora"]) == ["corpus", "more"]
 
 
 @pytest.mark.slow
