@@ -1,11 +1,27 @@
 #!/bin/bash
-# The two experiments of docs/results.md, on the text of Debian's python3.11-doc.
-# Usage: examples/experiments.sh [adapt] [blocks]
+# The experiments of docs/results.md, on Debian's python3.11-doc and wordnet-base.
+# Usage: examples/experiments.sh [pairs] [adapt] [blocks]
 set -euo pipefail
-TEXT=$(dpkg -L python3.11-doc | grep '/_sources$')
+
+pairs() {
+    [ -d models/distilgpt2 ] || sagpt import distilbert/distilgpt2 --output models/distilgpt2
+    python "$(dirname "$0")/definition_pairs.py" /usr/share/wordnet/data.noun data/nouns
+    for part in train held-out; do
+        sagpt prepare "data/nouns/$part.jsonl" --prompt-key prompt --answer-key answer \
+            --tokenizer models/distilgpt2 --output "data/nouns-$part"
+    done
+    for prefix in prompt none; do
+        python -m megatron_ext.pretrain --pretrained-checkpoint models/distilgpt2 \
+            --corpus data/nouns-train --split 100 --run-dir "runs/pairs-$prefix" \
+            --prefix-length "$prefix" --seq-length 128 --global-batch-size 3 --epochs 1 --lr 1e-4 \
+            --lr-warmup-iters 6 --eval-iters 0 --no-save-optim
+    done
+    sagpt eval models/distilgpt2 runs/pairs-prompt runs/pairs-none --corpus data/nouns-held-out
+}
 
 adapt() {
-    sagpt import distilbert/distilgpt2 --output models/distilgpt2
+    TEXT=$(dpkg -L python3.11-doc | grep '/_sources$')
+    [ -d models/distilgpt2 ] || sagpt import distilbert/distilgpt2 --output models/distilgpt2
     sagpt prepare "$TEXT/library" --tokenizer models/distilgpt2 --output data/library
     sagpt prepare "$TEXT/faq" --tokenizer models/distilgpt2 --output data/faq
     for prefix in uniform none; do
@@ -20,6 +36,7 @@ adapt() {
 }
 
 blocks() {
+    TEXT=$(dpkg -L python3.11-doc | grep '/_sources$')
     sagpt prepare "$TEXT/library" --vocab-size 1024 --output data/small
     for size in 1 2 4; do
         python -m megatron_ext.pretrain --corpus data/small --run-dir "runs/block-$size" \

@@ -77,6 +77,8 @@ class Custom(Objective):
         return list(getattr(self.own, "special_tokens", ()))
 
     def row_length(self, length: int) -> int:
+        if length + self.extra_tokens < 1:
+            raise UsageError(f"{self.title} needs --seq-length {1 - self.extra_tokens} or more")
         return length + 1 + self.extra_tokens
 
     def samples(self, rows: torch.Tensor, length: int, seed: int, indices: Sequence[int]) -> Batch:

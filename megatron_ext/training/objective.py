@@ -31,7 +31,6 @@ def build_objective(flags: Flags, source: Source | None = None) -> Objective:
 
 def fit_source(source: Source, flags: Flags, start: StartingPoint | None) -> Source:
     """Decide what depends on both the data and the objective, on one rank."""
-    flags = flags.filled({}, source.flags)
     if mistakes := list(objective_mistakes(flags)):
         raise UsageError("\n".join(mistakes))
     objective = build_objective(flags, source)

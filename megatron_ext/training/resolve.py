@@ -36,7 +36,13 @@ def resolve_source(
 ) -> Source:
     """Find the data, and fit it to the objective, on one rank."""
     source = find_source(flags, folder.path, start)
-    return fit_source(source, _fill(flags, start, source.vocab_size, ranks)[0], start)
+    flags, shape, layout = _fill(flags, start, source.vocab_size, ranks)
+    flags = flags.filled({}, source.flags)
+    try:
+        return fit_source(source, flags, start)
+    except UsageError as error:  # with the others, so that one attempt shows them all
+        mistakes = dict.fromkeys([*_mistakes(flags, shape, layout, start), str(error)])
+        raise UsageError("\n".join(mistakes)) from None
 
 
 def resolve(

@@ -23,7 +23,7 @@ from megatron_ext.tokenizers.chat import ChatTemplate
 from megatron_ext.tokenizers.hugging_face import auto_tokenizer
 
 KEYS = ["--prompt-key", "q", "--answer-key", "a"]
-RECORDS = [{"q": "the ca", "a": "t sees"}, {"q": "", "a": "red"}, {"q": " ", "a": ""}]
+RECORDS = [{"q": "th", "a": "e cat sees"}, {"q": "", "a": "red"}, {"q": " ", "a": ""}]
 RECORDS += [{"q": "old </s>", "a": ""}]
 TEMPLATE = """{{ bos_token }}{% for m in messages %}{% if m.role == 'critic' %}
     {{- raise_exception('no critics') }}{% endif %}
@@ -70,9 +70,9 @@ def test_a_prompt_has_the_ids_that_it_has_alone(tmp_path, corpus, name):
     assert prepare(tmp_path, RECORDS, *KEYS, "--tokenizer", corpus, name=name) == 0
     tokenizer = read_tokenizer(corpus)
     encode, end = tokenizer.encode, [tokenizer.eod_id]
-    assert encode("the ca") + encode("t sees") != encode("the cat sees")
+    assert encode("th") + encode("e cat sees") != encode("the cat sees")
     assert pairs_in(tmp_path / "out") == [
-        (encode("the ca"), encode("t sees") + end),
+        (encode("th"), encode("e cat sees") + end),
         (end, encode("red") + end),
         (encode("old </s>"), end),
     ]
