@@ -19,6 +19,7 @@ from megatron_ext.objectives.documents import Documents
 from megatron_ext.objectives.pairs import Pairs
 from megatron_ext.objectives.prefix import PrefixLM
 from megatron_ext.objectives.span_corruption import SpanCorruption
+from megatron_ext.objectives.text_to_text import TextToText
 from megatron_ext.objectives.ul2 import UL2
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.registry import members
@@ -28,6 +29,7 @@ FIM = runpy.run_path(str(EXAMPLE))["FillInTheMiddle"]
 END, SPECIAL = 0, 100_000  # the text counts up from 1, so a token tells where it came from
 OBJECTIVES = [PrefixLM(), PrefixLM(block_size=3), Pairs(), Pairs("none"), SpanCorruption()]
 OBJECTIVES += [SpanCorruption("none", rate=0.5, mean_span=1), UL2(), Custom.adapt(FIM())]
+OBJECTIVES += [TextToText()]
 seeded = settings(derandomize=True, deadline=None, max_examples=25, database=None)
 lengths, seeds = st.integers(8, 150), st.integers(0, 2**31)
 

@@ -78,6 +78,15 @@ def test_two_layouts_and_a_resume_match_one_process(
 
 
 @slow
+@pytest.mark.parametrize("objective", ["pairs", "ul2", "custom"])
+def test_an_encoder_decoder_learns_from_the_same_targets(one_process, how, tmp_path, objective):
+    lines = train(tmp_path, **how(objective, "--architecture encoder-decoder"))
+    targets = [line["target_tokens"] for line in steps(one_process(objective))]
+    assert [line["target_tokens"] for line in lines] == targets
+    assert lines[-1]["loss"] < lines[0]["loss"]
+
+
+@slow
 def test_a_resume_with_added_tokens_is_exact(one_process, how, tmp_path):
     flags = "--sharding none --attention-kernel reference --vocab-size 300"
     train(tmp_path, **how("ul2", f"{flags} --exit-interval 2"))
@@ -165,7 +174,7 @@ def test_what_does_not_fit_the_data_is_refused(tmp_path, corpus, pairs, on_pairs
 
 
 @slow
-@pytest.mark.parametrize("flags", ["TP 2", "--sharding full"])
+@pytest.mark.parametrize("flags", ["TP 2", "--engine deepspeed --sharding full"])
 def test_tokens_added_to_a_trained_model_start_as_the_mean(tmp_path, corpus, flags):
     model = f"{BRIEF} --untie-embeddings-and-output-weights --eval-iters 0"
     train(tmp_path / "base", model, corpus=corpus)
