@@ -169,7 +169,6 @@ def _trial(cluster: Cluster, setting: Figures) -> Job:
         setting["recompute_granularity"] or "none",
         kernel,
         replace(framework, scored_share=1, visible_share=0.5) if is_causal else framework,
-        setting.get("optimizer", "adam").replace("sgd", "adam"),
         fp32_gradients=setting.get("accumulate_allreduce_grads_in_fp32") or None,
     )
 

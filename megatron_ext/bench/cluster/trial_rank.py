@@ -32,7 +32,7 @@ from megatron_ext.util.files import write_atomically
 SETTINGS = """preset seq_length micro_batch_size global_batch_size tensor_model_parallel_size
     pipeline_model_parallel_size virtual_pipeline_model_parallel_size sharding sequence_parallel
     recompute_granularity attention_kernel prefix_length block_size engine context_parallel_size
-    optimizer accumulate_allreduce_grads_in_fp32"""
+    accumulate_allreduce_grads_in_fp32"""
 
 
 class _TrialCallback(Callback):
