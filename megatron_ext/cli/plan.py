@@ -80,8 +80,7 @@ def _answer(args: argparse.Namespace) -> Figures:
 
     _protect_other_files(args)
     clusters = answers.load_clusters(args.cluster, args.calibrate)
-    fixed = {name: getattr(args, name, None) for name in FIXED.split()}
-    fixed = {name: value for name, value in fixed.items() if value is not None}
+    fixed = {name: vars(args)[name] for name in FIXED.split() if vars(args).get(name) is not None}
     models = [
         plan_model.model_fields(args, preset, length) | fixed
         for preset, length in itertools.product(args.preset, args.seq_length)
