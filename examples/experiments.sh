@@ -1,6 +1,6 @@
 #!/bin/bash
 # The experiments of docs/results.md, on Debian's python3.11-doc and wordnet-base.
-# Usage: examples/experiments.sh [pairs] [adapt] [blocks]
+# Usage: examples/experiments.sh [pairs] [adapt] [blocks] [architectures]
 set -euo pipefail
 
 pairs() {
@@ -42,6 +42,23 @@ blocks() {
         python -m megatron_ext.pretrain --corpus data/small --run-dir "runs/block-$size" \
             --block-size "$size" --train-iters 200 --lr 3e-3 --init-method-std 0.06
     done
+}
+
+architectures() {
+    TEXT=$(dpkg -L python3.11-doc | grep '/_sources$')
+    sagpt prepare "$TEXT/library" --vocab-size 1024 --output data/words
+    sagpt prepare "$TEXT/faq" --tokenizer data/words --output data/words-faq
+    local -A flags=(
+        [causal]="--prefix-length none"
+        [prefix]=""
+        [encoder-decoder]="--architecture encoder-decoder --encoder-num-layers 4 --decoder-num-layers 3"
+    )
+    for name in causal prefix encoder-decoder; do
+        python -m megatron_ext.pretrain --corpus data/words --run-dir "runs/$name" ${flags[$name]} \
+            --train-iters 300 --lr 3e-3 --init-method-std 0.06 --position-embedding-type rope \
+            --eval-iters 0
+    done
+    sagpt eval runs/{prefix,causal,encoder-decoder} --corpus data/words-faq --max-tokens 65537
 }
 
 for experiment in "$@"; do "$experiment"; done

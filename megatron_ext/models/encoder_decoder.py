@@ -225,6 +225,7 @@ class EncoderDecoder(GPTModel, Architecture):
             return send(ids.view(1, -1), self.device)
 
         hidden = self.embedding(joined(inputs), joined([position_ids] * len(inputs)))
+        hidden = hidden.squeeze(1).unsqueeze(1)  # an odd stride there would compile the norm again
         tables = hidden.new_empty(0)
         if self.shape.has_relative_bias:
             tables = torch.cat([self.encoder_bias(), self.decoder_bias()]).flatten()

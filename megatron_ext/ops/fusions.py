@@ -34,6 +34,7 @@ def _compile_for_any_length(function: Any) -> Any:
 
 def _of_any_length(x: Any) -> Any:
     if isinstance(x, Tensor) and x.dim() > 2:
+        x = x if torch.is_grad_enabled() else x.detach()  # as start-up compiled it
         torch._dynamo.mark_dynamic(x, 0)
     return x
 

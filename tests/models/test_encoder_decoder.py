@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from megatron_ext.masks import Batch, build_batch, visible_keys
 from megatron_ext.models import build_model, load_model, save_model
 from megatron_ext.models.streams import Streams, divide
+from megatron_ext.ops import selfcheck
 from megatron_ext.util.errors import UsageError
 
 EOD, LENGTH = 0, 20
@@ -150,6 +151,16 @@ def test_it_is_counted_saved_and_copied(tmp_path, shape):
     save_model(model, tmp_path / "saved")
     for twin in (load_model(tmp_path / "saved"), copy.deepcopy(model)):
         assert twin.shape == model.shape and torch.equal(losses(twin, batch), losses(model, batch))
+
+
+def test_start_up_can_check_and_time_a_kernel_on_each_of_its_masks():
+    """A GPU does this with values of the batch's own size."""
+    batch, values = packed_batch(), torch.randn(4, 2, 2, LENGTH, 16).unbind()
+    masks = small_model().attention_spans(batch.spans)
+    assert [selfcheck.find_fault_on("tiled", values, mask) for mask in masks] == [None] * 3
+    prefixes, documents = 1 + 3 + 1 + 5 + 9 + 2, 6
+    decoder = 2 * LENGTH - prefixes + documents
+    assert [int(mask.diff().count_nonzero()) for mask in masks] == [decoder, decoder, prefixes]
 
 
 def test_a_batch_without_targets_gives_every_weight_a_gradient_of_zero():

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from launching import assert_same_run, numbers, records, refusal, steps, train, weights
+from launching import assert_same_run, numbers, records, refusal, train, weights
 
 slow = pytest.mark.slow
 PACKED = "--reset-attention-mask --reset-position-ids --micro-batch-size 3"
@@ -58,8 +58,14 @@ def test_layout_matches_one_process(baseline, tmp_path, corpus, model, ranks, fl
 
 
 @slow
-def test_it_learns_on_the_targets_that_a_decoder_gets(baseline, tmp_path, corpus):
-    ours, decoders = steps(baseline("relative")), train(tmp_path, PACKED, corpus=corpus)
+@pytest.mark.parametrize("objective", ["prefix", "pairs", "ul2"])
+def test_it_learns_on_the_targets_that_a_decoder_gets(tmp_path, corpus, pairs, objective):
+    flags, data = (
+        f"--objective {objective} --num-layers 2",
+        pairs if objective == "pairs" else corpus,
+    )
+    decoders = train(tmp_path / "decoder", flags, corpus=data)
+    ours = train(tmp_path / "ours", f"{flags} --architecture encoder-decoder", corpus=data)
     assert [line["target_tokens"] for line in ours] == [line["target_tokens"] for line in decoders]
     assert ours[-1]["loss"] < ours[0]["loss"] - 0.2
 

@@ -18,6 +18,7 @@ compiles = [] if GPUS else [slow]
 COMMON = f"{PACKED} --micro-batch-size 2 --train-iters 4 --num-layers 4 --eval-iters 0"
 LLAMA = """--swiglu --position-embedding-type rope --normalization RMSNorm --disable-bias-linear
     --group-query-attention --num-query-groups 2 --untie-embeddings-and-output-weights"""
+TWO_STACKS = "--architecture encoder-decoder --block-size 1"
 UNCOMPILED = "optimizer weight-gradients"
 
 
@@ -65,6 +66,16 @@ def compiling_nothing_after_start_up(argv):
             "TP 2 --sequence-parallel --recompute-granularity full",
             1e-4,
             marks=compiles,
+        ),
+        # Its streams have another length in each micro-batch, and must not compile again.
+        pytest.param(
+            1,
+            "all",
+            f"{LLAMA} {TWO_STACKS}",
+            "--recompute-granularity full",
+            1e-4,
+            marks=compiles,
+            id="encoder-decoder",
         ),
     ],
 )
@@ -120,10 +131,11 @@ def test_the_micro_batch_fits_divides_and_keeps_a_pipeline_full(
 
 
 @needs_a_gpu
-def test_a_gpu_times_its_kernels_and_a_resume_keeps_both_choices(tmp_path, corpus):
+@pytest.mark.parametrize("model", ["", TWO_STACKS], ids=["decoder", "encoder-decoder"])
+def test_a_gpu_times_its_kernels_and_a_resume_keeps_both_choices(tmp_path, corpus, model):
     precision = "--bf16" if torch.cuda.is_bf16_supported(False) else "--fp16"
     flags = f"""{precision} --seq-length 256 --hidden-size 256 --num-layers 2 --train-iters 4
-        --hidden-dropout 0.1 --attention-dropout 0.1 --eval-iters 0 --fast-paths auto"""
+        --hidden-dropout 0.1 --attention-dropout 0.1 --eval-iters 0 --fast-paths auto {model}"""
     train(tmp_path, f"{flags} --save-interval 2", corpus=corpus)
     whole = numbers(tmp_path)
     train(tmp_path, f"{flags} --ckpt-step 2", corpus=corpus)
