@@ -10,6 +10,7 @@ from launching import assert_same_run, records, train
 
 from megatron_ext import cli
 from megatron_ext.data.corpus import read_corpus
+from megatron_ext.masks import build_batch
 from megatron_ext.models import load_model, load_tokenizer
 from megatron_ext.planner import load_cluster
 from megatron_ext.util.errors import UsageError
@@ -25,6 +26,14 @@ def test_checkpoints(name):
     assert (ids, model.objective.block_size) == (EXPECTED["ids"], 2)
     logits = model(torch.tensor([ids]), torch.arange(len(ids))[None], None)
     assert logits[0, -1, :8].tolist() == pytest.approx(EXPECTED["logits"], abs=1e-5)
+
+
+def test_an_encoder_decoder():
+    folder = V1.with_name("v2") / "encoder-decoder"
+    batch = build_batch(torch.arange(1, 9)[None], [4])
+    logits = load_model(folder / "model")(batch.tokens, batch.position_ids, batch.spans)
+    expected = json.loads((folder / "logits.json").read_text())
+    assert logits[0, -1, :8].tolist() == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_run_goes_on_with_the_same_samples_and_optimizer(tmp_path):

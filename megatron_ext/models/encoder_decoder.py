@@ -116,12 +116,9 @@ class EncoderDecoder(GPTModel, Architecture):
     @staticmethod
     def attention_spans(spans: Tensor) -> list[Tensor]:
         streams = Streams.from_spans(spans, 1, spans.device)
-        masks = (
-            streams.decoder.cross,
-            streams.decoder.own,
-            streams.encoder and streams.encoder.own,
-        )
-        by_row = [mask.by_row for mask in masks if mask]
+        assert streams.encoder and streams.decoder.cross
+        masks = (streams.decoder.cross, streams.decoder.own, streams.encoder.own)
+        by_row = [mask.by_row for mask in masks]
         return [F.pad(each, (0, 0, spans.shape[1] - each.shape[1], 0)) for each in by_row]
 
     @staticmethod
@@ -171,9 +168,8 @@ class EncoderDecoder(GPTModel, Architecture):
         Before a prefix's last position nothing is predicted, and both are 0. `last_positions` and
         `unpadded` are as in the decoder.
         """
-        streams = self._streams(
-            attention_mask, None if labels is None else loss_mask, *position_ids.shape
-        )
+        scored = None if labels is None else loss_mask
+        streams = self._streams(attention_mask, scored, *position_ids.shape)
         parts = self._embed(input_ids, position_ids, streams) if self.pre_process else None
         *context, hidden, tables = parts or self._unpack(self._received, streams)
         positions = self._positions(position_ids, streams, tables)

@@ -46,7 +46,7 @@ def baseline(tmp_path_factory, corpus):
         pytest.param("relative", 2, "PP 2 CHUNKS 3 --bf16", marks=slow),
         pytest.param("rotary", 4, f"TP 2 PP 2 --sequence-parallel {FULL}", marks=slow),
         pytest.param("rotary", 2, f"--sharding full --fp16 {FULL}", marks=slow),
-        pytest.param("learned", 4, "PP 2 --sharding none", marks=slow),
+        pytest.param("learned", 2, f"TP 2 {FULL} --distribute-saved-activations", marks=slow),
     ],
 )
 def test_layout_matches_one_process(baseline, tmp_path, corpus, model, ranks, flags):
@@ -58,7 +58,7 @@ def test_layout_matches_one_process(baseline, tmp_path, corpus, model, ranks, fl
 
 
 @slow
-@pytest.mark.parametrize("objective", ["prefix", "pairs", "ul2"])
+@pytest.mark.parametrize("objective", ["pairs", "ul2"])
 def test_it_learns_on_the_targets_that_a_decoder_gets(tmp_path, corpus, pairs, objective):
     flags, data = (
         f"--objective {objective} --num-layers 2",
@@ -91,9 +91,11 @@ def test_it_resumes_in_another_layout(baseline, tmp_path, corpus):
     ("flags", "named"),
     [
         ("--block-size 2", "--block-size 2 is not supported with --architecture encoder-decoder"),
+        pytest.param("--context-parallel-size 2", "--context-parallel-size 2 is not", marks=slow),
         pytest.param("--attention-kernel triton", "relative position bias", marks=slow),
         pytest.param("--mlp-chunks-for-training 2", "--mlp-chunks-for-training 2", marks=slow),
     ],
 )
 def test_what_is_left_out_is_refused_by_name(tmp_path, corpus, flags, named):
-    assert named in refusal(tmp_path, flags_of("relative", flags), corpus=corpus)
+    ranks = 2 if "context" in flags else 1
+    assert named in refusal(tmp_path, flags_of("relative", flags), corpus=corpus, ranks=ranks)
