@@ -49,7 +49,7 @@ class Shape:
     relative_attention_num_buckets: int = 32
     relative_attention_max_distance: int = 128
     relu: bool = False
-    geglu: bool = False  # gated, with the tanh form of GELU
+    geglu: bool = False  # gated GELU, which `openai_gelu` makes the tanh form
     scale_attention: bool = True  # the scores, by kv_channels ** -0.5
     scale_output: bool = False  # the output layer's input, by hidden_size ** -0.5
     decoder_start_token_id: int | None = None  # None starts from the prefix's last token
@@ -95,8 +95,8 @@ class Shape:
                 f"--num-layers {self.num_layers} counts both stacks, and leaves {layers} to the "
                 f"encoder and {self.decoder_num_layers} to the decoder: give each at least 1"
             )
-        if self.swiglu + self.squared_relu + self.openai_gelu + self.relu + self.geglu > 1:
-            raise UsageError("choose one of swiglu, squared_relu, openai_gelu, relu and geglu")
+        if self.swiglu + self.squared_relu + self.relu + (self.geglu or self.openai_gelu) > 1:
+            raise UsageError("choose one of swiglu, squared_relu, relu and a form of GELU")
         buckets, far = self.relative_attention_num_buckets, self.relative_attention_max_distance
         if buckets < 4 or far <= buckets // 2:
             raise UsageError(

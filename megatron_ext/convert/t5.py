@@ -23,13 +23,14 @@ SIZES = {
     "relative_attention_max_distance": "relative_attention_max_distance",
     "scale_output": "scale_decoder_outputs",
 }
-# From the shape's switch to `feed_forward_proj`, and the function that transformers takes for it.
+# From `dense_act_fn` and `is_gated_act` to the shape's switches, the longest list first.
 ACTIVATIONS = {
-    "relu": ("relu", "relu"),
-    "geglu": ("gated-gelu", "gelu_new"),
-    "swiglu": ("gated-silu", "silu"),
-    "openai_gelu": ("gelu_new", "gelu_new"),
-    "": ("gelu", "gelu"),
+    ("gelu_new", True): ("geglu", "openai_gelu"),
+    ("gelu", True): ("geglu",),
+    ("silu", True): ("swiglu",),
+    ("relu", False): ("relu",),
+    ("gelu_new", False): ("openai_gelu",),
+    ("gelu", False): (),
 }
 FIXED: dict[str, Any] = {
     "architecture": ENCODER_DECODER,
@@ -85,13 +86,15 @@ class T5(Converter):
 
     def to_config(self) -> dict[str, Any]:
         shape = self.shape
-        switch = next((name for name in ACTIVATIONS if getattr(shape, name, False)), "")
+        function, is_gated = next(
+            key for key, names in ACTIVATIONS.items() if all(getattr(shape, name) for name in names)
+        )
         return {key: getattr(shape, field) for field, key in SIZES.items()} | {
             "num_decoder_layers": shape.decoder_num_layers,
             "max_position_embeddings": shape.max_position_embeddings,
-            "feed_forward_proj": ACTIVATIONS[switch][0],
-            "dense_act_fn": ACTIVATIONS[switch][1],
-            "is_gated_act": shape.is_gated,
+            "feed_forward_proj": f"gated-{function.removesuffix('_new')}" if is_gated else function,
+            "dense_act_fn": function,
+            "is_gated_act": is_gated,
             "tie_word_embeddings": not shape.untie_embeddings_and_output_weights,
             **dict.fromkeys(
                 ("decoder_start_token_id", "pad_token_id"), shape.decoder_start_token_id or 0
@@ -116,11 +119,10 @@ class T5(Converter):
 
 def _activation(config: dict[str, Any]) -> dict[str, Any]:
     function, is_gated = config["dense_act_fn"], config["is_gated_act"]
-    for switch, (name, theirs) in ACTIVATIONS.items():
-        if (theirs, name.startswith("gated")) == (function, is_gated):
-            return {switch: True} if switch else {}
-    known = ", ".join(name for name, _ in ACTIVATIONS.values())
-    raise UsageError(
-        f"dense_act_fn={function} with is_gated_act={is_gated} has no counterpart here, only "
-        f"what feed_forward_proj gives for {known}"
-    )
+    if (function, is_gated) not in ACTIVATIONS:
+        known = ", ".join("gated " * gated + name for name, gated in ACTIVATIONS)
+        raise UsageError(
+            f"dense_act_fn={function} with is_gated_act={is_gated} has no counterpart here, "
+            f"only {known}"
+        )
+    return dict.fromkeys(ACTIVATIONS[function, is_gated], True)

@@ -112,7 +112,7 @@ def activation_fields(shape: Shape) -> dict[str, Any]:
         activation = _squared_relu
     elif shape.relu:
         activation = F.relu
-    elif shape.openai_gelu or shape.geglu:
+    elif shape.openai_gelu:
         activation = _tanh_gelu
     return {"activation_func": activation, "gated_linear_unit": shape.is_gated}
 

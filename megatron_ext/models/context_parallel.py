@@ -42,7 +42,7 @@ class ContextParallelAttention(SpanAttention):
     ) -> Tensor:
         group = parallel_state.get_context_parallel_group()
         qkv = _to_head_shards(group, query, key, value)
-        attend = self._in_bands if self._keeps_scores(qkv[0]) else super().forward
+        attend: Any = self._in_bands if self._keeps_scores(qkv[0]) else super().forward
         return _to_sequence_shards(group, attend(*qkv, spans, **options))
 
     def _keeps_scores(self, q: Tensor) -> bool:

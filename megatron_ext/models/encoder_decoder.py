@@ -7,7 +7,7 @@ relative bias. So every weight has one stage, and its gradient comes back throug
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -42,6 +42,10 @@ class EncoderDecoder(GPTModel, Architecture):
 
     name = ENCODER_DECODER
     any_length = True
+    embedding: Any
+    decoder: Any
+    output_layer: Head
+    shared_embedding_or_output_weight: Callable[[], Tensor]
     _steps: list[Streams] | None = None  # while it generates: the latest step, if there was one
 
     def __init__(
@@ -95,7 +99,7 @@ class EncoderDecoder(GPTModel, Architecture):
         if not place.prepend_axis_num:
             return place
         stack = place.key.partition(".")[0]
-        first = self.get_submodule(f"{stack}.layers.0").layer_number - 1
+        first = getattr(self, stack).layers[0].layer_number - 1
         count = getattr(self.shape, f"{stack}_num_layers")
         return replace(
             place,

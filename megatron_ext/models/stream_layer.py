@@ -36,6 +36,7 @@ class StreamAttention(SpanAttention):
     def forward(self, mask: Mask, q: Tensor, k: Any, v: Any, table: Tensor | None) -> Tensor:  # type: ignore[override]
         """Tensors are `[size, 1, heads, head_dim]`. Without `k` and `v`, the cache has them all."""
         if self._takes_streams(q, table is not None):
+            assert mask.packed is not None
             return self.attend(q, k, v, mask.packed)
         if k is not None:
             k, v = mask.keys.to_rows(k), mask.keys.to_rows(v)

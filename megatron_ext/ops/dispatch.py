@@ -31,6 +31,8 @@ def attention(
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p must lie in [0, 1], not {dropout_p}")
     check_span_layout(spans, q.shape[0], q.shape[2])
+    if bias is not None and bias.shape != (*q.shape[1:3], k.shape[2]):
+        raise ValueError(f"bias must be [heads, queries, keys], not {list(bias.shape)}")
     backward = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
     is_long = bool(q.shape[2] >= LONG.get(q.device.type, 0))
     head_dim = operator.index(max(q.shape[3], v.shape[3]))

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import transformers
 from launching import Job, assert_same_run, train
 from safetensors.torch import load_file, save_file
+from transformers.activations import ACT2FN
 
 from megatron_ext import cli
 from megatron_ext.convert import t5
@@ -20,6 +21,7 @@ from megatron_ext.inference import generate
 from megatron_ext.inference.evaluation import evaluate
 from megatron_ext.masks import build_batch
 from megatron_ext.models import build_model, load_model, save_model
+from megatron_ext.models.build import activation_fields
 from megatron_ext.objectives.prefix import PrefixLM
 from megatron_ext.util.errors import UsageError
 
@@ -115,6 +117,17 @@ def test_a_wrong_table_fails_the_check(models, tmp_path, monkeypatch, key, wrong
     monkeypatch.setitem(t5.T5.weights, key, wrong)
     with pytest.raises(UsageError, match="logits differ"):
         import_model(str(models / "t5"), tmp_path / "in")
+
+
+@pytest.mark.parametrize(("function", "is_gated"), t5.ACTIVATIONS)
+def test_each_activation_is_that_of_transformers(function, is_gated):
+    given = transformers.T5Config(dense_act_fn=function, is_gated_act=is_gated)
+    shape = t5.T5.to_shape(given.to_dict())
+    back = transformers.T5Config(**t5.T5(shape).to_config())
+    assert (back.dense_act_fn, back.is_gated_act) == (function, is_gated)
+    ours, gated = activation_fields(shape).values()
+    x = torch.linspace(-4, 4, 33)
+    assert gated == is_gated and (ours(x) - ACT2FN[function](x)).abs().max() < 1e-6
 
 
 def test_what_has_no_counterpart_is_refused_by_name(models, tmp_path):
