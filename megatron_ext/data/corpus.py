@@ -68,7 +68,8 @@ def read_corpus(folder: Path) -> Corpus:
             f"{folder} is not a complete corpus, as it has no {MANIFEST}: make one with "
             "`sagpt prepare`, or give a corpus that Megatron's tools made to --data-path"
         )
-    content = {"kind": "text"} | read_versioned(manifest, _VERSION)
+    content = read_versioned(manifest, _VERSION)
+    content.setdefault("kind", "text")
     try:
         corpus = Corpus(folder, *(content[field.name] for field in fields(Corpus)[1:]))
         sizes = dict(content["file_sizes"])

@@ -71,7 +71,7 @@ class Custom(Objective):
         if isinstance(names, str) or not all(each and isinstance(each, str) for each in names):
             raise UsageError(f"the special_tokens of {name} must be a list of names, not {names!r}")
         settings = _describe_settings(own)
-        return cls(own, title=name, settings=settings, block_size=block, extra_tokens=extra)
+        return cls(title=name, settings=settings, block_size=block, extra_tokens=extra, own=own)
 
     def special_tokens(self, length: int) -> list[str]:
         return list(getattr(self.own, "special_tokens", ()))

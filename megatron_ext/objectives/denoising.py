@@ -127,7 +127,7 @@ class Denoising(PrefixAndTarget):
         kept = np.insert(np.delete(text, noise), starts - noise_before, sentinels)
         target = np.insert(text[noise], noise_before, sentinels)
         mode = [[self.special_ids[denoiser.mode]]] if denoiser.mode else []
-        tokens = np.concatenate([*mode, kept, [self.eod_id], target, [self.eod_id]])  # type: ignore[list-item]
+        tokens = np.concatenate([*mode, kept, [self.eod_id], target, [self.eod_id]])
         return Documents(tokens, np.array([len(tokens)]), np.array([len(mode) + len(kept) + 1]))
 
 
