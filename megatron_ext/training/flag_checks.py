@@ -205,7 +205,8 @@ def find_warnings(flags: Flags) -> Iterator[str]:
             if matches(patterns, name) and not is_met(flags):
                 yield f"{flag} has no effect without {needed}"
     for name in flags.repeated:
-        yield f"{flags.given[name]} is given twice, and only the last counts: {flags.values[name]}"
+        flag = flags.given[name]
+        yield f"{flag} is given twice, and only the last counts: {flags.typed()[flag]}"
 
 
 def _spelt(flags: Flags, name: str) -> str:

@@ -25,8 +25,8 @@ def find_mixture(flags: Flags, source: Source, start: StartingPoint | None) -> M
     if not flags.reweight:
         if read.keys() & mixture.corpora:
             raise UsageError(
-                f"cannot continue from {start.folder}: its corpora or their weights differ from "
-                "those here: repeat its flags, or add --reweight to go on with these"
+                f"cannot continue from {start.folder}: its corpus is another mixture, of other "
+                "corpora or weights: repeat its flags, or add --reweight to go on with this one"
             )
         return mixture  # other data altogether, which is refused with the other differences
     if not read:

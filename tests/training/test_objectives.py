@@ -3,6 +3,7 @@
 import functools
 import json
 import runpy
+import shutil
 from pathlib import Path
 
 import pytest
@@ -92,6 +93,16 @@ def test_a_resume_with_added_tokens_is_exact(one_process, how, tmp_path):
     train(tmp_path, **how("ul2", f"{flags} --exit-interval 2"))
     train(tmp_path, **how("ul2", flags))
     assert numbers(tmp_path) == numbers(one_process("ul2"))
+
+
+@slow
+def test_a_stored_run_goes_on_with_the_same_spans_and_rows(tmp_path):
+    """It had changed its corpora's weights before it stopped. Never regenerate it."""
+    stored = Path(__file__).parents[1] / "fixtures" / "v3"
+    expected = json.loads((stored / "expected.json").read_text())
+    run = shutil.copytree(stored / "run", tmp_path / "run")
+    train(run, expected["flags"].format(run=run), base="")
+    assert_same_run(records(run), expected["metrics"])
 
 
 def test_ul2_logs_each_denoiser_and_stores_its_tokens(one_process):
