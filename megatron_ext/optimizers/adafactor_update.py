@@ -5,6 +5,7 @@ A step makes two sums over ranks, never waits for the device, and leaves the gra
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -44,6 +45,8 @@ class ShardedAdafactor(torch.optim.Optimizer):
         self.second_moments = self.whole.zeros()
         self._batches = list(self._in_batches(masters))
         self._counted = [each for _, batch in self._batches for each in batch if each.is_counted]
+        matrices = [batch[0] for _, batch in self._batches if batch[0].columns]
+        self._largest = max((math.prod(each.shape) for each in matrices), default=0)
         for shard in masters if options.beta1 else ():
             self.state[shard.master]["exp_avg"] = torch.zeros_like(local_tensor(shard.master))
 
@@ -61,37 +64,40 @@ class ShardedAdafactor(torch.optim.Optimizer):
     def step(self) -> None:  # type: ignore[override]
         self.updates += 1
         whole, gradients = self.whole, [each.view(each.master.grad) for each in self._counted]
-        self._update_second_moments(gradients)
+        scratch = self.second_moments.new_empty(self._largest)  # for one matrix after another
+        self._update_second_moments(gradients, scratch)
         # The unclipped update is the gradient times its row's factor and its column's.
         means = (whole.sum_rows(self.second_moments) / whole.heights).where(whole.is_matrix, 1.0)
         factors = (self.second_moments / whole.spread(means)).rsqrt_()
-        update_rms, weight_rms = self._root_mean_squares(gradients, factors)
+        update_rms, weight_rms = self._root_mean_squares(gradients, factors, scratch)
         scales = torch.ones_like(weight_rms)
         if self.options.scale_parameter:
             scales = weight_rms.clamp(min=SMALLEST_SCALE)
         factors *= whole.spread(scales / (update_rms / self.options.clip_threshold).clamp(min=1))
         scales = whole.spread(scales)
         for group, batch in self._batches:
-            self._decay(batch, scales, group["lr"] * group["weight_decay"])
-            self._descend(batch, factors, group["lr"])
+            self._decay(batch, scales, group["lr"] * group["weight_decay"], scratch)
+            self._descend(batch, factors, group["lr"], scratch)
 
-    def _update_second_moments(self, gradients: list[Tensor]) -> None:
+    def _update_second_moments(self, gradients: list[Tensor], scratch: Tensor) -> None:
         sums = self._squares_by_row([_row_norms(gradient) for gradient in gradients])
         for each, gradient in zip(self._counted, gradients, strict=True):
             if each.columns:
-                norms = torch.linalg.vector_norm(gradient, dim=0)
+                norms = _column_norms(gradient, scratch)
                 sums[each.columns].addcmul_(norms, norms)
         self.whole.all_reduce_slots(sums)
         means = sums.div_(self.whole.spread(self.whole.widths, self.whole.heights))
         share = self.updates**-self.options.decay_rate  # 1 - beta2
         self.second_moments.mul_(1 - share).add_(means.add_(self.options.eps).mul_(share))
 
-    def _root_mean_squares(self, gradients: list[Tensor], factors: Tensor) -> Tensor:
+    def _root_mean_squares(
+        self, gradients: list[Tensor], factors: Tensor, scratch: Tensor
+    ) -> Tensor:
         """Of each whole tensor's unclipped update, and of its weights: `[2, tensors]`."""
         whole, counted = self.whole, self._counted
         norms = [
-            _row_norms(gradient * factors[each.columns] if each.columns else gradient)
-            for each, gradient in zip(counted, gradients, strict=True)
+            _row_norms(_times(x, factors[each.columns], scratch) if each.columns else x)
+            for each, x in zip(counted, gradients, strict=True)
         ]
         sums = whole.widths.new_zeros(len(whole.tensors), 2)
         if counted:
@@ -113,18 +119,18 @@ class ShardedAdafactor(torch.optim.Optimizer):
     # Below, no operator both multiplies and adds. Whether that rounds once or twice can depend on
     # where a shard is cut, and the copies of a tied embedding are cut in different places.
 
-    def _decay(self, batch: list[Rectangle], scales: Tensor, rate: float) -> None:
+    def _decay(self, batch: list[Rectangle], scales: Tensor, rate: float, scratch: Tensor) -> None:
         if rate:
             weights = [each.view(each.master) for each in batch]
-            torch._foreach_sub_(weights, torch._foreach_mul(weights, _by_row(batch, scales, rate)))
+            torch._foreach_sub_(weights, _times_rows(batch, weights, scales, rate, scratch))
 
-    def _descend(self, batch: list[Rectangle], factors: Tensor, lr: float) -> None:
+    def _descend(self, batch: list[Rectangle], factors: Tensor, lr: float, scratch: Tensor) -> None:
         beta1, gradients = self.options.beta1, [each.view(each.master.grad) for each in batch]
-        updates = torch._foreach_mul(gradients, _by_row(batch, factors, lr * (1 - beta1)))
+        updates = _times_rows(batch, gradients, factors, lr * (1 - beta1), scratch)
         if columns := batch[0].columns:
             updates[0].mul_(factors[columns])
         if beta1:
-            momenta = tuple(each.view(self.state[each.master]["exp_avg"]) for each in batch)
+            momenta = [each.view(self.state[each.master]["exp_avg"]) for each in batch]
             torch._foreach_mul_(momenta, beta1)
             torch._foreach_add_(momenta, updates)
             updates = momenta
@@ -136,7 +142,21 @@ def _row_norms(values: Tensor) -> Tensor:
     return values if values.dim() == 1 else torch.linalg.vector_norm(values, dim=1)
 
 
-def _by_row(batch: list[Rectangle], slots: Tensor, factor: float) -> Sequence[Tensor]:
-    """`factor` times each rectangle's rows of `slots`, shaped to multiply the rectangle."""
-    rows = [slots[each.rows, None] if each.columns else slots[each.rows] for each in batch]
-    return torch._foreach_mul(rows, factor)
+def _column_norms(matrix: Tensor, scratch: Tensor) -> Tensor:
+    if matrix.is_cuda:
+        return torch.linalg.vector_norm(matrix, dim=0)
+    return _times(matrix, matrix, scratch).sum(0).sqrt_()  # there that norm is not vectorised
+
+
+def _times(matrix: Tensor, factors: Tensor, scratch: Tensor) -> Tensor:
+    return torch.mul(matrix, factors, out=scratch[: matrix.numel()].view(matrix.shape))
+
+
+def _times_rows(
+    batch: list[Rectangle], values: list[Tensor], slots: Tensor, factor: float, scratch: Tensor
+) -> list[Tensor]:
+    """Each rectangle's `values`, with each row multiplied by its slot and by `factor`."""
+    rows = torch._foreach_mul([slots[each.rows] for each in batch], factor)
+    if batch[0].columns:
+        return [_times(values[0], rows[0][:, None], scratch)]
+    return list(torch._foreach_mul(values, rows))
