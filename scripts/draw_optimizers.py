@@ -15,7 +15,10 @@ def main(runs: list[Path]) -> None:
     axes = figure.subplots()
     for number, run in enumerate(runs):
         records = read_metrics(run / FILE)
-        styles = {"loss": {"alpha": 0.35}, "valid_loss": {"marker": "o", "label": run.name}}
+        styles: dict[str, dict] = {
+            "loss": {"alpha": 0.35},
+            "valid_loss": {"marker": "o", "label": run.name},
+        }
         for name, style in styles.items():
             points = [(x["step"], x[name]) for x in records if name in x]
             axes.plot(*zip(*points, strict=True), color=f"C{number}", **style)

@@ -1,6 +1,6 @@
 """Train one process under the given flags, and print what its optimizer takes in memory and time.
 
-The first step is left out of the times. They are the processor's on a CPU, and the clock's on a GPU.
+The first step is left out of the times. They are CPU time, and on a GPU the clock's.
 """
 
 from __future__ import annotations

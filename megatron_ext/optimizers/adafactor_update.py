@@ -102,14 +102,14 @@ class ShardedAdafactor(torch.optim.Optimizer):
         sums = whole.widths.new_zeros(len(whole.tensors), 2)
         if counted:
             updates = torch._foreach_mul(norms, [factors[each.rows] for each in counted])
-            sums[:, 0] = whole.sum_rows(self._squares_by_row(updates))
+            sums[:, 0] = whole.sum_rows(self._squares_by_row(list(updates)))
         if self.options.scale_parameter:
             weights = [_row_norms(each.view(each.master)) for each in counted]
             sums[:, 1] = whole.sum_rows(self._squares_by_row(weights))
         whole.all_reduce_by_tensor(sums)
         return (sums.T / (whole.heights * whole.widths)).sqrt_()
 
-    def _squares_by_row(self, norms: Sequence[Tensor]) -> Tensor:
+    def _squares_by_row(self, norms: list[Tensor]) -> Tensor:
         """The slots, with the squares of each counted rectangle's `norms` in those of its rows."""
         sums = self.whole.zeros()
         if norms:
