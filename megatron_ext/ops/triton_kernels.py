@@ -152,7 +152,9 @@ def backward_queries(Q, K, V, OUT, GRAD, DQ, LSE, DELTA, SPANS, SEED,
     q = _load(Q, q_strides[2], top, queries, M, D, W, True)
     grad = _load(GRAD, grad_strides[2], top, queries, M, D, W, True)
     out = _load(OUT, out_strides[2], top, queries, M, D, W, True)
-    delta, lse = tl.sum(out.to(tl.float32) * grad, 1), tl.load(LSE + own, m < queries, 0.0)
+    # Where one key has nearly all of the weight, `d_weights - delta` cancels, so sum a size wider.
+    out = out.to(tl.float64 if out.dtype == tl.float32 else tl.float32)
+    delta, lse = tl.sum(out * grad, 1).to(tl.float32), tl.load(LSE + own, m < queries, 0.0)
     tl.store(DELTA + own, delta, m < queries)
     K, V = _matrix(K, k_strides, row, head // group), _matrix(V, v_strides, row, head // group)
     low, inner_low, inner_high, high = _key_tiles(start, end, m < queries, N)

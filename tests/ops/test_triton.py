@@ -101,8 +101,9 @@ from megatron_ext.ops import flash, triton_kernels as kernels
 sm, limit = int(sys.argv[1]), int(sys.argv[2])
 TYPES = dict(LSE="*fp32", DELTA="*fp32", SPANS="*i32", READERS="*i32", SEED="*i64", scale="fp32",
              dropout_p="fp32")
-for dtype, head_dim, dropout in [("bf16", 64, 0), ("fp16", 80, 1), ("bf16", 128, 0)]:
-    tiles = flash.choose_tiles(flash.padded_width(head_dim), 2, sm == 90)
+cases = [("bf16", 64, 0), ("fp16", 80, 1), ("bf16", 128, 0)] + [("fp32", 32, 0)] * (sm == 86)
+for dtype, head_dim, dropout in cases:
+    tiles = flash.choose_tiles(flash.padded_width(head_dim), int(dtype[2:]) // 8, sm == 90)
     three = (kernels.forward, kernels.backward_queries, kernels.backward_keys)
     for kernel, own in zip(three, tiles):
         constants = flash.constants(head_dim, own, bool(dropout))
@@ -121,7 +122,7 @@ for dtype, head_dim, dropout in [("bf16", 64, 0), ("fp16", 80, 1), ("bf16", 128,
         source = triton.compiler.ASTSource(kernel, signature, constants, hints)
         built = triton.compile(source, GPUTarget("cuda", sm, 32), options)
         assert 0 < built.metadata.shared <= limit, (kernel, head_dim, built.metadata.shared)
-        assert "mma" in built.asm["ptx"]
+        assert dtype == "fp32" or "mma" in built.asm["ptx"]
 """
 
 

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -208,6 +209,7 @@ def look(event, args):
         os._exit(0)
 sys.addaudithook(look)
 from megatron_ext import cli
+RUN = {str(Path(__file__).parents[1] / "fixtures" / "v1" / "run")!r}
 """
 
 
@@ -215,8 +217,8 @@ from megatron_ext import cli
     "call",
     [
         "main([{}])",
-        pytest.param("cli.main(['eval', 'run', {}])", marks=slow),
-        pytest.param("cli.main(['generate', 'run', '--prompt=a', {}])", marks=slow),
+        pytest.param("cli.main(['eval', RUN, {}])", marks=slow),
+        pytest.param("cli.main(['generate', RUN, '--prompt=a', {}])", marks=slow),
     ],
 )
 def test_cudas_queues_are_set_before_megatron_is_imported(call):
