@@ -6,6 +6,7 @@ import argparse
 from pathlib import Path
 
 PROMPT = "Return a new list containing"
+PASSAGE, PREFIX = 96, 32  # tokens
 # So narrow a model learns far sooner from weights larger than Megatron's default.
 TUNING = ("--init-method-std", "0.06", "--lr", "3e-3", "--attention-kernel", "softmax")
 
@@ -30,16 +31,33 @@ def run(args: argparse.Namespace) -> int:
     if records[-1]["step"] < int(args.train_iters):
         return 130
 
+    _show(args.run_dir, [line["valid_loss"] for line in records if "valid_loss" in line])
+    return 0
+
+
+def _show(run_dir: Path, losses: list[float]) -> None:
+    import torch
+
     from megatron_ext.data.inspect import unigram_entropy
-    from megatron_ext.inference import generate
+    from megatron_ext.data.reader import CheckedDataset
+    from megatron_ext.inference import generate, guesses
     from megatron_ext.models import load_model, load_tokenizer
 
-    curve = " > ".join(f"{line['valid_loss']:.2f}" for line in records if "valid_loss" in line)
-    entropy = unigram_entropy(str(args.run_dir / "corpus" / "corpus"))
-    print(f"\nValidation loss: {curve}")
+    corpus = str(run_dir / "corpus" / "corpus")
+    entropy, documents = unigram_entropy(corpus), CheckedDataset(corpus)
+    print(f"\nValidation loss: {' > '.join(f'{loss:.2f}' for loss in losses)}")
     print(f"The corpus's unigram entropy, the best loss without context: {entropy:.2f}")
-    tokenizer, model = load_tokenizer(args.run_dir), load_model(args.run_dir)
+
+    tokenizer, model = load_tokenizer(run_dir), load_model(run_dir)
+    held_out = (documents[n].tolist() for n in range(int(0.99 * len(documents)), len(documents)))
+    passages = [ids[:PASSAGE] for ids in held_out if len(ids) > PASSAGE]
+    right = guesses.right_guesses(model, torch.tensor(passages), PREFIX)
+    best, share = int(right.sum(1).argmax()), right.float().mean()
+    print(f"\nIn {len(passages)} held-out passages it guesses {share:.0%} of the tokens.")
+    print(f"Its best one has this prefix:\n\n{tokenizer.decode(passages[best][:PREFIX])}")
+    print("\nIt goes on like this, with «marks» where the model's first choice was right:\n")
+    print(guesses.marked(tokenizer, passages[best], right[best].tolist()))
+
     prompt = tokenizer.encode(PROMPT)
-    (sample,) = generate(model, [prompt], max_new_tokens=48, temperature=0.7, top_k=20, seed=0)
+    (sample,) = generate(model, [prompt], max_new_tokens=16, temperature=0.7, top_k=20, seed=0)
     print(f"\nSample: {tokenizer.decode(prompt + sample)}")
-    return 0

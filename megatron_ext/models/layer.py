@@ -206,10 +206,13 @@ class ShortLayer(HasFastPaths, TransformerLayer):
         return out
 
     def _dropped(self, branch: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Dropout is never compiled, so that a seed gives one mask on every path."""
-        if not (self.training and self.hidden_dropout):
-            return branch, bias
-        return F.dropout(branch if bias is None else branch + bias, self.hidden_dropout), None
+        """Apply dropout, never compiled, so that a seed gives one mask on every path."""
+        if self.training and self.hidden_dropout:
+            return F.dropout(branch if bias is None else branch + bias, self.hidden_dropout), None
+        if bias is not None and "norm" in self.fast_paths:
+            # Sharding's hooks hand some parameters on as tensors, and each type would be compiled.
+            bias = bias.view_as(bias)
+        return branch, bias
 
 
 def _any_given(options: dict[str, Any]) -> bool:

@@ -151,7 +151,7 @@ def _compiled(sizes: LayerSizes, function: Callable[..., Any], *arguments: Any) 
     fused = partial(fusions.fused, function, any_length=sizes.any_length)
     yield lambda on: _with_gradients(fused(on), *arguments)
     if sizes.runs_without_gradients:
-        plain = [x.detach() if type(x) is Tensor else x for x in arguments]
+        plain = [x.detach() if isinstance(x, Tensor) and x.dim() > 1 else x for x in arguments]
         with torch.no_grad():
             yield lambda on: torch.utils._pytree.tree_leaves(fused(on)(*plain))
 
@@ -162,7 +162,8 @@ def _norm(sizes: LayerSizes, _: int) -> Iterator[Case]:
     x, branch = (sizes.random(shape.hidden_size, length, sizes.rows) for _ in range(2))
     gain, shift, bias = map(torch.nn.Parameter, sizes.random(shape.hidden_size, 3).detach())
     weights = (gain, shift if shape.normalization == "LayerNorm" else None, shape.layernorm_epsilon)
-    added = (branch, bias if shape.add_bias_linear and not sizes.hidden_dropout else None)
+    has_bias = shape.add_bias_linear and not sizes.hidden_dropout
+    added = (branch, bias.view_as(bias) if has_bias else None)  # as a layer passes it
     yield from _compiled(sizes, fusions.norm, x, *weights)
     yield from _compiled(sizes, fusions.add_and_norm, x, *added, *weights)
     yield from _compiled(sizes, fusions.add, x, *added)

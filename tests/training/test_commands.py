@@ -51,4 +51,5 @@ def test_the_demo_beats_the_unigram_entropy(tmp_path):
     assert (result.returncode, result.stderr) == (0, "")
     entropy = float(re.search(r"without context: ([\d.]+)", result.stdout)[1])
     assert records(tmp_path / "runs" / "demo")[-1]["valid_loss"] < entropy - 0.75
+    assert 5 < result.stdout.count("«") < 40
     assert re.search(r"Sample: Return a new list containing.{10}", result.stdout, re.DOTALL)

@@ -59,7 +59,9 @@ def compiling_nothing_after_start_up(argv):
         pytest.param(4, "all", "", "PP 2 --sharding optimizer", 1e-4, marks=slow),
         pytest.param(2, "all", "", INTERLEAVED, 1e-4, marks=slow),
         pytest.param(4, UNCOMPILED, "", f"{INTERLEAVED} --micro-batch-size 3", 1e-4, marks=slow),
-        pytest.param(2, "all", "", "--sharding none", 1e-4, marks=slow),
+        pytest.param(
+            2, "all", "", "--sharding none --recompute-granularity full", 1e-4, marks=slow
+        ),
         pytest.param(2, "all", "", "--sharding full --engine deepspeed", 1e-4, marks=slow),
         pytest.param(
             2,
@@ -83,10 +85,8 @@ def compiling_nothing_after_start_up(argv):
 )
 def test_they_give_the_plain_run(plain, tmp_path, corpus, ranks, paths, shape, layout, bound):
     flags = f"{COMMON} {shape} {layout} --fast-paths {paths}"
-    # ZeRO-3 hands a bias on as a plain tensor, so its first step compiles two more kernels. It has
-    # no pipeline, whose stages would wait for each other.
-    main = pretrain if "deepspeed" in layout else compiling_nothing_after_start_up
-    output = start(tmp_path, flags, corpus=corpus, ranks=ranks, main=main).wait().check().output
+    job = start(tmp_path, flags, corpus=corpus, ranks=ranks, main=compiling_nothing_after_start_up)
+    output = job.wait().check().output
     assert "fast paths optimizer, " in output and "failed its check" not in output, output
     assert ("activation, norm" in output) == (paths == "all")
     assert_same_run(records(tmp_path), plain(shape), bound)

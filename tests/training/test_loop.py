@@ -205,7 +205,7 @@ AT_THE_IMPORT_OF_MEGATRON = f"""
 import os, sys
 def look(event, args):
     if event == "import" and args[0].partition(".")[0] == "megatron":
-        print(os.environ.get("{CUDA_QUEUES}"), flush=True)
+        print("queues:", os.environ.get("{CUDA_QUEUES}"), file=sys.stderr, flush=True)
         os._exit(0)
 sys.addaudithook(look)
 from megatron_ext import cli
@@ -223,7 +223,7 @@ RUN = {str(Path(__file__).parents[1] / "fixtures" / "v1" / "run")!r}
 )
 def test_cudas_queues_are_set_before_megatron_is_imported(call):
     code = AT_THE_IMPORT_OF_MEGATRON + call.format("'--tensor-model-parallel-size=2'")
-    assert in_a_fresh_process(code).stdout == "1\n"
+    assert in_a_fresh_process(code).stderr.endswith("queues: 1\n")
 
 
 @pytest.mark.parametrize(
