@@ -54,9 +54,9 @@ def _show(run_dir: Path, losses: list[float]) -> None:
     right = guesses.right_guesses(model, torch.tensor(passages), PREFIX)
     best, share = int(right.sum(1).argmax()), right.float().mean()
     print(f"\nIn {len(passages)} held-out passages it guesses {share:.0%} of the tokens.")
-    print(f"Its best one has this prefix:\n\n{tokenizer.decode(passages[best][:PREFIX])}")
-    print("\nIt goes on like this, with «marks» where the model's first choice was right:\n")
-    print(guesses.marked(tokenizer, passages[best], right[best].tolist()))
+    print("Its best one, with | after the prefix and «marks» where its first choice was right:\n")
+    rest = guesses.marked(tokenizer, passages[best], right[best].tolist())
+    print(f"{tokenizer.decode(passages[best][:PREFIX])}|{rest}")
 
     prompt = tokenizer.encode(PROMPT)
     (sample,) = generate(model, [prompt], max_new_tokens=16, temperature=0.7, top_k=20, seed=0)
