@@ -60,7 +60,6 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _convert(args: argparse.Namespace) -> Figures:
-    import megatron_ext.models  # noqa: F401  (first, since it imports Megatron quietly)
     from megatron_ext.convert.megatron import export_megatron, import_megatron
 
     if args.direction == "export":

@@ -53,3 +53,11 @@ def test_the_demo_beats_the_unigram_entropy(tmp_path):
     assert records(tmp_path / "runs" / "demo")[-1]["valid_loss"] < entropy - 0.75
     assert 5 < result.stdout.count("«") < 40
     assert re.search(r"Sample: Return a new list containing.{10}", result.stdout, re.DOTALL)
+
+
+@pytest.mark.slow
+def test_export_prints_none_of_megatrons_notices(tmp_path):
+    source = Path(__file__).parents[1] / "fixtures" / "v1" / "run"
+    command = [sys.executable, "-m", "megatron_ext.cli", "export", source, "--output=out"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
