@@ -9,6 +9,8 @@ import torch
 from launching import assert_same_run, records, train
 
 from megatron_ext import cli
+from megatron_ext.checkpoint.manifest import read_manifest
+from megatron_ext.convert.origin import find_origin
 from megatron_ext.data.corpus import read_corpus
 from megatron_ext.masks import build_batch
 from megatron_ext.models import load_model, load_tokenizer
@@ -60,3 +62,9 @@ def test_a_later_format_is_refused_by_name(tmp_path):
 def test_cluster_file():
     cluster = load_cluster(str(V1 / "cluster.toml"))
     assert (cluster.gpus_per_node, cluster.network.gbit) == (4, 135)
+
+
+def test_the_settings_of_an_imported_model():
+    origin = find_origin(V1.with_name("v2"), read_manifest(V1 / "imported"))
+    assert (origin.family, origin.token_ids["bos_token_id"]) == ("llama", 1)
+    assert origin.generation_config["pad_token_id"] == 2

@@ -50,9 +50,9 @@ def stored_form(flags: Flags) -> dict[str, str]:
 def describe_changes(start: StartingPoint, flags: Flags) -> str:
     """Such as "fp16 True -> False; lr 0.0027 -> 0.0015". Empty if nothing differs."""
     assert start.training
-    there, here = dict(start.training.settings), stored_form(flags)
+    there, here = start.training.settings, stored_form(flags)
     if not there:
-        there = _flags_in_run_json(start)
+        there = dict(_flags_in_run_json(start))
         here = {name: str(flags.values[name]) for name in {*there, *flags.given}} if there else {}
     default = full_parser().get_default
     pairs = {
