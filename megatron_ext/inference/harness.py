@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ext.inference import generate
-from megatron_ext.inference.scoring import Question, score_answers
+from megatron_ext.inference.scoring import Question, cut_prompt, score_answers
 from megatron_ext.models import load_model, load_tokenizer
 from megatron_ext.tokenizers.exporting import to_transformers
 from megatron_ext.util.errors import UsageError
@@ -134,7 +134,8 @@ class SemiAutoregressiveLM(Base):
     def _continue(self, contexts: list[str], settings: dict[str, Any]) -> list[str]:
         most, stops = settings["max_gen_toks"], list(filter(None, settings["until"]))
         most = most if most < self.max_length else self.max_length // 2
-        prompts = [self.tok_encode(context)[most - self.max_length :] for context in contexts]
+        objective, room = self.model.objective, self.max_length - most
+        prompts = [cut_prompt(objective, self.tok_encode(context), room) for context in contexts]
         limits = [settings.get("max_length", len(ids) + most) - len(ids) for ids in prompts]
         continuations = generate(
             self.model,

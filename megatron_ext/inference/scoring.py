@@ -10,6 +10,7 @@ import torch
 
 from megatron_ext.inference.stages import pipeline_forward
 from megatron_ext.models.architecture import Architecture
+from megatron_ext.objectives.base import Objective
 from megatron_ext.util.errors import UsageError
 
 
@@ -25,10 +26,10 @@ def score_answers(
     """Return each answer's log-likelihood and whether it is greedy, from one forward pass."""
     objective = replace(model.objective, eod_id=None)  # a question is one document
     block = objective.block_size
-    frame, start = model.objective.prompt, model.objective.answer_start
-    questions = [Question(frame(context), start + answer) for context, answer in questions]
+    start = model.objective.answer_start  # it is given, and not scored
+    answers = [start + answer for _, answer in questions]
     contexts = [_fit_context(model, question, eod_id) for question in questions]
-    rows = [context + answer for context, (_, answer) in zip(contexts, questions, strict=True)]
+    rows = [context + answer for context, answer in zip(contexts, answers, strict=True)]
     # Padding comes after the answer, where no scored position sees it.
     width = max(block + 1, *map(len, rows))
     tokens = torch.tensor([row + [eod_id] * (width - len(row)) for row in rows])
@@ -39,18 +40,26 @@ def score_answers(
         model, batch.tokens, batch.position_ids, batch.spans, last_positions=positions
     )
     return [
-        _score(row[len(context) - shortest :][: len(answer)], answer)
+        _score(row[len(context) + len(start) - shortest :][: len(answer)], answer)
         for row, context, (_, answer) in zip(logits, contexts, questions, strict=True)
     ]
 
 
+def cut_prompt(objective: Objective, ids: list[int], room: int) -> list[int]:
+    """Drop the beginning of a prompt until it fits `room` with the tokens that frame it."""
+    while ids and (excess := len(objective.prompt(ids)) - room) > 0:
+        ids = ids[excess:]
+    return ids
+
+
 def _fit_context(model: Architecture, question: Question, eod_id: int) -> list[int]:
-    """Fill a short context up to a block, and cut off the beginning of a long one."""
-    (context, answer), block = question, model.objective.block_size
-    room = model.max_sequence_length + 1 - len(answer)
-    if room < block:
+    """Frame a context. Fill a short one up to a block, and cut off the beginning of a long one."""
+    (context, answer), objective, block = question, model.objective, model.objective.block_size
+    room = model.max_sequence_length + 1 - len(objective.answer_start) - len(answer)
+    context = objective.prompt(cut_prompt(objective, context, room))
+    if room < max(block, len(context)):
         raise UsageError(f"an answer of {len(answer)} tokens does not fit the model's context")
-    return ([eod_id] * (block - len(context)) + context)[-room:]
+    return [eod_id] * (block - len(context)) + context
 
 
 def _score(logits: torch.Tensor, answer: list[int]) -> tuple[float, bool]:

@@ -12,10 +12,13 @@ from megatron_ext.checkpoint.shards import model_shards
 from megatron_ext.checkpoint.tensors import write_tensors
 from megatron_ext.convert.exporting import export_model
 from megatron_ext.inference.harness import SemiAutoregressiveLM
+from megatron_ext.masks import build_batch
 from megatron_ext.models import build_model
 from megatron_ext.objectives.prefix import PrefixLM
+from megatron_ext.objectives.ul2 import UL2
 from megatron_ext.tokenizers import read_tokenizer
 from megatron_ext.tokenizers.sentence_piece import train_tokenizer
+from megatron_ext.tokenizers.special import find_tokens, with_tokens
 from megatron_ext.util.errors import UsageError
 
 KINDS = {
@@ -110,3 +113,22 @@ def test_batches_take_one_pass_and_change_no_score_of_a_prefix_model(tmp_path, b
     requests = [(context, {"max_gen_toks": 3 * block_size}) for context in CONTEXTS]
     assert ask(many, "generate_until", requests) == ask(one, "generate_until", requests)
     assert len(passes) == 1 + 3
+
+
+@torch.no_grad()
+def test_a_long_context_keeps_ul2s_frame_and_only_the_answer_is_scored(tmp_path):
+    names = UL2().special_tokens(32)
+    tokenizer = with_tokens(train_tokenizer(LINES, 330), names)
+    ids, end = find_tokens(tokenizer, names), tokenizer.eod_id
+    lm = SemiAutoregressiveLM(store(tmp_path / "ul2", tokenizer, UL2(eod_id=end, special_ids=ids)))
+    text = " ".join(LINES[:9])
+    context, answer, gap = tokenizer.encode(text), [7, 8, 9], ids["<extra_id_0>"]
+    assert len(context) > 32
+    batch = build_batch(
+        torch.tensor([[ids["[S2S]"], *context[-26:], gap, end, gap, *answer]]), [29]
+    )
+    losses = lm.model(batch.tokens, batch.position_ids, batch.spans, labels=batch.labels)
+    ((score, _),) = lm._loglikelihood_tokens([(None, context, answer)])
+    assert score == pytest.approx(-losses[0, -3:].sum().item(), rel=1e-5)
+    request = Instance("generate_until", {}, (text, {"until": [], "max_gen_toks": 2}), 0)
+    assert len(lm.generate_until([request])) == 1
