@@ -35,6 +35,12 @@ class BatchSchedule:
         now = self.size_at(consumed)
         return math.gcd(*(size for size in self.sizes.values() if size >= now))
 
+    def finest_step(self, multiple: int) -> int:
+        """The common divisor from the first size on that a layout can split into `multiple` rows.
+        It does not depend on how far a run is, so a resume chooses the same micro-batch."""
+        divisors = map(self.common_divisor, self.sizes)
+        return next(divisor for divisor in divisors if divisor % multiple == 0)
+
     def consumed_after(self, steps: int, consumed: int) -> int:
         for size, most_steps in self._stretches(consumed):
             taken = min(steps, most_steps)

@@ -61,7 +61,8 @@ def choose_kernel(
     if asked == "auto" and values and (is_banded or not scores_fit):
         why = "would attend twice" if is_banded else "would not fit"
         notes = {name: why for name in order if KERNELS[name].keeps_scores}
-        order = [name for name in order if name not in notes] or order
+        notes = notes if len(notes) < len(order) else {}  # where nothing else can run
+        order = [name for name in order if name not in notes]
     if is_banded and values and KERNELS[order[0]].keeps_scores:
         values, spans = _last_band(values, spans)
     if (

@@ -60,7 +60,7 @@ def resolve(
     flags = flags.filled({}, source.flags)
     if mistakes := _mistakes(flags, shape, layout, start):
         raise UsageError("\n".join(mistakes))
-    finest = replace(layout, global_batch_size=_common_divisor(flags, start))
+    finest = replace(layout, global_batch_size=_batches(flags).finest_step(layout.batch_multiple))
     finest, candidates = choose_for_device(flags, shape, finest, card, stored)
     layout = replace(layout, micro_batch_size=finest.micro_batch_size)
     flags = flags.filled({}, {"micro_batch_size": layout.micro_batch_size})

@@ -95,6 +95,15 @@ def test_a_script_starts_afresh_then_resumes_inside_its_ramp(tmp_path, corpus, r
     assert numbers(tmp_path) == numbers(ramped)
 
 
+def test_a_resume_after_the_ramp_is_exact_and_may_take_a_larger_micro_batch(
+    tmp_path, corpus, ramped
+):
+    for step in (5, 7):
+        train(tmp_path, f"{RAMP} --exit-interval {step}", corpus=corpus)
+    assert numbers(tmp_path) == numbers(ramped)[:-2]
+    assert_same_run(train(tmp_path, f"{RAMP} --micro-batch-size 6", corpus=corpus), steps(ramped))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",

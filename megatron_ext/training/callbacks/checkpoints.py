@@ -44,6 +44,10 @@ class Checkpoints(Callback):
         self._find_state, self._choices, self._mixture = find_state, choices, mixture
         self._updates = self._training.updates  # steps that changed the weights
 
+    def on_setup_start(self, context: CallbackContext) -> None:
+        """Megatron builds the model only if the layout can split the current batch size."""
+        update_num_microbatches(self._training.consumed_samples)
+
     def on_data_init_start(self, context: CallbackContext) -> None:
         self._context, self._state = context, self._find_state(context)
         state, start, stored = self._state, self._start, self._training
@@ -66,7 +70,6 @@ class Checkpoints(Callback):
             progress = context.train_state
             progress.iteration = progress.resume_iteration = start.step
             progress.consumed_train_samples = stored.consumed_samples
-            update_num_microbatches(stored.consumed_samples)
             if context.scheduler is not None:
                 context.scheduler.step(stored.scheduled_samples)
         checkpoint_hook.apply(self.save)
