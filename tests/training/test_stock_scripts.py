@@ -83,6 +83,13 @@ def test_a_ramp_sets_the_rows_of_each_step(ramped):
     assert [line["target_tokens"] for line in steps(ramped)] == [32 * rows for rows in ROWS]
 
 
+def test_a_ramp_ends_with_the_samples_that_are_asked(tmp_path, corpus):
+    base = SMALL.replace("--train-iters 8", "--train-samples 30")
+    lines = train(tmp_path, RAMP, corpus=corpus, base=base)
+    assert [line["target_tokens"] for line in lines] == [32 * rows for rows in ROWS[:5]]
+    assert lines[-1]["lr"] < 1.5e-3 < lines[2]["lr"]
+
+
 def test_a_script_starts_afresh_then_resumes_inside_its_ramp(tmp_path, corpus, ramped):
     saved = tmp_path / "saved"
     flags = f"{RAMP} --save {saved} --load {saved}/ --data-impl mmap --checkpoint-activations"
@@ -95,6 +102,7 @@ def test_a_script_starts_afresh_then_resumes_inside_its_ramp(tmp_path, corpus, r
     assert numbers(tmp_path) == numbers(ramped)
 
 
+@pytest.mark.slow
 def test_a_resume_after_the_ramp_is_exact_and_may_take_a_larger_micro_batch(
     tmp_path, corpus, ramped
 ):

@@ -29,7 +29,7 @@ from megatron_ext.training.settings import Settings
 from megatron_ext.training.step import ForwardStep
 from megatron_ext.util.errors import UsageError
 
-PATCHES = "cpu_training dataset_helpers early_validation warm_up"
+PATCHES = "cpu_training dataset_helpers early_validation ramp_in_samples warm_up"
 FULL_SHARDING_PATCHES = (
     "fsdp_pipeline fsdp_meta_device fsdp_loss_scaling fsdp_adam fsdp_random_state fsdp_weight_decay"
 )
