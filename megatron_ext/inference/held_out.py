@@ -49,7 +49,7 @@ def held_out_sets(runs: Sequence[Path], corpora: Sequence[Path]) -> list[HeldOut
         training = manifests[at].training
         opened = _own_corpora(runs[at], folders[at].parent, training) if training else []
         if not (training and opened):
-            raise UsageError(f"{runs[at]} was not validated on prepared corpora: give --corpus")
+            raise UsageError(f"{runs[at]} names no prepared corpus to validate on: give --corpus")
         if split := training.data_order["split"]:
             low, share, _ = parse_and_normalize_split(split)
     sets = []
