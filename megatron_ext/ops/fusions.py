@@ -21,15 +21,21 @@ def fused[F: Callable[..., Any]](function: F, compiled: bool, any_length: bool =
     """
     if not compiled or torch.compiler.is_compiling():
         return function
-    return _compile_for_any_length(function) if any_length else _compile(function)
+    return _with_few_compilations(function, any_length)
 
 
 @functools.cache
-def _compile_for_any_length(function: Any) -> Any:
+def _with_few_compilations(function: Any, any_length: bool) -> Any:
     def call(*arguments: Any) -> Any:
-        return _compile(function)(*map(_of_any_length, arguments))
+        if not torch.is_grad_enabled():  # some inputs still want a gradient, which is compiled in
+            arguments = tuple(map(_detached, arguments))
+        return _compile(function)(*(map(_of_any_length, arguments) if any_length else arguments))
 
     return call
+
+
+def _detached(x: Any) -> Any:
+    return x.detach() if isinstance(x, Tensor) and x.requires_grad else x
 
 
 def _of_any_length(x: Any) -> Any:

@@ -151,9 +151,8 @@ def _compiled(sizes: LayerSizes, function: Callable[..., Any], *arguments: Any) 
     fused = partial(fusions.fused, function, any_length=sizes.any_length)
     yield lambda on: _with_gradients(fused(on), *arguments)
     if sizes.runs_without_gradients:
-        plain = [x.detach() if isinstance(x, Tensor) and x.dim() > 1 else x for x in arguments]
         with torch.no_grad():
-            yield lambda on: torch.utils._pytree.tree_leaves(fused(on)(*plain))
+            yield lambda on: torch.utils._pytree.tree_leaves(fused(on)(*arguments))
 
 
 def _norm(sizes: LayerSizes, _: int) -> Iterator[Case]:
