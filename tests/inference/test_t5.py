@@ -102,8 +102,10 @@ def test_the_relative_bias_gets_the_gradient_that_transformers_gives_it(models):
     for stack in ("encoder", "decoder"):
         wanted = theirs.get_parameter(f"{stack}.{t5.BIAS}.weight").grad.T
         found = ours.get_parameter(f"{stack}_bias.weight").grad.cpu()
-        torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-4)
-        assert wanted.abs().max() > 0.01
+        # Entries are sums that cancel. Rounding moves transformers' own by 3e-5 of the largest.
+        largest = float(wanted.abs().max())
+        torch.testing.assert_close(found, wanted, rtol=0, atol=1e-4 * largest)
+        assert largest > 0.01
 
 
 @pytest.mark.parametrize(
