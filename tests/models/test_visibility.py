@@ -30,7 +30,7 @@ def influence(model, batch, spans):
     """`[query, key]`: whether another token at `key` changes any bit of the logits at `query`."""
     tokens = batch.tokens.repeat(LENGTH, 1)
     rest = batch.position_ids.repeat(LENGTH, 1), spans.repeat(LENGTH, 1, 1)
-    changed = tokens + 50 * torch.eye(LENGTH, dtype=torch.int64)
+    changed = tokens + 50 * torch.eye(LENGTH, dtype=torch.int64, device=tokens.device)
     return (model(changed, *rest) != model(tokens, *rest)).any(dim=-1).T.cpu()
 
 
