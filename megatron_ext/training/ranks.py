@@ -47,10 +47,9 @@ class Ranks:
     def lift_timeouts() -> None:
         """Let every group so far wait for ever. A collective cannot tell a partner that hangs from
         one that saves or builds an index, so the watchdog decides."""
-        set_timeout = getattr(dist, "set_timeout", None) or distributed_c10d._set_pg_timeout
         distributed_c10d._get_default_store().set_timeout(NO_TIMEOUT)
         for group in distributed_c10d._world.pg_map:
-            set_timeout(NO_TIMEOUT, group)
+            group.set_timeout(NO_TIMEOUT)
 
     def claim_device(self) -> torch.device:
         if not self.on_gpu:
