@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from megatron_ext import cli
+from megatron_ext.ops.kernels import KERNELS, Workload
 
 WORDS = ["the", "a", "cat", "dog", "sees", "follows", "red", "old", "river", "stone", "and"]
 
@@ -17,9 +18,13 @@ with mock.patch.dict(os.environ, INTERPRETING):
 
 
 @pytest.fixture
-def with_triton():
-    """On the GPU, or else in the interpreter."""
+def with_triton(request):
+    """On the GPU, or else in the interpreter. Where that cannot run it, its cases are skipped."""
+    work = Workload(torch.device("cpu" if INTERPRETING else "cuda"), torch.half, 64)
+    case = request.node.callspec.params if hasattr(request.node, "callspec") else {}
     with mock.patch.dict(os.environ, INTERPRETING):
+        if "triton" in case.values() and (obstacle := KERNELS["triton"].obstacle(work)):
+            pytest.skip(obstacle)
         yield
 
 

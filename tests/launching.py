@@ -111,9 +111,16 @@ def pretrain(argv):
     return main(argv)
 
 
+def skip_without_bf16():
+    if GPUS and not torch.cuda.is_bf16_supported(including_emulation=False):
+        pytest.skip("this GPU has no bf16")
+
+
 def start(
     run_dir, flags="", *, corpus=None, ranks=1, nodes=1, main=pretrain, base=SMALL, on_gpu=GPUS > 0
 ):
+    if on_gpu and "--bf16" in flags.split():
+        skip_without_bf16()
     data = ["--corpus", str(corpus)] if corpus else []
     if on_gpu and "--fast-paths" not in flags:  # compiling would take most of each launch
         data += ["--fast-paths", "optimizer", "weight-gradients"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.metadata
 import importlib.util
 import os
 import shutil
@@ -10,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from megatron_ext.ops import flash, flex, native, unfused
@@ -78,6 +80,9 @@ def _triton_obstacle(work: Workload) -> str | None:
     if work.dtype == torch.float64 or work.head_dim > flash.WIDEST_HEAD:
         return f"it has neither float64 nor head sizes above {flash.WIDEST_HEAD}"
     if os.environ.get("TRITON_INTERPRET") == "1":
+        is_old = importlib.metadata.version("triton").startswith("3.6.")  # triton issue 9171
+        if is_old and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
+            return "the interpreter of Triton 3.6 needs a NumPy before 2.4"
         return "Triton's interpreter has no bf16" if work.dtype == torch.bfloat16 else None
     if work.device.type != "cuda":
         return "without a GPU it needs TRITON_INTERPRET=1"
