@@ -40,7 +40,7 @@ def _pytest(*arguments: str) -> Verdicts:
 
 
 def kernels(small: bool) -> Verdicts:
-    names = ["cuda", "attention", "triton", "tiled", "selfcheck"][4 * small :]
+    names = ["selfcheck"] + ["cuda", "attention", "triton", "tiled", "cross_entropy"] * (not small)
     return _pytest(*(f"tests/ops/test_{name}.py" for name in names))
 
 
