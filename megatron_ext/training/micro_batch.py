@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -96,17 +97,18 @@ class MemoryBudget:
         fewest = layout.pp * MICRO_BATCHES_A_STAGE // layout.chunks if layout.pp > 1 else 1
 
         def suits(larger: Layout) -> bool:
-            is_even = eval_rows % larger.batch_multiple == 0
-            return is_even and larger.micro_batches >= fewest and self.fits(larger, keeps_scores)
+            return larger.micro_batches >= fewest and self.fits(larger, keeps_scores)
 
-        return _largest(layout, MOST_TOKENS * layout.cp // self.seq_length, suits)
+        return _largest(layout, MOST_TOKENS * layout.cp // self.seq_length, eval_rows, suits)
 
 
-def _largest(layout: Layout, most: int, suits: Callable[[Layout], bool] = bool) -> int:
-    """Of the sizes that divide the step and leave a micro-batch for each pipeline stage."""
+def _largest(
+    layout: Layout, most: int, eval_rows: int, suits: Callable[[Layout], bool] = bool
+) -> int:
+    """Of the sizes that divide the step and `eval_rows`, and give each stage a micro-batch."""
     for size in range(min(most, layout.global_batch_size), 1, -1):
         larger = replace(layout, micro_batch_size=size)
-        is_even = larger.global_batch_size % larger.batch_multiple == 0
+        is_even = math.gcd(larger.global_batch_size, eval_rows) % larger.batch_multiple == 0
         if is_even and larger.micro_batches >= larger.pp and suits(larger):
             return size
     return 1
@@ -135,15 +137,17 @@ def choose_for_device(
     kept = stored.choices if stored and is_same else {}
 
     size, reason, preset = flags.micro_batch_size, "", PRESETS[flags.preset]
+    eval_rows = 0 if flags.eval_micro_batch_size else flags.eval_global_batch_size or 0
     if not size and kept:
         size, reason = kept["micro_batch_size"], " (as in the checkpoint)"
     elif not size and card.name and layout.even_stages:
         kernels = rank_kernels(flags.attention_kernel, sizes.workload)
         keeps_scores = all(KERNELS[name].keeps_scores for name, _ in kernels)
-        size = budget.largest_micro_batch(layout, keeps_scores, flags.eval_global_batch_size or 0)
+        size = budget.largest_micro_batch(layout, keeps_scores, eval_rows)
         reason = f" (chosen for {card.free_bytes / 2**30:.0f} GiB of free memory)"
     elif not size:
-        size = _largest(layout, preset.micro_batch_size * preset.seq_length // flags.seq_length)
+        most = preset.micro_batch_size * preset.seq_length // flags.seq_length
+        size = _largest(layout, most, eval_rows)
     layout = replace(layout, micro_batch_size=size)
 
     is_kept = bool(kept) and flags.attention_kernel == "auto"

@@ -75,6 +75,12 @@ def test_a_skipped_step_keeps_its_save_validation_and_exit(tmp_path, corpus, eng
     assert torch.equal(third, fourth) and not torch.equal(fourth, sixth)
 
 
+def test_the_default_micro_batch_divides_a_validation_step_too(tmp_path, corpus):
+    flags = "--num-layers 2 --train-iters 1 --eval-global-batch-size 8"
+    output = start(tmp_path, flags, corpus=corpus).wait().check().output
+    assert "micro-batches of 4" in output and "validation loss" in output
+
+
 def signalled_at_once(argv):
     return with_callback(argv, on_train_start=lambda *_: signal.raise_signal(signal.SIGTERM))
 
