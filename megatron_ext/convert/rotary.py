@@ -29,7 +29,7 @@ def from_rope_parameters(rope: dict[str, Any]) -> dict[str, Any]:
     """The shape's rotary fields. Raises `UsageError` for a scaling that Megatron lacks."""
     require_settings(rope, SUPPORTED)
     base = rope["rope_theta"]
-    if base != int(base):
+    if not isinstance(base, int | float) or base % 1 != 0:
         raise UsageError(f"rope_theta={base} has no counterpart here: it must be a whole number")
     fields: dict[str, Any] = {"position_embedding_type": "rope", "rotary_base": int(base)}
     if rope["rope_type"] == "llama3":

@@ -159,6 +159,7 @@ def test_a_lost_rotary_scaling_fails_the_check(models, tmp_path, monkeypatch):
         ),
         ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0}}, "rope_type=yarn"),
         ("llama3", {"rope_scaling": LLAMA3 | {"low_freq_factor": 2.0}}, "low_freq_factor=2.0"),
+        ("qwen2", {"rope_parameters": {"rope_type": "default", "rope_theta": None}}, "theta=None"),
         ("llama3", {"attention_bias": True}, "attention_bias=True"),
         ("qwen3", {"attention_bias": True}, "attention_bias=True"),
         ("llama3", {"hidden_act": "gelu"}, "hidden_act=gelu"),
