@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from megatron_ext import cli
-from megatron_ext.ops.kernels import KERNELS, Workload
 
 WORDS = ["the", "a", "cat", "dog", "sees", "follows", "red", "old", "river", "stone", "and"]
 
@@ -15,6 +14,7 @@ WORDS = ["the", "a", "cat", "dog", "sees", "follows", "red", "old", "river", "st
 INTERPRETING = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
 with mock.patch.dict(os.environ, INTERPRETING):
     import megatron_ext.ops.triton_kernels  # noqa: F401
+    from megatron_ext.ops.kernels import KERNELS, Workload
 
 
 @pytest.fixture
