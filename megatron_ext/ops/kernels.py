@@ -80,7 +80,8 @@ def _triton_obstacle(work: Workload) -> str | None:
     if work.dtype == torch.float64 or work.head_dim > flash.WIDEST_HEAD:
         return f"it has neither float64 nor head sizes above {flash.WIDEST_HEAD}"
     if os.environ.get("TRITON_INTERPRET") == "1":
-        is_old = importlib.metadata.version("triton").startswith("3.6.")  # triton issue 9171
+        # It calls `int` on arrays of one element, which NumPy 2.4 refuses.
+        is_old = importlib.metadata.version("triton").startswith("3.6.")
         if is_old and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
             return "the interpreter of Triton 3.6 needs a NumPy before 2.4"
         return "Triton's interpreter has no bf16" if work.dtype == torch.bfloat16 else None
