@@ -10,6 +10,9 @@ from launching import PACKED, pretrain, start, steps, train, weights
 from megatron_ext.models import load_model
 
 FP16_MAX = 65504
+HUGE_STEP = """--mock-data --vocab-size 16 --num-layers 1 --hidden-size 8 --num-attention-heads 1
+    --seq-length 64 --global-batch-size 32768 --micro-batch-size 256 --train-iters 1
+    --eval-iters 0 --prefix-length none"""
 
 
 def first_step_in_plain_torch(argv):
@@ -107,14 +110,18 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(tmp_path, corpus, ranks, 
     assert torch.equal(first, second) and not torch.equal(second, third)
 
 
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """The step of two million targets in fp32."""
+    folder = tmp_path_factory.mktemp("fp32")
+    (line,) = train(folder, "--sharding optimizer", base=HUGE_STEP, ranks=2)
+    return line
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("sharding", ["optimizer", "full"])
-def test_fp16_holds_a_step_of_two_million_targets(tmp_path, sharding):
-    base = f"""--mock-data --vocab-size 16 --num-layers 1 --hidden-size 8 --num-attention-heads 1
-        --seq-length 64 --global-batch-size 32768 --micro-batch-size 256 --train-iters 1
-        --eval-iters 0 --prefix-length none --sharding {sharding}"""
-    (wide,) = train(tmp_path / "fp32", base=base, ranks=2)
-    (half,) = train(tmp_path / "fp16", "--fp16", base=base, ranks=2)
+def test_fp16_holds_a_step_of_two_million_targets(wide, tmp_path, sharding):
+    (half,) = train(tmp_path, f"--fp16 --sharding {sharding}", base=HUGE_STEP, ranks=2)
     assert half["target_tokens"] == 2**21
     assert wide["grad_norm"] * 2**21 > 10 * FP16_MAX  # a summed loss would not have fitted
     assert half["grad_norm"] == pytest.approx(wide["grad_norm"], rel=0.02)
