@@ -9,7 +9,7 @@ SCRIPTS = $(if $(PYTHON),$(shell "$(PYTHON)" -c "import sysconfig; print(sysconf
 JOBS ?= 2
 PYTEST = OMP_NUM_THREADS=1 "$(RUN)" -m pytest --numprocesses $(JOBS) --dist loadfile
 
-.PHONY: install demo test test-slow test-all test-cluster lint gpu-check kernel-report
+.PHONY: install demo test test-slow test-long test-all test-cluster lint gpu-check kernel-report
 
 install:
 	@PYTHON="$(PYTHON)" TORCH="$(TORCH)" bash scripts/install.sh
@@ -18,10 +18,13 @@ demo: install
 	"$(SCRIPTS)/sagpt" demo
 
 test: install
-	$(PYTEST) -m "not slow and not cluster"
+	$(PYTEST) -m "not slow and not long and not cluster"
 
 test-slow: install
 	$(PYTEST) -m "slow and not cluster"
+
+test-long: install
+	$(PYTEST) -m long
 
 test-all: install
 	$(PYTEST) -m "not cluster"

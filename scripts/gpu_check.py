@@ -36,7 +36,8 @@ def bench(*arguments: str) -> Any:
 
 
 def _pytest(*arguments: str) -> Verdicts:
-    yield True, python("pytest", "-q", "-m", "not slow", *arguments).strip().splitlines()[-1]
+    output = python("pytest", "-q", "-m", "not slow and not long", *arguments)
+    yield True, output.strip().splitlines()[-1]
 
 
 def kernels(small: bool) -> Verdicts:

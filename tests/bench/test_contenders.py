@@ -86,7 +86,7 @@ def test_peak_memory_counts_what_is_alive_at_once():
     assert peak_bytes(work, torch.device("cpu")) == 8000
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_rehearsal_of_the_gpu_check(tmp_path):
     script = Path(__file__).parents[2] / "scripts" / "gpu_check.py"
     subprocess.run([sys.executable, script, "--rehearse", f"--output={tmp_path / 'report.md'}"])

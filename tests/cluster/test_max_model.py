@@ -65,7 +65,7 @@ def test_a_cpu_needs_a_cap(search, capsys):
     assert "--memory-cap-gib" in capsys.readouterr().err
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_search_survives_running_out_of_memory(search, tmp_path, capsys):
     # A layer holds 0.75 GiB of weights, gradients and moments, and the process itself nearly 1.
     assert search("--hidden-size 2048 --max-layers 2 --memory-cap-gib 2.3") == 0
@@ -77,7 +77,7 @@ def test_the_search_survives_running_out_of_memory(search, tmp_path, capsys):
     assert not any(tmp_path.iterdir())
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_another_failure_is_not_counted_as_too_large(search, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "absent0")
     assert search("--memory-cap-gib 4") == 1

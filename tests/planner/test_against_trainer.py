@@ -13,7 +13,7 @@ from megatron_ext.config.presets import PRESETS
 from megatron_ext.planner import Question, search
 from megatron_ext.planner.hardware import GIB, Cluster, find_gpu, find_network
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 LLAMA = {**PRESETS["llama3-8b"].options, "ffn_hidden_size": 0, "num_query_groups": 2}
 TWO_STACKS = {"architecture": "encoder-decoder"}
 # Weights and optimizer state take most of the memory in the first, and activations in the others.

@@ -153,7 +153,7 @@ def test_a_wrong_report_is_named(tmp_path, report, message):
         calibrated(tmp_path, report)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("benchmark", "note"),
     [

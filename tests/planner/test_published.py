@@ -55,7 +55,7 @@ def test_steps_measured_on_an_h200(preset, micro, rows, fast_paths, tokens_per_s
     assert gib is None or gib <= peak_memory(job).allocated / hardware.GIB < 1.1 * gib
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_runs_left_out_of_the_fit_keep_the_bounds_and_give_the_stated_error():
     runs = fitting.leave_one_out()
     assert_within_bounds(runs)

@@ -44,7 +44,7 @@ def test_a_terminal_gets_a_progress_bar(tmp_path, corpus):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_demo_beats_the_unigram_entropy(tmp_path):
     command = [sys.executable, "-m", "megatron_ext.cli", "demo"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

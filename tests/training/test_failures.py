@@ -61,7 +61,7 @@ def killed_in_the_second_save(argv):
     return pretrain(argv)
 
 
-@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.long)])
 def test_a_kill_at_any_moment_of_a_save_loses_nothing(whole, tmp_path, corpus, stride):
     survivors = set()
     for moment in range(0, 100, stride):
@@ -160,7 +160,7 @@ def watching_memory(argv):
     print(f"peak {peak_bytes(lambda: pretrain(argv), torch.device('cpu'))}")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_under_full_sharding_no_rank_ever_holds_the_whole_model(tmp_path, corpus):
     """Weights, gradients and two moments are four models, so 8 ranks hold half of one each."""
     flags = "--num-layers 16 --hidden-size 128 --global-batch-size 8 --seq-length 4 --eval-iters 0"
