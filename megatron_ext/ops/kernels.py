@@ -73,7 +73,7 @@ def _flex_obstacle(work: Workload) -> str | None:
         return "it has no backward pass on a CPU" if work.backward else None
     if not 16 <= work.head_dim <= 256:
         return "it needs a head size from 16 to 256"
-    return compiler_obstacle(work.device)
+    return _tensor_core_obstacle(work.device)
 
 
 def _triton_obstacle(work: Workload) -> str | None:
@@ -87,17 +87,22 @@ def _triton_obstacle(work: Workload) -> str | None:
         return "Triton's interpreter has no bf16" if work.dtype == torch.bfloat16 else None
     if work.device.type != "cuda":
         return "without a GPU it needs TRITON_INTERPRET=1"
-    return compiler_obstacle(work.device)
+    return _tensor_core_obstacle(work.device)
 
 
 def compiler_obstacle(device: torch.device) -> str | None:
-    """Why Triton cannot build kernels for this GPU, if it cannot."""
-    if not _is_ampere(device):
-        return "it needs an A100 or newer"
+    """Say why Triton cannot build element-wise kernels for this GPU, if it cannot."""
+    if torch.cuda.get_device_capability(device) < (7, 0):
+        return "it needs a V100 or newer"
     has_compiler = any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
     if not (has_compiler and importlib.util.find_spec("triton")):
         return "it needs Triton and a C compiler"
     return None
+
+
+def _tensor_core_obstacle(device: torch.device) -> str | None:
+    """Say the same of kernels with matmuls, which get no tensor cores from Triton below sm_80."""
+    return compiler_obstacle(device) if _is_ampere(device) else "it needs an A100 or newer"
 
 
 def _is_ampere(device: torch.device) -> bool:

@@ -93,7 +93,7 @@ class LayerSizes:
 
 
 def wanted_paths(asked: Collection[str], device: torch.device) -> list[str]:
-    """`asked` holds `auto`, `all`, `none` or names. `auto` is all that a GPU can run."""
+    """Return the fast paths that `asked` names. `auto` is all that a GPU can run, a V100 too."""
     if "auto" in asked and device.type == "cuda":
         return list(WITHOUT_COMPILER if compiler_obstacle(device) else FAST_PATHS)
     return [name for name in FAST_PATHS if name in asked or "all" in asked]
