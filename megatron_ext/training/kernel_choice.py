@@ -47,8 +47,14 @@ def choose_kernel(
     values = _inputs(sizes) if sizes.device.type == "cuda" else []
     notes, failures = {}, {}
 
-    def passes(name: str, check: Callable[[], str | None]) -> bool:
-        faults = ranks.gather(check())
+    def on_real_shape(name: str) -> str | None:
+        return selfcheck.find_fault_on(name, values, spans[0], dropout_p=dropout)
+
+    def on_hard_spans(name: str) -> str | None:
+        return selfcheck.find_fault(name, work, dropout)
+
+    def passes(name: str, check: Callable[[str], str | None]) -> bool:
+        faults = ranks.gather(check(name))
         beat()
         for rank, fault in enumerate(faults):
             if fault and name not in failures:
@@ -70,9 +76,10 @@ def choose_kernel(
         and values
         and values[0].numel() // shape.kv_channels * sizes.length >= (FEWEST_TIMED_SCORES)
     ):
-        order += ["flex"] * _suits_flex(work)
+        if _suits_flex(work):
+            order.append("flex")
         for name in order:
-            if passes(name, lambda: selfcheck.find_fault_on(name, values, spans[0])):  # noqa: B023
+            if passes(name, on_real_shape):
                 seconds[name] = max(ranks.gather(_seconds(name, values, spans, dropout)))
         order = sorted(
             seconds, key=lambda name: seconds[name] / (MARGIN if name == order[0] else 1)
@@ -81,9 +88,9 @@ def choose_kernel(
     for name in order:
         # At the real shape too, which also compiles the kernel on all stages at once.
         is_new = values and name not in seconds
-        if is_new and not passes(name, lambda: selfcheck.find_fault_on(name, values, spans[0])):  # noqa: B023
+        if is_new and not passes(name, on_real_shape):
             continue
-        if passes(name, lambda: selfcheck.find_fault(name, work)):  # noqa: B023
+        if passes(name, on_hard_spans):
             timings = {other: f"{1000 * seconds[other]:.2f} ms" for other in order if seconds}
             listed = ", ".join(f"{other} {text}" for other, text in (timings | notes).items())
             reason = f"timed for one layer: {listed}" if seconds else reasons[name]
@@ -94,7 +101,10 @@ def choose_kernel(
 
 
 def _suits_flex(work: Workload) -> bool:
-    """It takes half a minute to compile, and loses on short rows and in fp32."""
+    """Tell whether FlexAttention is worth timing.
+
+    It takes half a minute to compile, and loses on short rows and in fp32.
+    """
     is_promising = work.queries >= LONG["cpu"] and work.dtype.itemsize == 2
     return is_promising and work.queries % flex.BLOCK == 0 and not KERNELS["flex"].obstacle(work)
 

@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 
 import pytest
 from launching import pretrain, refusal, start, train
@@ -26,6 +27,20 @@ def test_a_named_kernel_that_is_wrong_stops_the_run(tmp_path, corpus):
     assert "failed its check on rank 1" in refusal(
         tmp_path, "--attention-kernel softmax", **options
     )
+
+
+def with_a_softmax_that_ignores_dropout(argv):
+    from megatron_ext.ops.kernels import KERNELS
+
+    sound = KERNELS["softmax"]
+    KERNELS["softmax"] = replace(sound, run=lambda *arguments: sound.run(*arguments[:5], 0.0))
+    return pretrain(argv)
+
+
+def test_a_kernel_is_checked_with_the_dropout_of_the_run(tmp_path, corpus):
+    flags = "--attention-kernel softmax --attention-dropout 0.25"
+    said = refusal(tmp_path, flags, corpus=corpus, main=with_a_softmax_that_ignores_dropout)
+    assert "with dropout 0.25, it drops 0 of the attention weights" in said
 
 
 def test_flex_is_refused_on_a_cpu(tmp_path, corpus):
