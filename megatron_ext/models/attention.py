@@ -35,7 +35,11 @@ class KeyValueCache:
 
 
 class SpanAttention(MegatronModule):
-    """Attention that takes spans where Megatron's takes a dense mask. `None` means causal."""
+    """Attention that takes spans where Megatron's takes a dense mask. `None` means causal.
+
+    Under sequence parallelism the caller forks the RNG tracker, as `TransformerBlock` does for
+    Megatron's own attention. Otherwise all tensor-parallel ranks would drop the same weights.
+    """
 
     def __init__(
         self,
@@ -79,15 +83,21 @@ class SpanAttention(MegatronModule):
     ) -> torch.Tensor:
         dropout_p = self.config.attention_dropout if self.training else 0.0
         q, k, v = (x.permute(1, 2, 0, 3) for x in (query, key, value))
-        # Tensor-parallel ranks hold different heads, so each needs its own dropout pattern.
-        forks = dropout_p and (
-            self.config.tensor_model_parallel_size > 1 or not torch.compiler.is_compiling()
-        )
-        with get_cuda_rng_tracker().fork() if forks else nullcontext():
+        with get_cuda_rng_tracker().fork() if dropout_p and self._forks_rng() else nullcontext():
             out = attention(
                 q, k, v, spans, scale=self.scale, dropout_p=dropout_p, kernel=self.kernel, bias=bias
             )
         return out.permute(2, 0, 1, 3).flatten(2).contiguous()
+
+    def _forks_rng(self) -> bool:
+        """Tell whether to switch to this rank's own random state, since it has its own heads.
+
+        Under sequence parallelism `TransformerBlock` has switched already. Recomputation restores
+        that state as the current one, so a second fork would draw other masks from a stale copy.
+        """
+        if self.config.sequence_parallel:
+            return False
+        return self.config.tensor_model_parallel_size > 1 or not torch.compiler.is_compiling()
 
 
 def use_kernel(model: torch.nn.Module, name: str) -> None:
