@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from megatron_ext.config.shape import Shape
 from megatron_ext.models.architecture import model_class
@@ -36,6 +37,7 @@ SWITCHES = {
     "bias_dropout_fusion": "norm",
     "apply_rope_fusion": "rotary",
 }
+UPSTREAM = 1 / 64  # the size of a result's gradient: in fp16 it is normal, and its sums are finite
 Case = Callable[[bool], Sequence[Tensor]]  # its results, with the fast path on or off
 
 
@@ -83,13 +85,17 @@ class LayerSizes:
 
     @cached_property
     def _generator(self) -> torch.Generator:
-        return torch.Generator(self.device).manual_seed(0)
+        return _seeded(self.device, 0)
 
-    def random(self, width: int, *leading: int) -> Tensor:
-        """Seeded values that want a gradient, by default `[s / CP, b, width]`."""
+    def random(self, width: int, *leading: int, mean: float = 0, spread: float = 1) -> Tensor:
+        """Draw seeded normal values that want a gradient, by default `[s / CP, b, width]`."""
         size = (*(leading or (self.own_length, self.rows)), width)
         values = torch.randn(size, generator=self._generator, device=self.device, dtype=self.dtype)
-        return values.requires_grad_()
+        return values.mul_(spread).add_(mean).requires_grad_()
+
+
+def _seeded(device: torch.device, seed: int) -> torch.Generator:
+    return torch.Generator(device).manual_seed(seed)
 
 
 def wanted_paths(asked: Collection[str], device: torch.device) -> list[str]:
@@ -137,34 +143,61 @@ def _compare(
     return None
 
 
-def _with_gradients(function: Callable[..., Any], *arguments: Any) -> list[Tensor]:
-    results = function(*arguments)
-    results = [results] if isinstance(results, Tensor) else list(results)
+def _with_gradients(
+    function: Callable[..., Any], *arguments: Any, along: Tensor | None = None
+) -> list[Tensor]:
+    """Return the function's results, and then the gradients of its arguments.
+
+    The results' own gradients are the same for both paths, and random: under a regular pattern
+    a bias's gradient cancels to rounding noise. Each row also gets a random multiple of `along`.
+    """
+    results = tree_leaves(function(*arguments))
     inputs = [x for x in arguments if isinstance(x, Tensor) and x.requires_grad]
-    # The same for both paths, and not the result itself, along which a norm has no gradient.
-    upstream = [torch.arange(x.numel(), device=x.device).view(x.shape) % 7 - 3 for x in results]
-    upstream = [grad.to(x.dtype) / 64 for grad, x in zip(upstream, results, strict=True)]
+    first = inputs[0]
+    # Under the arguments' seed, the first gradient would be the first argument.
+    draw = partial(torch.randn, generator=_seeded(first.device, 1), device=first.device)
+    upstream = []
+    for result in results:
+        grad = draw(result.shape, dtype=result.dtype)
+        if along is not None:
+            grad += draw((*along.shape[:-1], 1), dtype=result.dtype) * along
+        upstream.append(grad.mul_(UPSTREAM))
     return [*results, *torch.autograd.grad(results, inputs, upstream)]
 
 
-def _compiled(sizes: LayerSizes, function: Callable[..., Any], *arguments: Any) -> Iterator[Case]:
-    fused = partial(fusions.fused, function, any_length=sizes.any_length)
-    yield lambda on: _with_gradients(fused(on), *arguments)
+def _compiled(
+    sizes: LayerSizes, function: Callable[..., Any], *arguments: Any, along: Tensor | None = None
+) -> Iterator[Case]:
+    def path(on: bool) -> Callable[..., Any]:
+        chosen = fusions.fused(function, on, any_length=sizes.any_length)
+        # A CPU's 16-bit LayerNorm sums its weights' gradients in 16 bits, so it is no reference.
+        return chosen if on or sizes.device.type == "cuda" else partial(_in_fp32, chosen)
+
+    yield lambda on: _with_gradients(path(on), *arguments, along=along)
     if sizes.runs_without_gradients:
-        with torch.no_grad():
-            yield lambda on: torch.utils._pytree.tree_leaves(fused(on)(*arguments))
+        yield torch.no_grad()(lambda on: tree_leaves(path(on)(*arguments)))
+
+
+def _in_fp32(function: Callable[..., Any], *arguments: Any) -> list[Tensor]:
+    """Compute in fp32, and round the results to the dtype of the first argument."""
+    results = function(*(x.float() if isinstance(x, Tensor) else x for x in arguments))
+    return [x.to(arguments[0].dtype) for x in tree_leaves(results)]
 
 
 def _norm(sizes: LayerSizes, _: int) -> Iterator[Case]:
-    shape = sizes.shape
+    """Check the norms and the sum on values that do not average to zero along a row.
+
+    Otherwise a wide norm's means, forward and backward, would be smaller than its rounding.
+    """
+    shape, width = sizes.shape, sizes.shape.hidden_size
     length = sizes.own_length // (sizes.tp if sizes.sequence_parallel else 1)
-    x, branch = (sizes.random(shape.hidden_size, length, sizes.rows) for _ in range(2))
-    gain, shift, bias = map(torch.nn.Parameter, sizes.random(shape.hidden_size, 3).detach())
+    x, branch = (sizes.random(width, length, sizes.rows, mean=mean) for mean in (1, 0))
+    gain, shift, bias = map(torch.nn.Parameter, sizes.random(width, 3, mean=1, spread=0.25))
     weights = (gain, shift if shape.normalization == "LayerNorm" else None, shape.layernorm_epsilon)
     has_bias = shape.add_bias_linear and not sizes.hidden_dropout
     added = (branch, bias.view_as(bias) if has_bias else None)  # as a layer passes it
-    yield from _compiled(sizes, fusions.norm, x, *weights)
-    yield from _compiled(sizes, fusions.add_and_norm, x, *added, *weights)
+    yield from _compiled(sizes, fusions.norm, x, *weights, along=x.detach())
+    yield from _compiled(sizes, fusions.add_and_norm, x, *added, *weights, along=x.detach())
     yield from _compiled(sizes, fusions.add, x, *added)
 
 
@@ -186,13 +219,18 @@ def _rotary(sizes: LayerSizes, _: int) -> Iterator[Case]:
 
 
 def _loss(sizes: LayerSizes, tp_rank: int) -> Iterator[Case]:
-    """Each rank checks its own rows of the vocabulary, with its own padding."""
+    """Check the loss on this rank's rows of the vocabulary, with its own padding.
+
+    The logits are far apart, and the padding's are the largest. Under a flat softmax, neither its
+    share of the gradient nor a few entries too many would stand out from the rounding.
+    """
     shape, rows = sizes.shape, sizes.vocab_rows // sizes.tp
     entries, positions = shape.vocab_size - tp_rank * rows, sizes.own_length * sizes.rows // 2
     positions = max(2, positions)
     if entries > 0:
-        hidden, weight = (sizes.random(shape.hidden_size, n) for n in (positions, rows))
-        hidden = (hidden.detach() * shape.hidden_size**-0.5).requires_grad_()
+        hidden = sizes.random(shape.hidden_size, positions, spread=4 * shape.hidden_size**-0.5)
+        weight = sizes.random(shape.hidden_size, rows)
+        weight.detach()[entries:] *= 4
         labels = torch.arange(positions, device=sizes.device) * 7919 % min(entries, rows)
         arguments = (hidden, weight, labels, entries, None)
         yield lambda on: _with_gradients(linear_cross_entropy, *arguments, on)
@@ -200,9 +238,11 @@ def _loss(sizes: LayerSizes, tp_rank: int) -> Iterator[Case]:
 
 def _weight_gradients(sizes: LayerSizes, _: int) -> Iterator[Case]:
     x, weight = sizes.random(sizes.shape.hidden_size), sizes.random(sizes.shape.hidden_size, 256)
+    # As large as the gradient that is added to it, so that neither hides the loss of the other.
+    earlier = UPSTREAM * (sizes.own_length * sizes.rows) ** 0.5
 
     def case(on: bool) -> list[Tensor]:
-        total = torch.ones_like(weight, dtype=sizes.gradient_dtype)
+        total = torch.full_like(weight, earlier, dtype=sizes.gradient_dtype)
         vars(weight).update(main_grad=total, grad_added_to_main_grad=False)
         grad = _with_gradients(linear, x, weight, None, Options(in_place=on))[-1]
         return [(total if on else total + grad).to(sizes.dtype)]
