@@ -50,7 +50,7 @@ def forward(
     """Fill `out`, and `statistics` with each query's log-sum-exp."""
     from megatron_ext.ops import triton_kernels
 
-    q, k, v = map(_aligned, qkv)
+    q, k, v = map(aligned, qkv)
     tiles, matrices = _tiles(q)[0], (q, k, v, out)
     pointers = (*matrices, statistics, plan.spans, seed)
     programs = -(-q.shape[2] // tiles.queries) * q.shape[1]
@@ -71,7 +71,7 @@ def backward(
     """Fill the `gradients` of q, k and v, of which the last two have the same strides."""
     from megatron_ext.ops import triton_kernels
 
-    q, k, v, grad = map(_aligned, (*qkv, grad))
+    q, k, v, grad = map(aligned, (*qkv, grad))
     (dq, dk, dv), (_, by_queries, by_keys) = gradients, _tiles(q)
     shared = (statistics, torch.empty_like(statistics), plan.spans, seed)
 
@@ -126,8 +126,8 @@ def _launch(
         )
 
 
-def _aligned(x: Tensor) -> Tensor:
-    """`x`, or a copy with rows that are dense, aligned, and within 32-bit offsets of a tile."""
+def aligned(x: Tensor) -> Tensor:
+    """Return `x`, or a copy whose rows are dense, aligned and within a tile's 32-bit offsets."""
     batch, head, row, column = x.stride()
     is_aligned = column == 1 and not (batch | head | row | x.storage_offset()) % ALIGNMENT
     if is_aligned and row * TALLEST_TILE < 2**31:

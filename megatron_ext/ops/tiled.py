@@ -1,6 +1,6 @@
 """The `tiled` attention kernel: no `[s, s]` scores, little work on hidden keys, and no compiler.
 
-A CPU runs our own kernel on each tile. A GPU makes a fixed number of calls: two where `varlen.py`
+A CPU runs our own kernel on each tile. A GPU makes a few calls where `varlen.py`
 can express the spans, and otherwise one for each band of queries, across all rows.
 """
 
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from megatron_ext.ops import bands, native, varlen
 from megatron_ext.ops.plan import SpanPlan
+from megatron_ext.ops.segments import find_documents
 from megatron_ext.ops.tiles import Tile, cut_tiles
 
 
@@ -22,7 +23,8 @@ def forward(
     qkv: Sequence[Tensor], out: Tensor, statistics: Tensor, plan: SpanPlan, scale: float, *_: Any
 ) -> None:
     """Fill `out`, and `statistics` with what the backward pass needs of each query."""
-    _method(plan, out).forward(_ungrouped(*qkv), out, statistics, plan, scale)
+    method = _method(plan, out)
+    method.forward(qkv if method is varlen else _ungrouped(*qkv), out, statistics, plan, scale)
 
 
 def backward(
@@ -36,7 +38,11 @@ def backward(
     *_: Any,
 ) -> None:
     """Fill the `gradients` of q, k and v."""
-    found = _method(plan, out).backward(_ungrouped(*qkv), out, statistics, grad, plan, scale)
+    method = _method(plan, out)
+    if method is varlen:
+        varlen.backward(qkv, out, statistics, grad, gradients, plan, scale)
+        return
+    found = method.backward(_ungrouped(*qkv), out, statistics, grad, plan, scale)
     for gradient, values in zip(gradients, found, strict=True):
         if gradient.shape != values.shape:
             values = values.unflatten(1, (gradient.shape[1], -1)).sum(2)
@@ -47,7 +53,7 @@ def _method(plan: SpanPlan, like: Tensor) -> Any:
     if not like.is_cuda:
         return _CpuTiles
     # In fp32 torch's kernel splits each number into TF32 parts, and is less exact than a matmul.
-    return varlen if like.itemsize == 2 and plan.derive(varlen.plan_calls) else bands
+    return varlen if like.itemsize == 2 and plan.derive(find_documents) else bands
 
 
 def _ungrouped(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:

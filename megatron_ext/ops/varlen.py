@@ -1,97 +1,54 @@
-"""Attention in two calls to torch's memory-efficient kernel, which runs on V100s and newer.
+"""Attention in a few calls to torch's memory-efficient kernel, which runs on V100s and newer.
 
-With block size 1, each document is a prefix that sees itself whole, and a rest that sees the
-document causally. So one variable-length call serves all prefixes, and one all rests.
+The forward pass makes one variable-length call for all prefixes, and one for all rests. The
+backward pass makes one call on copies of the queries and keys, cut by `segments.py`, and sums the
+copies' gradients in a fixed order. With blocks, each pass adds a call on windows of the diagonal.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_ext.ops.plan import SpanPlan, send
+from megatron_ext.ops.flash import aligned
+from megatron_ext.ops.plan import SpanPlan
+from megatron_ext.ops.varlen_indices import (
+    BackwardIndices,
+    Copies,
+    backward_indices,
+    forward_indices,
+    window_options,
+)
 
-UNMASKED, CAUSAL_FROM_BOTTOM_RIGHT = 0, 2  # torch's `custom_mask_type`
-# torch pads its statistics and its fp32 workspace to the longest segment. Past this many padded
-# queries for each real one, that takes more memory than bands do.
-MOST_PADDING = 8
-
-
-class Call(NamedTuple):
-    """The segments of one call. Positions count through `[s, b]`, as Megatron stores them."""
-
-    queries: Tensor
-    keys: Tensor
-    slots: Tensor  # each query's place in torch's statistics, `[segments, padded_length]`
-    segments: int
-    padded_length: int
-    options: dict[str, Any]
-
-
-def plan_calls(plan: SpanPlan) -> list[Call]:
-    """The two calls, or none where the spans have another form."""
-    rows, length, _ = plan.host_spans.shape
-    start, end = plan.host_spans.numpy().reshape(-1, 2).T
-    column = np.tile(np.arange(length), rows)
-    firsts = np.flatnonzero((start == column) | (column == 0))
-    sizes, prefixes = np.diff(firsts, append=len(column)), end[firsts] - start[firsts]
-    left = np.repeat(column[firsts], sizes)
-    expected_end = np.maximum(left + np.repeat(prefixes, sizes), column + 1)
-    is_of_the_form = (start == left).all() and (end == expected_end).all()
-    if not is_of_the_form or length != plan.keys or (prefixes > sizes).any():
-        return []
-    if len(sizes) * sizes.max() > MOST_PADDING * len(column):
-        return []
-    prefixes = np.where(prefixes > 1, prefixes, 0)  # a prefix of one token is causal
-    segments = [
-        (firsts, np.zeros_like(sizes), prefixes, UNMASKED),
-        (firsts, prefixes, sizes, CAUSAL_FROM_BOTTOM_RIGHT),
-    ]
-    return [_call(plan, *each) for each in segments if (each[1] < each[2]).any()]
-
-
-def _call(plan: SpanPlan, firsts: Any, skipped: Any, sizes: Any, mask: int) -> Call:
-    """Each segment has `sizes` keys from `firsts` on, and as queries all but `skipped` of them."""
-    rows, length, _ = plan.host_spans.shape
-    firsts, skipped, sizes = (x[skipped < sizes] for x in (firsts, skipped, sizes))
-    counts = sizes - skipped
-    padded_length = -(-int(counts.max()) // 32) * 32
-
-    def runs(starts: Any, lengths: Any) -> Any:
-        return np.repeat(starts - lengths.cumsum() + lengths, lengths) + np.arange(lengths.sum())
-
-    def sent(values: Any, dtype: torch.dtype = torch.int64) -> Tensor:
-        return send(torch.from_numpy(values).to(dtype), plan.device)
-
-    places = (runs(firsts + skipped, counts), runs(firsts, sizes))
-    queries, keys = (sent(x % length * rows + x // length) for x in places)
-    options = {
-        "bias": None,
-        "cu_seqlens_q": sent(np.append(0, counts.cumsum()), torch.int32),
-        "cu_seqlens_k": sent(np.append(0, sizes.cumsum()), torch.int32),
-        "max_seqlen_q": int(counts.max()),
-        "max_seqlen_k": int(sizes.max()),
-        "dropout_p": 0.0,
-        "custom_mask_type": mask,
-    }
-    slots = sent(runs(np.arange(len(counts)) * padded_length, counts))
-    return Call(queries, keys, slots, len(counts), padded_length, options)
+V100_SMS = 80
+NARROW_HEAD = 64  # up to this size, an SM runs two thread blocks of the backward kernel at once
 
 
 def forward(
     qkv: Sequence[Tensor], out: Tensor, statistics: Tensor, plan: SpanPlan, scale: float
 ) -> None:
-    q, k, v, out = map(_by_position, (*qkv, out))
-    for call in plan.derive(plan_calls):
-        part, lse, *_ = torch.ops.aten._efficient_attention_forward(
-            *_gathered(call, q, k, v), **call.options, compute_log_sumexp=True, scale=scale
-        )
-        _words(out).index_copy_(0, call.queries, _words(part[0]))
-        _lse(statistics, out)[call.queries] = lse.mT.flatten(0, 1)[call.slots]
+    """Fill `out`, and `statistics` with the log-sum-exps."""
+    heads = out.shape[1]
+    indices = plan.derive(forward_indices, heads)
+    windows = plan.derive(window_options, heads, out.dtype)
+    q = _take(qkv[0], indices.queries, heads)
+    k, v = (_take(x, indices.keys, heads) for x in qkv[1:])
+    words, kept = _by_position(out).view(torch.int64), statistics.view(-1, heads)
+    for call in indices.calls:
+        part, lse = _attend(q[:, call.own], k, v, call.options, scale)
+        # Row `i` of this view holds every head's value, if element `i` is that of a first head.
+        padded = lse.shape[2]
+        by_slot = lse.as_strided((lse.numel() - (heads - 1) * padded, heads), (1, padded))
+        lse = torch.index_select(by_slot, 0, call.slots, out=kept[call.own])
+        if windows and call is indices.calls[-1]:
+            own = (q[:, call.own.start :], k[:, call.own.stop :], v[:, call.own.stop :])
+            _merge(part, lse, *_attend(*_as_windows(own, windows), windows, scale))
+        words.index_copy_(1, call.places, part.view(torch.int64))
+    kept[words.shape[1]].fill_(torch.inf)
 
 
 def backward(
@@ -99,53 +56,125 @@ def backward(
     out: Tensor,
     statistics: Tensor,
     grad: Tensor,
+    gradients: Sequence[Tensor],
     plan: SpanPlan,
     scale: float,
-) -> list[Tensor]:
-    like = out
-    q, k, v, out, grad = map(_by_position, (*qkv, out, grad))
-    dq, dk, dv = q.new_empty(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
-    unused = torch.empty((), dtype=torch.int64)  # the random state of a dropout
-    for number, call in enumerate(plan.derive(plan_calls)):
-        lse = statistics.new_full((call.segments * call.padded_length, q.shape[1]), torch.inf)
-        lse[call.slots] = _lse(statistics, out)[call.queries]
-        parts = torch.ops.aten._efficient_attention_backward(
-            _take(grad, call.queries),
-            *_gathered(call, q, k, v),
-            **call.options,
-            out=_take(out, call.queries),
-            logsumexp=lse.unflatten(0, (call.segments, -1)).mT.contiguous(),
-            philox_seed=unused,
-            philox_offset=unused,
-            bias_requires_grad=False,
-            scale=scale,
-            num_splits_key=1,  # more would add to the gradient of q in any order
-        )
-        _words(dq).index_copy_(0, call.queries, _words(parts[0][0]))
-        for total, part in zip((dk, dv), parts[1:3], strict=True):
-            summed = part + _take(total, call.keys) if number else part
-            _words(total).index_copy_(0, call.keys, _words(summed[0]))
-    return [x.unflatten(0, (like.shape[2], -1)).permute(1, 2, 0, 3) for x in (dq, dk, dv)]
+) -> None:
+    """Fill the `gradients` of q, k and v."""
+    batch, heads, length, width = out.shape
+    indices = plan.derive(backward_indices, heads, _slots(out.device, width))
+    windows = plan.derive(window_options, heads, out.dtype)
+    parts = _gradients_of_copies(qkv, out, statistics, grad, indices, windows, scale)
+    for gradient, copies in zip(gradients, (indices.queries, *[indices.keys] * 2), strict=True):
+        total = _sum_copies(parts.pop(0), copies, heads * width)
+        target = gradient.permute(2, 0, 1, 3)
+        if gradient.shape[1] == heads:
+            target.copy_(total.view(target.shape))
+        else:
+            torch.sum(total.view(length, batch, gradient.shape[1], -1, width), 3, out=target)
+
+
+def _gradients_of_copies(
+    qkv: Sequence[Tensor],
+    out: Tensor,
+    statistics: Tensor,
+    grad: Tensor,
+    indices: BackwardIndices,
+    windows: dict[str, Any] | None,
+    scale: float,
+) -> list[Sequence[Tensor]]:
+    """Return each call's part of the gradients of q, of k and of v."""
+    heads, segments = out.shape[1], len(indices.options["cu_seqlens_q"]) - 1
+    inputs = [_take(x, indices.queries.places, heads) for x in (qkv[0], out, grad)]
+    inputs += [_take(x, indices.keys.places, heads) for x in qkv[1:]]
+    lse = statistics.view(-1, heads).T.index_select(1, indices.lse)
+    if not windows:
+        return [[x] for x in _differentiate(inputs, lse, segments, indices.options, scale)]
+    queries, keys, slots = indices.lengths
+    ends = (queries, queries, queries, keys, keys)
+    ours, theirs = zip(
+        *(x.tensor_split([n], 1) for x, n in zip(inputs, ends, strict=True)), strict=True
+    )
+    calls = (
+        _differentiate(ours, lse[:, :slots], segments, indices.options, scale),
+        _differentiate(
+            _as_windows(theirs, windows), lse[:, slots:], len(windows["bias"]), windows, scale
+        ),
+    )
+    return list(zip(*calls, strict=True))
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], scale: float
+) -> tuple[Tensor, Tensor]:
+    return torch.ops.aten._efficient_attention_forward.default(
+        q, k, v, **options, compute_log_sumexp=True, scale=scale
+    )[:2]
+
+
+def _differentiate(
+    inputs: Sequence[Tensor], lse: Tensor, segments: int, options: dict[str, Any], scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    q, out, grad, k, v = inputs
+    return torch.ops.aten._efficient_attention_backward.default(
+        *(grad, q, k, v),
+        **options,
+        out=out,
+        logsumexp=lse.view(len(lse), segments, -1).transpose(0, 1),
+        philox_seed=_no_seed(),
+        philox_offset=_no_seed(),
+        bias_requires_grad=False,
+        scale=scale,
+        num_splits_key=1,  # more would add to the gradient of q in any order
+    )[:3]
+
+
+def _merge(out: Tensor, lse: Tensor, window_out: Tensor, window_lse: Tensor) -> None:
+    """Update `out` and `lse` to a softmax that also covers the keys of the windows."""
+    window_lse = window_lse.mT.flatten(0, 1)[: len(lse)]
+    share = (window_lse - lse).sigmoid_().to(out.dtype)
+    out.lerp_(window_out.flatten(0, 1)[: len(lse)], share[..., None])
+    torch.logaddexp(lse, window_lse, out=lse)
+
+
+def _sum_copies(parts: Sequence[Tensor], copies: Copies, channels: int) -> Tensor:
+    """Sum each position's copies in fp32. One thread adds them in order, with no atomics."""
+    rows = [x.view(-1, channels) for x in parts]
+    joined = torch.cat(rows) if len(rows) > 1 else rows[0]
+    return torch.embedding_bag(joined, copies.order, copies.offsets)[0]
+
+
+def _as_windows(tensors: Sequence[Tensor], windows: dict[str, Any]) -> list[Tensor]:
+    return [x.view(len(windows["bias"]), -1, *x.shape[2:]) for x in tensors]
 
 
 def _by_position(x: Tensor) -> Tensor:
-    """From `[b, heads, s, head_dim]` to a dense `[s * b, heads, head_dim]`."""
-    return x.permute(2, 0, 1, 3).contiguous().flatten(0, 1)
+    """Turn `[b, heads, s, head_dim]` into `[1, s * b, heads, head_dim]`, a view of Megatron's."""
+    return x.permute(2, 0, 1, 3).reshape(1, -1, x.shape[1], x.shape[3])
 
 
-def _lse(statistics: Tensor, out: Tensor) -> Tensor:
-    """The part of `statistics` that holds the log-sum-exps, as `[s * b, heads]`."""
-    return statistics.view(2, *out.shape[:2])[0]
+def _take(x: Tensor, places: Tensor | None, heads: int) -> Tensor:
+    """Gather `[1, places, heads, head_dim]`, repeating each head of `x` for its group of heads."""
+    x, group = _by_position(aligned(x)), heads // x.shape[1]
+    if places is None:
+        return x if group == 1 else x.repeat_interleave(group, dim=2)
+    words = x.view(torch.int64)  # torch's indexing moves one element a thread
+    if group == 1:
+        return words.index_select(1, places).view(x.dtype)
+    words = words.unsqueeze(3).expand(-1, -1, -1, group, -1)
+    return words.index_select(1, places).flatten(2, 3).view(x.dtype)
 
 
-def _words(x: Tensor) -> Tensor:
-    """torch's indexing moves one element a thread, so let an element be 8 bytes."""
-    return x.view(torch.int64)
+@functools.cache
+def _slots(device: torch.device, head_dim: int) -> int:
+    """Count the thread blocks of the backward kernel that the GPU runs at once."""
+    sms = V100_SMS
+    if device.type == "cuda":
+        sms = torch.cuda.get_device_properties(device).multi_processor_count
+    return sms * (2 if head_dim <= NARROW_HEAD else 1)
 
 
-def _take(x: Tensor, positions: Tensor) -> Tensor:
-    return _words(x).index_select(0, positions).view(x.dtype)[None]
-
-
-def _gathered(call: Call, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-    return [_take(q, call.queries), _take(k, call.keys), _take(v, call.keys)]
+@functools.cache
+def _no_seed() -> Tensor:
+    """Return a stand-in for the random state, which the kernel reads only with dropout."""
+    return torch.zeros((), dtype=torch.int64, device="cpu")

@@ -42,7 +42,8 @@ def forward(
     window_size: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, int, int]:
     """Compute `aten._efficient_attention_forward`, on tensors `[batch, length, heads, head]`."""
-    _check_inputs(query, key, value, bias, dropout_p, custom_mask_type, window_size)
+    _check_inputs(query, key, value, dropout_p, custom_mask_type, window_size)
+    _check_bias(bias, query, key, cu_seqlens_q)
     if cu_seqlens_q is None:
         max_seqlen_q, max_seqlen_k = query.shape[1], key.shape[1]
     max_seqlen_q, max_seqlen_k = max_seqlen_q or 0, max_seqlen_k or 0
@@ -57,7 +58,7 @@ def forward(
         q, k, v = _heads_first(query[queries], key[keys], value[keys])
         if not k.shape[1]:
             continue
-        scores = _scores(q, k, scale, custom_mask_type)
+        scores = _scores(q, k, scale, custom_mask_type, None if bias is None else bias[number])
         out[queries] = (scores.softmax(-1) @ v).transpose(0, 1)
         if compute_log_sumexp:
             lse[number, :, : _padded(q.shape[1])] = torch.inf
@@ -93,9 +94,11 @@ def backward(
 
     So a segment that holds only some of its queries' keys gives their share of the gradients.
     """
-    _check_inputs(query, key, value, bias, dropout_p, custom_mask_type, window_size)
+    _check_inputs(query, key, value, dropout_p, custom_mask_type, window_size)
+    _check_bias(bias, query, key, cu_seqlens_q)
     _require(num_splits_key == 1, "only num_splits_key=1 sums the gradient of q in a fixed order")
-    _require(not bias_requires_grad, "bias_requires_grad needs a bias")
+    if bias_requires_grad:
+        raise NotImplementedError("the stand-in has no gradient of the bias")
     if cu_seqlens_q is None:
         max_seqlen_q, max_seqlen_k = query.shape[1], key.shape[1]
     segments = _segments(query, key, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
@@ -108,7 +111,8 @@ def backward(
         if not k.shape[1]:
             continue
         lse = _own_lse(logsumexp[number], q.shape[1])
-        weights = (_scores(q, k, scale, custom_mask_type) - lse[..., None]).exp()
+        scores = _scores(q, k, scale, custom_mask_type, None if bias is None else bias[number])
+        weights = (scores - lse[..., None]).exp()
         d_scores = weights * (grad @ v.mT - (grad * result).sum(-1, keepdim=True)) * scale
         # The tensor cores take both in the dtype of the inputs, which is where fp16 underflows.
         weights, d_scores = (x.to(query.dtype).float() for x in (weights, d_scores))
@@ -126,8 +130,8 @@ def _padded(queries: int) -> int:
     return -(-queries // LSE_ALIGNMENT) * LSE_ALIGNMENT
 
 
-def _scores(q: Tensor, k: Tensor, scale: float, mask: int) -> Tensor:
-    scores = q @ k.mT * scale
+def _scores(q: Tensor, k: Tensor, scale: float, mask: int, bias: Tensor | None) -> Tensor:
+    scores = q @ k.mT * scale + (0 if bias is None else bias)
     if mask == UNMASKED:
         return scores
     shift = k.shape[1] - q.shape[1] if mask == CAUSAL_FROM_BOTTOM_RIGHT else 0
@@ -186,16 +190,10 @@ def _runs(cu_seqlens: Tensor, lengths: Tensor | None, longest: int, total: int) 
 
 
 def _check_inputs(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bias: Tensor | None,
-    dropout_p: float,
-    mask: int,
-    window_size: int | None,
+    q: Tensor, k: Tensor, v: Tensor, dropout_p: float, mask: int, window_size: int | None
 ) -> None:
-    if bias is not None or dropout_p or window_size:
-        raise NotImplementedError("the stand-in has no bias, dropout or window")
+    if dropout_p or window_size:
+        raise NotImplementedError("the stand-in has neither dropout nor a sliding window")
     _require(mask in range(3), f"there is no custom_mask_type {mask}")
     _require(q.dim() == k.dim() == v.dim() == 4, "q, k and v must have four axes")
     _require(q.dtype == k.dtype == v.dtype, "q, k and v must have one dtype")
@@ -208,6 +206,17 @@ def _check_inputs(
         offsets = (x.storage_offset(), x.shape[3], *x.stride()[len(x) == 1 : 3])
         is_aligned = not any(offset * x.itemsize % ALIGNMENT_BYTES for offset in offsets)
         _require(is_aligned, f"{name} is not aligned to {ALIGNMENT_BYTES} bytes")
+
+
+def _check_bias(bias: Tensor | None, q: Tensor, k: Tensor, cu_seqlens: Tensor | None) -> None:
+    if bias is None:
+        return
+    _require(cu_seqlens is None, "a bias cannot be combined with cu_seqlens")
+    shape = (len(q), q.shape[2], q.shape[1], k.shape[1])
+    _require((bias.shape, bias.dtype) == (shape, q.dtype), f"bias must be {q.dtype} of {shape}")
+    offsets = (bias.storage_offset(), *bias.stride()[:3])
+    is_aligned = not any(offset * bias.itemsize % ALIGNMENT_BYTES for offset in offsets)
+    _require(is_aligned and bias.stride(3) == 1, f"bias is not aligned to {ALIGNMENT_BYTES} bytes")
 
 
 def _check_results(

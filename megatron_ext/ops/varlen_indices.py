@@ -1,0 +1,206 @@
+"""The indices that `varlen.py` gathers and sums by, built on the host once for each micro-batch.
+
+An index into q, k or v counts through `[s, b]`, as Megatron stores them. The log-sum-exps are kept
+with all prefixes first, then all rests, then one infinity, which turns a query into padding.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_ext.ops.plan import SpanPlan, send
+from megatron_ext.ops.segments import Documents, cut_segments, find_documents, runs
+
+UNMASKED, CAUSAL_FROM_BOTTOM_RIGHT = 0, 2  # torch's `custom_mask_type`
+LSE_ALIGNMENT = 32  # queries
+WINDOW_HEIGHT = 96  # queries. With blocks of up to 33, their keys fit one tile of 128.
+WINDOW_ALIGNMENT = 16  # keys, for the rows of a bias
+
+
+class ForwardCall(NamedTuple):
+    """One call, for all prefixes or for all rests."""
+
+    own: slice  # its share of the gathered queries, and of the log-sum-exps
+    places: Tensor  # of its queries in the output
+    slots: Tensor  # of their first head in the kernel's flattened `[segments, heads, padded]`
+    options: dict[str, Any]
+
+
+class ForwardIndices(NamedTuple):
+    """What the forward pass gathers, and its calls. None stands for everything, in order."""
+
+    queries: Tensor | None  # the prefixes, the rests, and the padding of the last window
+    keys: Tensor | None  # each row, then each window
+    calls: list[ForwardCall]
+
+
+class Copies(NamedTuple):
+    """Copies of positions, and where to find each position's again, as `embedding_bag` wants."""
+
+    places: Tensor
+    order: Tensor
+    offsets: Tensor
+
+
+class BackwardIndices(NamedTuple):
+    """What the backward pass gathers: the segments, then the windows."""
+
+    queries: Copies
+    keys: Copies
+    lse: Tensor  # `[segments, padded]`, then the windows' queries
+    lengths: tuple[int, int, int]  # of the segments' share of those three
+    options: dict[str, Any]
+
+
+class _Windows(NamedTuple):
+    """The rests' queries in runs of `WINDOW_HEIGHT`, each with the keys of its blocks."""
+
+    queries: Any  # [windows * WINDOW_HEIGHT], padded with -1
+    keys: Any  # [windows * width], likewise
+    width: int
+
+
+def forward_indices(plan: SpanPlan, heads: int) -> ForwardIndices:
+    """Plan one unmasked call for the prefixes, and one causal call for the rests."""
+    documents, windows = _documents(plan), plan.derive(_windows)
+    firsts, sizes, prefixes, reach, has_blocks = documents
+    calls, done = [], 0
+    for skipped, counts, keys, mask in [
+        (0, prefixes, prefixes, UNMASKED),
+        (prefixes, sizes - prefixes, sizes - has_blocks, CAUSAL_FROM_BOTTOM_RIGHT),
+    ]:
+        if not counts.any():
+            continue
+        queries = runs(firsts + skipped, counts)
+        starts, keys, counts = (x[counts > 0] for x in (firsts, keys, counts))
+        slots = runs(np.arange(len(counts)) * heads * _padded(counts.max()), counts)
+        lengths = _sent(plan, torch.int32, _bounds(counts), np.append(starts, len(reach)), keys)
+        options = _options(lengths, counts, keys, mask) | {"seqlen_k": lengths[2]}
+        indices = _sent(plan, torch.int64, _places(plan, queries), slots)
+        calls.append(ForwardCall(slice(done, done + len(queries)), indices[0], indices[1], options))
+        done += len(queries)
+    padding = windows.queries[windows.queries < 0]
+    gathered = (
+        np.append(_kept_order(documents), padding),
+        np.append(np.arange(done), windows.keys),
+    )
+    places = [_places(plan, positions) for positions in gathered]
+    queries, keys = (
+        None if np.array_equal(x, np.arange(done)) else _sent(plan, torch.int64, x)[0]
+        for x in places
+    )
+    return ForwardIndices(queries, keys, calls)
+
+
+def backward_indices(plan: SpanPlan, heads: int, slots: int) -> BackwardIndices:
+    """Plan one causal call that fills a GPU which runs `slots` thread blocks at once."""
+    documents, windows = _documents(plan), plan.derive(_windows)
+    query, key, step, top, bottom = np.array(cut_segments(documents, heads, slots)).T
+    counts, positions = bottom - top, len(documents.reach)
+    queries, keys = runs(query + step * top, counts, step), runs(key, bottom, step)
+
+    padded = _padded(counts.max())
+    lse = np.full(len(counts) * padded, -1)
+    lse[runs(np.arange(len(counts)) * padded, counts)] = queries
+    kept_at = np.full(positions + 1, positions)  # so -1 finds the infinity
+    kept_at[_kept_order(documents)] = np.arange(positions)
+
+    indices = _sent(
+        plan,
+        torch.int64,
+        *_copies(plan, np.append(queries, windows.queries), positions),
+        *_copies(plan, np.append(keys, windows.keys), positions),
+        kept_at[np.append(lse, windows.queries)],
+    )
+    lengths = _sent(plan, torch.int32, _bounds(counts), _bounds(bottom))
+    return BackwardIndices(
+        Copies(*indices[:3]),
+        Copies(*indices[3:6]),
+        indices[6],
+        (len(queries), len(keys), len(lse)),
+        _options(lengths, counts, bottom, CAUSAL_FROM_BOTTOM_RIGHT),
+    )
+
+
+def window_options(plan: SpanPlan, heads: int, dtype: torch.dtype) -> dict[str, Any] | None:
+    """Describe the call for the keys of each query's block from its own on, if there are blocks.
+
+    No mask of the kernel has that shape, so this call takes a bias, of linear size.
+    """
+    documents, (queries, _, width) = _documents(plan), plan.derive(_windows)
+    if not documents.has_blocks:
+        return None
+    (reach,) = _sent(plan, torch.int32, np.where(queries < 0, 1, documents.reach[queries]))
+    key = torch.arange(width, dtype=torch.int32, device=plan.device)
+    ahead = key - key[:WINDOW_HEIGHT, None]
+    is_hidden = (ahead < 0) | (ahead >= reach.view(-1, 1, WINDOW_HEIGHT, 1))
+    bias = torch.zeros_like(is_hidden, dtype=dtype).masked_fill_(is_hidden, -torch.inf)
+    options = _options((None, None), np.array(WINDOW_HEIGHT), np.array(width), UNMASKED)
+    return options | {"bias": bias.expand(-1, heads, -1, -1)}
+
+
+def _documents(plan: SpanPlan) -> Documents:
+    documents = plan.derive(find_documents)
+    assert documents is not None
+    return documents
+
+
+def _windows(plan: SpanPlan) -> _Windows:
+    firsts, sizes, prefixes, reach, has_blocks = _documents(plan)
+    if not has_blocks:
+        return _Windows(firsts[:0], firsts[:0], 0)
+    rests = runs(firsts + prefixes, sizes - prefixes)
+    width = _padded(WINDOW_HEIGHT + reach[rests].max() - 1, WINDOW_ALIGNMENT)
+    tops = np.arange(0, len(rests), WINDOW_HEIGHT)
+    padded = np.append(rests, np.full(width, -1))
+    keys = padded[tops[:, None] + np.arange(width)].ravel()
+    return _Windows(padded[: len(tops) * WINDOW_HEIGHT], keys, width)
+
+
+def _kept_order(documents: Documents) -> Any:
+    firsts, sizes, prefixes, *_ = documents
+    return np.append(runs(firsts, prefixes), runs(firsts + prefixes, sizes - prefixes))
+
+
+def _copies(plan: SpanPlan, positions: Any, total: int) -> tuple[Any, Any, Any]:
+    """Compute the fields of `Copies`. Padding belongs to no position."""
+    places, real = _places(plan, positions), np.flatnonzero(positions >= 0)
+    order = real[np.argsort(places[real], kind="stable")]
+    return places, order, _bounds(np.bincount(places[real], minlength=total))[:-1]
+
+
+def _places(plan: SpanPlan, positions: Any) -> Any:
+    """Turn positions along the rows into indices of `[s, b]`. Padding reads the first."""
+    rows, length, _ = plan.host_spans.shape
+    row, column = np.divmod(np.maximum(positions, 0), length)
+    return column * rows + row
+
+
+def _options(cu_seqlens: Any, queries: Any, keys: Any, mask: int) -> dict[str, Any]:
+    return {
+        "bias": None,
+        "cu_seqlens_q": cu_seqlens[0],
+        "cu_seqlens_k": cu_seqlens[1],
+        "max_seqlen_q": int(queries.max()),
+        "max_seqlen_k": int(keys.max()),
+        "dropout_p": 0.0,
+        "custom_mask_type": mask,
+    }
+
+
+def _bounds(lengths: Any) -> Any:
+    return np.append(0, lengths.cumsum())
+
+
+def _padded(length: Any, multiple: int = LSE_ALIGNMENT) -> int:
+    return -(-int(length) // multiple) * multiple
+
+
+def _sent(plan: SpanPlan, dtype: torch.dtype, *arrays: Any) -> tuple[Tensor, ...]:
+    """Send several vectors to the device in one copy."""
+    joined = send(torch.from_numpy(np.concatenate(arrays)).to(dtype), plan.device)
+    return joined.split([len(x) for x in arrays])
