@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from megatron_ext.bench.memory import peak_bytes
 from megatron_ext.config.presets import PRESETS
 from megatron_ext.ops import cross_entropy, fusions, linear
 from megatron_ext.training import fast_paths
@@ -93,7 +94,24 @@ def test_what_inductor_compiles_passes(path, preset, dtype, length):
     if DEVICE == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
         dtype = torch.float16
     torch.compiler.reset()  # a function compiles for only so many sizes in one process
+    before = random_states()
     assert fault(path, preset, dtype, length, DEVICE) is None
+    assert random_states() == before
+
+
+def random_states():
+    return [x.tolist() for x in (torch.get_rng_state(), *torch.cuda.get_rng_state_all())]
+
+
+@pytest.mark.parametrize("path", fast_paths.FAST_PATHS)
+def test_a_check_leaves_the_random_state_and_takes_little_memory(monkeypatch, path):
+    """The functions run uncompiled, since the tracker cannot see into compiled ones."""
+    monkeypatch.setattr(fusions, "_compile", lambda function: function)
+    length, before = 512, random_states()
+    peak = peak_bytes(partial(fault, path, "tiny", torch.float32, length), torch.device("cpu"))
+    widest_activation = 2 * length * PRESETS["tiny"].shape().ffn_hidden_size * 4
+    assert 0 < peak <= 8 * widest_activation
+    assert random_states() == before
 
 
 def norm_without_its_mean(x, gain, shift, eps):
