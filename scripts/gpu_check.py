@@ -1,154 +1,235 @@
-"""`make gpu-check`: tests, a short training run and benchmarks on this GPU, in one report."""
+"""`make gpu-check`: training runs, tests and benchmarks on this GPU, in one report.
+
+What matters most comes first, and ends within five minutes.
+"""
 
 from __future__ import annotations
 
 import argparse
 import json
-import subprocess
+import math
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
+from check_runner import Check, Commands, Runner, Verdicts, exit_on_signals
 
-from megatron_ext.bench import timing
-from megatron_ext.util.metrics import FILE, read_metrics
+from megatron_ext.util.metrics import FILE, Record, read_metrics
 
-ROOT = Path(__file__).parents[1]
+LATER_SECONDS = 1800  # for each check after the first five minutes
+TORCHRUN = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=1"
+# The README's model at its real widths. All of its layers and rows would take minutes to save and
+# to step, and the built-in text has a small vocabulary of its own.
+MODEL = "--preset=gpt3-1.3b --num-layers=2 --global-batch-size=16 --vocab-size=50257"
+SMALL_MODEL = "--num-layers=2 --global-batch-size=4 --fast-paths=all"
+STEPS = "--train-iters=4 --save-interval=2 --eval-iters=1"
+REFERENCE = "--attention-kernel=reference --fast-paths=none --micro-batch-size=2 --no-save-optim"
+FAST_PATHS = ("optimizer", "weight-gradients", "loss", "activation", "norm")  # GPT-3 has no rotary
+COMPARED = ("loss", "grad_norm", "valid_loss")
 FLEX_TARGETS = {"32 12 1024 64": 1.4, "16 16 1024 128": 1.4, "2 16 8192 128": 1.0}
-Verdicts = Iterator[tuple[bool, str]]
 
 
-def python(*arguments: str) -> str:
-    result = subprocess.run(
-        [sys.executable, "-m", *arguments], cwd=ROOT, capture_output=True, text=True
+@dataclass(frozen=True)
+class Run:
+    """What a training run left behind."""
+
+    folder: Path
+    summary: dict[str, str]
+    warnings: list[str]
+    metrics: list[Record]
+
+
+def judge_start_up(run: Run) -> Verdicts:
+    """Require every fast path, and that no kernel or fast path has failed its check."""
+    paths = run.summary["fast paths"]
+    missing = [name for name in FAST_PATHS if name not in paths.split(", ")]
+    yield not missing, f"fast paths: {paths}" + "".join(f"; no {name}" for name in missing)
+    failures = [warning for warning in run.warnings if "failed its check" in warning]
+    yield not failures, "; ".join(failures) or "every start-up check passed"
+    yield True, f"kernel {run.summary['kernel']}; {run.summary['batch']}"
+
+
+def largest_error(actual: list[Record], expected: list[Record]) -> float:
+    """Return the largest relative error of a loss or a gradient norm. A missing one is infinite."""
+    found, wanted = (
+        {(line["step"], name): line[name] for line in lines for name in COMPARED if name in line}
+        for lines in (actual, expected)
     )
-    if result.returncode:
-        raise RuntimeError((result.stdout + result.stderr)[-4000:])
-    return result.stdout
+    if not wanted or found.keys() != wanted.keys() or not all([*found.values(), *wanted.values()]):
+        return math.inf
+    return max(abs(found[key] / wanted[key] - 1) for key in wanted)
 
 
-def bench(*arguments: str) -> Any:
-    return json.loads(python("megatron_ext.cli", "bench", *arguments, "--json"))
+def judge_against_fp32(name: str, run: Run, reference: Run, bound: float) -> Verdicts:
+    error = largest_error(run.metrics, reference.metrics)
+    yield error <= bound, f"{name}: loss and gradient norm within {error:.1e} (bound {bound:.0e})"
 
 
-def _pytest(*arguments: str) -> Verdicts:
-    output = python("pytest", "-q", "-m", "not slow and not long", *arguments)
-    yield True, output.strip().splitlines()[-1]
+class Checks:
+    """The checks, each a method that gives verdicts. With `small`, they suit any device."""
 
+    def __init__(self, commands: Commands, folder: Path, precision: str, small: bool) -> None:
+        self._python, self._folder = commands.python, folder
+        self._precision, self._small = f"--{precision}", small
+        self._model = f"{SMALL_MODEL if small else MODEL} {STEPS}"
+        self._tuned: Run | None = None
 
-def kernels(small: bool) -> Verdicts:
-    names = ["selfcheck"] + ["cuda", "attention", "triton", "tiled", "cross_entropy"] * (not small)
-    return _pytest(*(f"tests/ops/test_{name}.py" for name in names))
+    def first(self) -> list[Check]:
+        """List what matters most. The seconds leave some of five minutes for ending a command."""
+        return [
+            Check("The README's training command", self.tuned_run, 130),
+            Check("Its steps against the reference in fp32", self.against_reference, 40),
+            Check("Its resume", self.resume, 40),
+            Check("The step against a compiled plain GPT", self.short_step, 85),
+        ]
 
+    def later(self) -> list[Check]:
+        checks = {
+            "Kernel tests": self.kernels,
+            "Start-up checks of the other fusions": self.fusions,
+            "Parallel layouts": self.layouts,
+            "Training on each attention kernel": self.each_kernel,
+            "Softmax speed": self.softmax,
+            "Attention speed": self.attention,
+            "Step speed with default flags": self.step,
+        }
+        return [Check(title, run, LATER_SECONDS) for title, run in checks.items()]
 
-def layouts(small: bool) -> Verdicts:
-    """Against one process, the fast paths against the plain ones, and an exact resume. Where
-    there is one card, the ranks share it."""
-    files = [f"tests/training/test_{name}.py" for name in ("layouts", "fast_paths")] * (not small)
-    return _pytest(*files, "tests/training/test_resume.py::test_resuming_is_exact")
+    def tuned_run(self) -> Verdicts:
+        return judge_start_up(self._train_tuned())
 
+    def against_reference(self) -> Verdicts:
+        tuned = self._train_tuned()
+        reference = self._train(f"{self._model} {REFERENCE}")
+        return judge_against_fp32("the tuned run", tuned, reference, 2e-2)
 
-def training(small: bool) -> Verdicts:
-    """Each kernel that `auto` may take, in 16 bits, against the reference in fp32."""
-    from megatron_ext.ops.kernels import Workload, rank_kernels
+    def resume(self) -> Verdicts:
+        tuned = self._train_tuned()
+        resumed = self._train(f"{self._model} {self._precision} --ckpt-step=2", tuned.folder)
+        yield resumed.summary["start"].startswith("resuming at step 2"), resumed.summary["start"]
+        error = largest_error(resumed.metrics, tuned.metrics)
+        yield error == 0, f"loss and gradient norm differ by {error:.1e} (must be exact)"
 
-    device = timing.default_device()
-    dtype = timing.dtypes(device)[1]
-    flags = [
-        "--seq-length=512",
-        "--global-batch-size=2",
-        "--eval-iters=0",
-        "--fast-paths=none",
-        "--reset-attention-mask",
-    ]
-    flags.append("--train-iters=2" if small else "--train-iters=10")
-    names = [name for name, _ in rank_kernels("auto", Workload(device, dtype, 32, queries=512))]
-    expected: list[float] = []
-    for kernel in ["reference", *names]:
-        precision = [] if kernel == "reference" else [f"--{timing.DTYPE_NAMES[dtype]}"]
-        with tempfile.TemporaryDirectory() as folder:
-            python(
-                "megatron_ext.pretrain",
-                *flags,
-                *precision,
-                f"--attention-kernel={kernel}",
-                f"--run-dir={folder}",
-            )
-            lines = read_metrics(Path(folder, FILE))
-        figures = [line[name] or 0.0 for line in lines for name in ("loss", "grad_norm")]
-        if expected:
-            error = max(abs(a / b - 1) for a, b in zip(figures, expected, strict=True))
-            yield (
-                error < 0.05,
-                f"{kernel}: loss and gradient norm within {error:.1e} of fp32 (bound 5e-2)",
-            )
-        expected = expected or figures
+    def short_step(self) -> Verdicts:
+        if self._small:
+            return self._whole_step("tiny", "--rounds=1")
+        return self._whole_step("gpt3-125m", "--global-batch-size=64")
 
+    def kernels(self) -> Verdicts:
+        names = ["selfcheck"]
+        if not self._small:
+            names += ["cuda", "attention", "triton", "tiled", "cross_entropy"]
+        return self._quick_tests(*(f"tests/ops/test_{name}.py" for name in names))
 
-def softmax(small: bool) -> Verdicts:
-    for row in bench("softmax", "--shape", *("1 2 64 64" if small else "16 12 1024 1024").split())[
-        "rows"
-    ]:
-        share = row["copy_bandwidth_share"]
-        yield (
-            share >= 0.85,
-            f"{row['mask']}, {row['dtype']}: {share:.0%} of copy bandwidth (target 85%)",
-        )
+    def fusions(self) -> Verdicts:
+        tests = "tests/training/test_fast_path_checks.py::test_what_inductor_compiles_passes"
+        return self._pytest(tests)
 
+    def layouts(self) -> Verdicts:
+        """Test layouts, fast paths and a resume. Where there is one GPU, the ranks share it."""
+        names = [] if self._small else ["layouts", "fast_paths"]
+        files = [f"tests/training/test_{name}.py" for name in names]
+        return self._quick_tests(*files, "tests/training/test_resume.py::test_resuming_is_exact")
 
-def attention(small: bool) -> Verdicts:
-    for shape, target in {"1 2 64 16": 1}.items() if small else FLEX_TARGETS.items():
-        for row in bench("attention", "--shape", *shape.split())["rows"]:
-            times, case = row["milliseconds"], f"{shape}, {row['mask']}, {row['dtype']}"
-            if "flex" in times:
-                ratio = times["flex"] / times["triton"]
-                yield ratio >= target, f"{case}: triton is {ratio:.2f}x flex (target {target}x)"
-            if row["mask"] == "four documents" and " 1024 " in shape:
-                ratio = times["tiled"] / times["softmax"]
-                yield ratio <= 2, f"{case}: tiled takes {ratio:.2f}x softmax's time (at most 2x)"
+    def each_kernel(self) -> Verdicts:
+        """Train on each kernel that `auto` may take, in 16 bits, against the reference in fp32."""
+        from megatron_ext.bench import timing
+        from megatron_ext.ops.kernels import Workload, rank_kernels
 
+        device = timing.default_device()
+        work = Workload(device, timing.dtypes(device)[1], 32, queries=512)
+        flags = f"""--seq-length=512 --global-batch-size=2 --eval-iters=0 --fast-paths=none
+            --reset-attention-mask --train-iters={2 if self._small else 10}"""
+        reference = self._train(f"{flags} --attention-kernel=reference")
+        for kernel, _ in rank_kernels("auto", work):
+            run = self._train(f"{flags} {self._precision} --attention-kernel={kernel}")
+            yield from judge_against_fp32(kernel, run, reference, 5e-2)
 
-def step(small: bool) -> Verdicts:
-    for preset in ["tiny"] if small else ["gpt3-125m", "gpt3-1.3b"]:
-        whole = bench("step", "--preset", preset, "--only=whole-step")["whole_step"]
+    def softmax(self) -> Verdicts:
+        shape = "1 2 64 64" if self._small else "16 12 1024 1024"
+        for row in self._bench("softmax", "--shape", *shape.split())["rows"]:
+            share, case = row["copy_bandwidth_share"], f"{row['mask']}, {row['dtype']}"
+            yield share >= 0.85, f"{case}: {share:.0%} of copy bandwidth (target 85%)"
+
+    def attention(self) -> Verdicts:
+        for shape, target in ({"1 2 64 16": 1.0} if self._small else FLEX_TARGETS).items():
+            for row in self._bench("attention", "--shape", *shape.split())["rows"]:
+                times, case = row["milliseconds"], f"{shape}, {row['mask']}, {row['dtype']}"
+                if "flex" in times:
+                    ratio = times["flex"] / times["triton"]
+                    yield ratio >= target, f"{case}: triton is {ratio:.2f}x flex (target {target}x)"
+                if row["mask"] == "four documents" and " 1024 " in shape:
+                    ratio = times["tiled"] / times["softmax"]
+                    text = f"{case}: tiled takes {ratio:.2f}x softmax's time (at most 2x)"
+                    yield ratio <= 2, text
+
+    def step(self) -> Verdicts:
+        for preset in ["tiny"] if self._small else ["gpt3-125m", "gpt3-1.3b"]:
+            yield from self._whole_step(preset)
+
+    def _train_tuned(self) -> Run:
+        """Return the tuned run. If an earlier check could not finish it, it starts again."""
+        if self._tuned is None:
+            self._tuned = self._train(f"{self._model} {self._precision}")
+        return self._tuned
+
+    def _train(self, flags: str, folder: Path | None = None) -> Run:
+        folder = folder or Path(tempfile.mkdtemp(dir=self._folder))
+        command = f"{TORCHRUN} examples/pretrain_sagpt.py {flags}".split()
+        lines = "\n".join(self._python(*command, f"--run-dir={folder}")).splitlines()
+        warnings = [line for line in lines if line.startswith("warning: ")]
+        summary = json.loads((folder / "run.json").read_text())["starts"][-1]["summary"]
+        return Run(folder, summary, warnings, read_metrics(folder / FILE))
+
+    def _whole_step(self, preset: str, *flags: str) -> Verdicts:
+        whole = self._bench("step", "--preset", preset, "--only=whole-step", *flags)["whole_step"]
         speed, ratio = whole["tokens_per_second"]["ours"], whole["speedup"]
         yield ratio >= 1, f"{preset}: {speed:,.0f} tokens/s, {ratio:.2f}x compiled (target 1x)"
 
+    def _bench(self, *arguments: str) -> Any:
+        return json.loads(self._python("-m", "megatron_ext.cli", "bench", *arguments, "--json")[0])
 
-def section(check: Callable[[bool], Verdicts], small: bool) -> tuple[bool, str]:
-    began = time.monotonic()
-    try:
-        verdicts = list(check(small))
-    except RuntimeError as error:
-        verdicts = [(False, f"failed\n\n```\n{error}\n```")]
-    lines = "".join(f"- {'ok' if met else '**MISSED**'}: {text}\n" for met, text in verdicts)
-    return all(
-        met for met, _ in verdicts
-    ), f"## {check.__name__} ({time.monotonic() - began:.0f} s)\n\n{lines}"
+    def _quick_tests(self, *tests: str) -> Verdicts:
+        return self._pytest("-m", "not slow and not long", *tests)
+
+    def _pytest(self, *arguments: str) -> Verdicts:
+        yield True, self._python("-m", "pytest", "-q", *arguments)[0].strip().splitlines()[-1]
 
 
 def main() -> int:
+    began = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("gpu-check.md"))
+    parser.add_argument("--quick", action="store_true", help="stop after the first five minutes")
     parser.add_argument("--rehearse", action="store_true", help="tiny sizes, on any device")
     args = parser.parse_args()
-    if not (torch.cuda.is_available() or args.rehearse):
+    exit_on_signals()
+
+    from megatron_ext.bench import timing  # only now, so that the clock counts torch's import
+
+    device = timing.default_device()
+    if device.type != "cuda" and not args.rehearse:
         print("error: torch sees no GPU here: `sagpt doctor` says why", file=sys.stderr)
         return 2
-    report = [f"# {timing.hardware_name(timing.default_device())}, torch {torch.__version__}\n"]
-    passed = True
-    for check in (kernels, layouts, training, softmax, attention, step):
-        met, text = section(check, args.rehearse)
-        passed &= met
-        print(text, flush=True)
-        report.append(text)
-        args.output.write_text("\n".join(report))
-    print(f"Wrote {args.output}")
-    return not passed
+    heading = "{hardware}, torch {torch}".format(**timing.setting(device))
+    precision = timing.DTYPE_NAMES[timing.dtypes(device)[1]]
+    with tempfile.TemporaryDirectory(prefix="gpu-check-", ignore_cleanup_errors=True) as folder:
+        commands = Commands()
+        checks = Checks(commands, Path(folder), precision, args.rehearse)
+        first, later = checks.first(), [] if args.quick else checks.later()
+        try:
+            runner = Runner([*first, *later], commands, args.output, heading)
+        except OSError as error:
+            print(f"error: cannot write --output {args.output}: {error.strerror}", file=sys.stderr)
+            return 2
+        print(f"Each result goes into {args.output} as it comes.\n", flush=True)
+        late = runner.run_on_schedule(first, began)
+        for check in [] if args.quick else [*late, *later]:
+            runner.run(check, time.monotonic() + LATER_SECONDS)
+    return not runner.passed
 
 
 if __name__ == "__main__":

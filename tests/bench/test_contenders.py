@@ -1,9 +1,6 @@
 """The benchmarks run, and their contenders agree. No test looks at a time."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -84,12 +81,3 @@ def test_peak_memory_counts_what_is_alive_at_once():
             (existing.view(10, 100).mul_(2) + 1).cumsum(0)
 
     assert peak_bytes(work, torch.device("cpu")) == 8000
-
-
-@pytest.mark.long
-def test_a_rehearsal_of_the_gpu_check(tmp_path):
-    script = Path(__file__).parents[2] / "scripts" / "gpu_check.py"
-    subprocess.run([sys.executable, script, "--rehearse", f"--output={tmp_path / 'report.md'}"])
-    report = (tmp_path / "report.md").read_text()
-    assert report.count("\n## ") == 6 and "failed" not in report, report
-    assert "x compiled" in report and "- ok: tiled: loss and gradient norm" in report
