@@ -26,6 +26,7 @@ NUMBERS: dict[str, tuple[str, str, Callable[[float], bool]]] = {
 
 class Adafactor(OptimizerKind):
     name = "adafactor"
+    process_groups = ("TENSOR_AND_DATA_PARALLEL_GROUP_WITH_CP",)
 
     @staticmethod
     def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -21,6 +21,7 @@ class OptimizerKind(ABC):
     name: ClassVar[str]
     built_as: ClassVar[str] = "adam"  # what Megatron builds, before `replace` gets it
     shardings: ClassVar[Sequence[str]] = SHARDINGS
+    process_groups: ClassVar[Sequence[str]] = ()  # that it alone uses, by Megatron's `group_desc`
 
     def __init__(
         self, optimizer: Any, masters: Sequence[MasterShard], flags: Mapping[str, Any]

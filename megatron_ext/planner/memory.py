@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from dataclasses import replace
 from typing import NamedTuple
 
 from megatron_ext.planner.activations import Part, activation_bytes, divisions, logit_bytes
@@ -10,6 +11,7 @@ from megatron_ext.planner.hardware import GIB
 from megatron_ext.planner.job import Job, PipelineStage
 
 CONTEXT_BYTES = 1.2 * GIB  # CUDA's and NCCL's own, which torch does not count
+BUDGET_SHARE = 0.95  # of the free memory, which the trainer lets the likely need take
 GATHERED_LAYERS = 2  # the one in use and the one being fetched
 BUCKET_PARAMETERS = 40e6  # Megatron's default
 FITS, TIGHT, DOES_NOT_FIT = "fits", "tight", "does not fit"
@@ -52,6 +54,12 @@ def worst_need(job: Job, memory: Memory) -> float:
     """Count the bytes needed if the peak is under-predicted and the allocator does badly too."""
     fixed = memory.headroom - job.framework.fragmentation * memory.allocated
     return memory.allocated * (1 + WORST_MARGIN) + fixed
+
+
+def scores_fit(job: Job) -> bool:
+    """Tell whether the trainer may find room for a kernel that keeps its scores, and time it."""
+    needed = peak_memory(replace(job, kernel="softmax")).needed
+    return needed <= BUDGET_SHARE * job.cluster.capacity
 
 
 def verdict(job: Job, memory: Memory) -> str:

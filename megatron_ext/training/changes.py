@@ -47,6 +47,12 @@ def stored_form(flags: Flags) -> dict[str, str]:
     }
 
 
+def stored_settings(start: StartingPoint) -> Mapping[str, str]:
+    """Return the stored run's settings, or for version 1 the flags that it was given."""
+    assert start.training
+    return start.training.settings or _flags_in_run_json(start)
+
+
 def describe_changes(start: StartingPoint, flags: Flags) -> str:
     """Such as "fp16 True -> False; lr 0.0027 -> 0.0015". Empty if nothing differs."""
     assert start.training

@@ -151,6 +151,10 @@ def find_mistakes(flags: Flags) -> Iterator[str]:
         yield f"--sharding {sharding} contradicts Megatron's sharding flag"
     if sharding not in (possible := optimizer_kinds()[flags.optimizer].shardings):
         yield f"--optimizer {flags.optimizer} needs --sharding {' or '.join(possible)}"
+    declines_fp32_sums = False in flags.chosen("accumulate_allreduce_grads_in_fp32").values()
+    if declines_fp32_sums and (not flags.fp16 or sharding == "full"):
+        flag = flags.given["accumulate_allreduce_grads_in_fp32"]
+        yield f"{flag} needs --fp16, and --sharding none or optimizer"
     if flags.wandb_project and not importlib.util.find_spec("wandb"):
         yield "--wandb-project needs the wandb package: pip install wandb"
     if flags.wandb_project and not flags.wandb_exp_name:

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 from megatron.training.arguments import add_megatron_arguments
 
+from megatron_ext.config.gradients import FP32_SUMS_FROM
 from megatron_ext.config.layout import SHARDINGS
 from megatron_ext.config.presets import PRESETS
 from megatron_ext.models.architecture import architectures
@@ -156,6 +157,13 @@ def own_parser() -> argparse.ArgumentParser:
         type=int,
         metavar="N",
         help="delete all but the last N and the multiples of --save-retain-interval",
+    )
+    add(
+        "--no-accumulate-allreduce-grads-in-fp32",
+        dest="accumulate_allreduce_grads_in_fp32",
+        action="store_false",
+        default=False,
+        help=f"with --fp16, sum gradients in fp16 even over {FP32_SUMS_FROM} micro-batches or more",
     )
     add("--loss-on-targets-only", action="store_true", help="always on")
     return parser

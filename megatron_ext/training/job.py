@@ -6,6 +6,7 @@ import contextlib
 import sys
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -20,6 +21,7 @@ from megatron_ext.training.callbacks.progress import Progress
 from megatron_ext.training.callbacks.tuning import Tuning
 from megatron_ext.training.callbacks.validation import Validation
 from megatron_ext.training.command_line import read_command_line
+from megatron_ext.training.communicators import create_communicators
 from megatron_ext.training.console import Console, output_to
 from megatron_ext.training.engines.deepspeed.steps import DeepSpeedEngine
 from megatron_ext.training.engines.megatron import MegatronEngine
@@ -28,6 +30,7 @@ from megatron_ext.training.flags import Flags
 from megatron_ext.training.folder import RunFolder
 from megatron_ext.training.micro_batch import describe_card
 from megatron_ext.training.overflows import Overflows
+from megatron_ext.training.precision import scale_settling, sum_warnings
 from megatron_ext.training.ranks import Ranks, SharedError
 from megatron_ext.training.record import Recorder
 from megatron_ext.training.resolve import resolve, resolve_source
@@ -130,21 +133,22 @@ def _train(
     owns_index = "data_cache_path" not in settings.flags.given
     samples = (manifest.objective, settings.mixture, settings.train_samples)
     data = Datasets(engine.config, *samples, owns_index, ranks)
-    tuning = Tuning(settings.candidates, engine.config.model.transformer, data, ranks, watchdog)
+    layers = engine.config.model.transformer
+    tuning = Tuning(settings.candidates, layers, data, ranks, watchdog)
     tokenizer = settings.source.tokenizer()  # read now: pruning may delete its folder
     state = (engine.state, tuning.choices, data.progress)
     checkpoints = Checkpoints(settings.saving, folder, settings.start, tokenizer, ranks, *state)
     requests = StopRequests(folder.path, ranks.rank, device)
     updates = manifest.training.updates if manifest.training else 0
-    overflows = Overflows(settings.flags.precision, settings.flags.loss_scale, updates)
-    progress = Progress(
-        schedule, forward, recorder, requests, watchdog, overflows, engine.save_and_exit
-    )
+    flags = settings.flags
+    overflows = Overflows(flags.precision, flags.loss_scale, updates, scale_settling(flags))
+    controls = (engine.save_and_exit, checkpoints.set_loss_scale)
+    progress = Progress(schedule, forward, recorder, requests, watchdog, overflows, *controls)
     validation = Validation(forward, data, recorder)
 
     def begin(_: Any) -> None:
         summary = summarize(settings, ranks, tuning.summary(), data.summary())
-        found = [*find_warnings(settings.flags), *warnings]
+        found = [*find_warnings(flags), *sum_warnings(flags, settings.layout), *warnings]
         found += placement_warnings(settings.layout, ranks) + data.warnings
         found += data.repeat_warnings(settings.flags.epochs) if schedule.trains else []
         ranks.together(
@@ -154,6 +158,8 @@ def _train(
     manager = CallbackManager()
     for event in ("on_setup_start", "on_data_init_start"):  # each follows new process groups
         manager.register(event, lambda _: ranks.lift_timeouts())
+    connect = partial(create_communicators, flags, settings.layout, layers, device)
+    manager.register("on_setup_start", lambda _: connect())
     manager.register("on_setup_start", lambda _: watchdog.suspend())  # for Megatron's index builder
     manager.add([data])
     manager.register("on_setup_start", lambda _: watchdog.expect_slow_work())

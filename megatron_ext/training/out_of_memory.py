@@ -24,6 +24,7 @@ WAYS_OUT = """The ways out, cheapest first:
   a smaller --micro-batch-size
   --recompute-granularity full
   --bf16 or --fp16
+  --no-accumulate-allreduce-grads-in-fp32, if an fp16 run sums in fp32
   --sharding full
   more GPUs, with --tensor-model-parallel-size and --sequence-parallel, or with
   --pipeline-model-parallel-size, or for long rows with --context-parallel-size

@@ -2,19 +2,46 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from megatron_ext.training.ranks import SharedError
 
 MAX_IN_A_ROW = 10  # at a scale that cannot fall
+RAISE_INTERVAL = 50  # updates: a raise that overflows costs one repeated step, or 2% of the time
+
+
+class Settling(NamedTuple):
+    """The first updates, in which the loss scale finds the highest value that does not overflow."""
+
+    updates: int = 0
+    lowest_scale: float = 0
+    highest_scale: float = 0
 
 
 class Overflows:
     """Every rank sees the same steps, so all of them raise together."""
 
-    def __init__(self, precision: str, static_scale: float | None, earlier_updates: int) -> None:
+    def __init__(
+        self, precision: str, static_scale: float | None, earlier_updates: int, settling: Settling
+    ) -> None:
         self._is_fp16, self._earlier_updates = precision == "fp16", earlier_updates
         self._scale_adapts = self._is_fp16 and not static_scale
         self._in_a_row = self._updates = 0
-        self._scale = 1.0
+        self._scale, self._settling = 1.0, settling
+
+    def may_repeat(self, scale: float) -> bool:
+        """Tell whether a step that overflows at this scale is repeated at half of it."""
+        updates, settling = self._earlier_updates + self._updates, self._settling
+        return updates < settling.updates and scale / 2 >= settling.lowest_scale
+
+    def may_raise(self, scale: float) -> bool:
+        """Tell whether the update that was just counted is followed by a try at twice the scale.
+
+        The engine's scaler would keep the scale that one early spike left for its whole window.
+        """
+        updates, settling = self._earlier_updates + self._updates, self._settling
+        is_due = updates < settling.updates and updates % RAISE_INTERVAL == 0
+        return is_due and 2 * scale <= settling.highest_scale
 
     def count(self, step: int, overflowed: bool, scale: float) -> str | None:
         """Count a step, and return a line for the console: for the 1st, 2nd, 4th, ... in a row."""

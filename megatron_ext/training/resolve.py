@@ -21,6 +21,7 @@ from megatron_ext.training.lengthening import lengthened
 from megatron_ext.training.micro_batch import Card, choose_for_device
 from megatron_ext.training.mixing import find_mixture, stored_path, validation_sets
 from megatron_ext.training.objective import build_objective, fit_source, with_added_tokens
+from megatron_ext.training.precision import fixed_fp32_sums, initial_loss_scale
 from megatron_ext.training.settings import Saving, Schedule, Settings
 from megatron_ext.training.source import Source, find_source
 from megatron_ext.training.start import StartingPoint, refuse_differences
@@ -61,9 +62,9 @@ def resolve(
     if mistakes := _mistakes(flags, shape, layout, start):
         raise UsageError("\n".join(mistakes))
     finest = replace(layout, global_batch_size=_batches(flags).finest_step(layout.batch_multiple))
-    finest, candidates = choose_for_device(flags, shape, finest, card, stored)
-    layout = replace(layout, micro_batch_size=finest.micro_batch_size)
-    flags = flags.filled({}, {"micro_batch_size": layout.micro_batch_size})
+    fp32_sums = fixed_fp32_sums(flags, start)
+    flags, candidates = choose_for_device(flags, shape, finest, card, stored, fp32_sums)
+    layout = replace(layout, micro_batch_size=flags.micro_batch_size)
     saving = _saving(flags, shape, folder, start, source)
     mixture = find_mixture(flags, source, start)
     if start and stored:
@@ -94,7 +95,9 @@ def _fill(
     decided["encoder_num_layers"] = shape.encoder_num_layers or None
     decided["group_query_attention"] = shape.num_query_groups != shape.num_attention_heads
     decided |= {"sharding": layout.sharding, "global_batch_size": layout.global_batch_size}
-    recipe = _recipe(flags, PRESETS[name], layout.global_batch_size * length)
+    step_tokens = layout.global_batch_size * length
+    recipe = _recipe(flags, PRESETS[name], step_tokens)
+    recipe["initial_loss_scale"] = initial_loss_scale(flags, step_tokens, start)
     return flags.filled(recipe, decided), shape, layout
 
 
@@ -189,7 +192,6 @@ def _recipe(flags: Flags, preset: Preset, step_tokens: int) -> dict[str, Any]:
         "weight_decay": 0.1,
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
-        "initial_loss_scale": 2.0**15,
         "eval_iters": 4,
         "log_interval": preset.log_interval,
         "eval_interval": preset.eval_interval,

@@ -52,6 +52,7 @@ class Candidates:
     kernel_is_kept: bool  # from the checkpoint
     scores_fit: bool  # the memory has room for a kernel that keeps `[s, s]` scores
     fast_paths: tuple[str, ...]
+    paths_are_kept: bool  # from the checkpoint, where `auto` would now take more
     made_for: dict[str, Any]  # what the choices depend on, so that a resume can keep them
     micro_batch_reason: str
 

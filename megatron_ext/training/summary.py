@@ -12,6 +12,7 @@ from megatron_ext.models.architecture import model_class
 from megatron_ext.ops import native
 from megatron_ext.training.changes import describe_changes, describe_defaults
 from megatron_ext.training.lengthening import describe_lengthening
+from megatron_ext.training.precision import describe_sums
 from megatron_ext.training.ranks import Ranks
 from megatron_ext.training.settings import Settings
 from megatron_ext.training.source import Source
@@ -52,6 +53,7 @@ def summarize(
         **_special_tokens(settings.source),
         "batch": f"{settings.schedule.batches} x {flags.seq_length} tokens a step, "
         f"in micro-batches of {layout.micro_batch_size}{settings.candidates.micro_batch_reason}",
+        **describe_sums(flags, layout, start),
         "layout": f"TP {layout.tp}{context} x PP {layout.pp} x DP {layout.dp}, {', '.join(extras)}",
         "placement": _placement(layout, ranks),
         "device": f"{ranks.size} x {device}, {flags.precision}, {ranks.backend}",

@@ -85,6 +85,17 @@ def test_stock_megatron_cannot_count_the_steps_of_a_ramp_in_samples(tmp_path, co
     assert result.statuses == [1] and "no attribute 'update'" in result.output
 
 
+def from_a_high_loss_scale_without_a_patch(argv):
+    importlib.import_module("megatron_ext.config.gradients").SCALE_PER_POSITION = 2**14
+    return without_a_patch(argv)
+
+
+def test_stock_megatron_loses_a_short_run_to_a_loss_scale_that_settles(tmp_path, corpus):
+    flags, main = "--fp16 --train-iters 2 repeated_steps", from_a_high_loss_scale_without_a_patch
+    result = start(tmp_path, flags, corpus=corpus, main=main).wait()
+    assert result.statuses == [2] and "no step updated the weights" in result.output
+
+
 def reloading_the_stock_optimizer(argv):
     from megatron.training.callbacks import Callback
 
@@ -185,7 +196,7 @@ def test_stock_megatron_warns_on_import():
 
 def test_every_patch_is_tested_and_documented():
     others = {"quiet_import", "checkpoint_hook", "checkpoint_path", "gloo_threads"}
-    others |= {"ramp_in_samples"}
+    others |= {"ramp_in_samples", "repeated_steps"}
     assert (
         NEEDED.keys() | others | {"foreach_clipping", "deepspeed_stage_0", "fsdp_weight_decay"}
         == NAMES

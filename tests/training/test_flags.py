@@ -19,6 +19,7 @@ from megatron_ext.training.resolve import mistakes_of_a_new_run
 from megatron_ext.util.errors import UsageError
 
 NAMES = {a.dest for a in full_parser()._actions} - {a.dest for a in own_parser()._actions}
+NAMES.add("accumulate_allreduce_grads_in_fp32")  # Megatron's, to which we add a negation
 MODES = list(itertools.product(["megatron", "deepspeed"], SHARDINGS))
 TINY = "--num-layers 2 --train-iters 3"
 

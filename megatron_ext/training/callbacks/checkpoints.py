@@ -77,6 +77,10 @@ class Checkpoints(Callback):
     def on_train_step_end(self, context: CallbackContext) -> None:
         self._updates += not context.skipped_iter
 
+    def set_loss_scale(self, scale: float) -> None:
+        """Set the scale of the engine's loss scaler, and leave its counters as they are."""
+        self._state.set_loss_scaler({"scale": scale})
+
     def save(self, step: int) -> None:
         """Write a checkpoint, then prune the old ones. Collective."""
         root, ranks, saving = self._folder.checkpoints, self._ranks, self._saving

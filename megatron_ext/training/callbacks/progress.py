@@ -14,6 +14,7 @@ from megatron.training import global_vars
 from megatron.training.callbacks import Callback, CallbackContext
 
 from megatron_ext.models.initialize import derive_seed
+from megatron_ext.patches import repeated_steps
 from megatron_ext.training.overflows import Overflows
 from megatron_ext.training.ranks import SharedError
 from megatron_ext.training.record import Recorder
@@ -35,16 +36,19 @@ class Progress(Callback):
         watchdog: Watchdog,
         overflows: Overflows,
         save_and_exit: Callable[[], None],
+        set_loss_scale: Callable[[float], None],
     ) -> None:
         self._schedule, self._forward, self._recorder = schedule, forward, recorder
         self._requests, self._watchdog, self._save_and_exit = requests, watchdog, save_and_exit
         self._overflows, self._has_stepped = overflows, False
+        self._set_loss_scale = set_loss_scale
         self._request: str | None = None
 
     def on_data_init_start(self, context: CallbackContext) -> None:
         self._state = context.train_state
         self._requests.listen()
         self._watchdog.beat()
+        repeated_steps.apply(self._may_repeat, self._prepare_repeat)
 
     def on_train_step_start(self, context: CallbackContext) -> None:
         if self._has_stepped:  # the first step compiles
@@ -59,7 +63,18 @@ class Progress(Callback):
         tensor_parallel.model_parallel_cuda_manual_seed(seed)
         self._lr = get_canonical_lr_for_logging(context.optimizer.param_groups)
         self._loss_scale = context.optimizer.get_loss_scale().item()
-        self._began = time.perf_counter()
+        self._context, self._began = context, time.perf_counter()
+
+    def _may_repeat(self) -> bool:
+        is_left_out = self._state.iteration + 1 in self._schedule.steps_to_skip
+        return self._overflows.may_repeat(self._loss_scale) and not is_left_out
+
+    def _prepare_repeat(self) -> None:
+        """Begin the step anew, with the same dropout and half of the loss scale."""
+        step, scale = self._state.iteration + 1, self._loss_scale
+        self._recorder.say(f"step {step}  repeated: the loss scale settles to {scale / 2:.0f}")
+        self._set_loss_scale(scale / 2)
+        self.on_train_step_start(self._context)
 
     def on_train_step_end(self, context: CallbackContext) -> None:
         step = context.train_state.iteration + 1
@@ -103,6 +118,8 @@ class Progress(Callback):
         self._refuse_divergence(step, skipped, grad_norm)
         if line := self._overflows.count(step, skipped, self._loss_scale):
             self._recorder.say(line)
+        if not skipped and self._overflows.may_raise(self._loss_scale):
+            self._set_loss_scale(2 * self._loss_scale)
 
     def on_checkpoint_saved(self, context: CallbackContext) -> None:
         self._recorder.say(f"step {context.durable_iteration}  saved")

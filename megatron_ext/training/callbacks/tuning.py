@@ -60,9 +60,10 @@ class Tuning(Callback):
 
     def summary(self) -> dict[str, str]:
         reason = "as in the checkpoint" if self._candidates.kernel_is_kept else self.kernel.reason
+        kept = " (as in the checkpoint)" if self._candidates.paths_are_kept else ""
         return {
             "kernel": f"{self.kernel.name}: {reason} (checked against the reference)",
-            "fast paths": ", ".join(self.paths) or "none",
+            "fast paths": (", ".join(self.paths) or "none") + kept,
         }
 
     def choices(self) -> dict[str, Any]:

@@ -193,6 +193,9 @@ def _configure(flags: Flags, shape: Shape) -> Any:
         transformer = argument_utils.core_transformer_config_from_args(args)
         vars(transformer).update(activation_fields(shape))
         transformer.deallocate_pipeline_outputs = flags.sharding != "full"
+        # Megatron synchronizes the device after each pipeline exchange, against a race in
+        # `batch_isend_irecv` that torch mended in 2022 (pytorch/pytorch#82450).
+        transformer.batch_p2p_sync = False
         model = argument_utils.gpt_config_from_args(args, transformer, ModelConfig)
         model.shape = shape
         data = argument_utils.gpt_data_config_from_args(args)

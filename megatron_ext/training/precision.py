@@ -1,0 +1,85 @@
+"""What an fp16 run decides about its gradients: how they are summed, and their first scale."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from megatron_ext.config.gradients import FP32_SUMS_FROM, LOWEST_FIRST_SCALE, first_loss_scale
+from megatron_ext.config.layout import Layout
+from megatron_ext.training.changes import stored_settings
+from megatron_ext.training.flags import Flags
+from megatron_ext.training.overflows import Settling
+from megatron_ext.training.start import StartingPoint
+
+FP32_SUMS = "accumulate_allreduce_grads_in_fp32"
+
+
+def fixed_fp32_sums(flags: Flags, start: StartingPoint | None) -> bool | None:
+    """Return whether fp32 sums are asked for, or None where the number of micro-batches decides.
+
+    A flag wins, and then what a stored run had.
+    """
+    if FP32_SUMS in flags.given or not flags.fp16 or flags.engine != "megatron":
+        return bool(flags.values[FP32_SUMS])
+    if start is None or start.training is None:
+        return None
+    stored = stored_settings(start)
+    if stored.get(FP32_SUMS) == "True":
+        return True
+    return False if _summed_in_fp16(stored) else None
+
+
+def _summed_in_fp16(stored: Mapping[str, str]) -> bool:
+    """Tell whether a run without the flag summed in fp16. One with no record counts as such."""
+    return not stored or (stored.get("fp16") == "True" and stored.get("sharding") != "full")
+
+
+def initial_loss_scale(flags: Flags, step_tokens: int, start: StartingPoint | None) -> float:
+    """Return the default of `--initial-loss-scale`. A run with a stored scaler keeps its own."""
+    if not flags.fp16 or flags.loss_scale:
+        return LOWEST_FIRST_SCALE
+    if start and start.training and start.training.loss_scaler:
+        return max(LOWEST_FIRST_SCALE, float(stored_settings(start).get("initial_loss_scale", 0)))
+    return first_loss_scale(step_tokens)
+
+
+def scale_settling(flags: Flags) -> Settling:
+    """Return how the scale settles. One that the user gave is left to the engine's scaler."""
+    if not flags.fp16 or flags.loss_scale or "initial_loss_scale" in flags.given:
+        return Settling()
+    if flags.initial_loss_scale == LOWEST_FIRST_SCALE:  # also in every run of earlier releases
+        return Settling()
+    lowest = max(LOWEST_FIRST_SCALE, flags.min_loss_scale)
+    return Settling(int(flags.loss_scale_window), lowest, flags.initial_loss_scale)
+
+
+def _sums_in_fp32(flags: Flags) -> bool:
+    if flags.engine == "deepspeed":  # even ZeRO-3 sums in the model's dtype unless its file says so
+        return bool(flags.deepspeed_settings.get("data_types.grad_accum_dtype") == "fp32")
+    return bool(flags.values[FP32_SUMS] or flags.sharding == "full")
+
+
+def describe_sums(flags: Flags, layout: Layout, start: StartingPoint | None) -> dict[str, str]:
+    """Return the summary's line on how an fp16 run sums its gradients, and why."""
+    if not flags.fp16:
+        return {}
+    count = f"{layout.micro_batches} micro-batch{'es' * (layout.micro_batches > 1)} a rank"
+    text = f"{count}, summed in {'fp32' if _sums_in_fp32(flags) else 'fp16'}"
+    if flags.values[FP32_SUMS] and FP32_SUMS not in flags.given:
+        is_kept = fixed_fp32_sums(flags, start)
+        text += " (as in the checkpoint)" if is_kept else " (too many for fp16)"
+    return {"gradients": text}
+
+
+def sum_warnings(flags: Flags, layout: Layout) -> Iterator[str]:
+    """Warn of a long sum in fp16 that the user did not ask for."""
+    is_too_long = flags.fp16 and layout.micro_batches >= FP32_SUMS_FROM and not _sums_in_fp32(flags)
+    if not is_too_long or FP32_SUMS in flags.given or flags.skip_train:
+        return
+    cause, fix = "as in the checkpoint", "add --accumulate-allreduce-grads-in-fp32"
+    if flags.engine == "deepspeed":
+        cause, fix = "by DeepSpeed", "use --engine megatron, or a larger --micro-batch-size"
+    yield (
+        f"{layout.micro_batches} micro-batches are summed in fp16 {cause}, which more than "
+        f"doubles the gradient's error: {fix}"
+    )
