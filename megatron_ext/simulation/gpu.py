@@ -1,0 +1,114 @@
+"""A simulated GPU's state: the memory that it holds, and the records of what it was asked to do."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import uuid
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor, UntypedStorage
+
+PROGRAMS = ("megatron", "deepspeed")  # the packages whose lines a wait or a fault is charged to
+
+
+class Model(NamedTuple):
+    name: str
+    capability: tuple[int, int]
+    multiprocessors: int
+    gib: float
+
+
+MODELS = {
+    "V100": Model("V100", (7, 0), 80, 31.7),
+    "H100": Model("H100", (9, 0), 132, 79.1),
+}
+
+
+class DeviceFault(RuntimeError):
+    """The program did what CUDA or NCCL refuses."""
+
+
+class SimulatedGpu:
+    """A tensor is on this GPU if its storage is, so views and aliases need no bookkeeping."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.name = model, f"simulated {model.name}"
+        self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        self.uuid = uuid.uuid4()
+        self.generator = torch.Generator()  # the default one
+        self.generators: dict[int, torch.Generator] = {}  # the others, by their addresses
+        self.operators: Counter[str] = Counter()  # by name, without views
+        self.waits: Counter[str] = Counter()  # of the host for the device, by the line that waited
+        self.faults: list[str] = []
+        self.communicators: dict[str, str] = {}  # NCCL's, each with the line that first used it
+        self.nccl_groups: set[str] = set()  # the process groups that take no host tensors
+        self.is_batching_exchanges = False
+        self.allocated_bytes = self.peak_bytes = 0
+        self._sizes: dict[int, int] = {}  # of the storages that it holds, by their addresses
+        self._is_counting = True
+
+    def holds(self, tensor: Tensor) -> bool:
+        return _storage(tensor)._cdata in self._sizes
+
+    def adopt(self, tensor: Tensor) -> None:
+        """Take a tensor's storage for the GPU's memory, until it is freed."""
+        storage = _storage(tensor)
+        if storage._cdata not in self._sizes:
+            self._sizes[storage._cdata] = 0
+            weakref.finalize(storage, self._free, storage._cdata).atexit = False
+        self.measure(storage)
+
+    def measure(self, storage: UntypedStorage) -> None:
+        """Account for the present size of a storage, if it is the GPU's."""
+        if storage._cdata in self._sizes:
+            self.allocated_bytes += storage.nbytes() - self._sizes[storage._cdata]
+            self._sizes[storage._cdata] = storage.nbytes()
+            self.peak_bytes = max(self.peak_bytes, self.allocated_bytes)
+
+    def _free(self, address: int) -> None:
+        self.allocated_bytes -= self._sizes.pop(address)
+
+    def count(self, operator: str) -> None:
+        if self._is_counting:
+            self.operators[operator] += 1
+
+    def wait(self, *_: Any, **__: Any) -> None:
+        if self._is_counting:
+            self.waits[calling_line()] += 1
+
+    @contextlib.contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """Leave out the operators and waits of a stand-in, which a real GPU would not have."""
+        was_counting, self._is_counting = self._is_counting, False
+        try:
+            yield
+        finally:
+            self._is_counting = was_counting
+
+    def fail(self, what: str) -> NoReturn:
+        """Record a fault and raise it. The record remains if the program catches the exception."""
+        self.faults.append(f"{what}, at {calling_line()}")
+        raise DeviceFault(self.faults[-1])
+
+
+def _storage(tensor: Tensor) -> UntypedStorage:
+    """Return the storage of a tensor, or that of the local shard or pending result in a wrapper."""
+    inner = getattr(tensor, "_local_tensor", getattr(tensor, "elem", tensor))
+    return inner.untyped_storage()
+
+
+def calling_line() -> str:
+    """Name the innermost line of Megatron, DeepSpeed or this package that is running."""
+    frame: Any = sys._getframe(1)
+    while frame:
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith(PROGRAMS) and not module.startswith(__package__):
+            return f"{module}:{frame.f_lineno}"
+        frame = frame.f_back
+    return "the script"

@@ -1,0 +1,47 @@
+"""Runs the launches of Triton kernels in Triton's own interpreter."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from megatron_ext.simulation.gpu import SimulatedGpu
+
+
+def install(gpu: SimulatedGpu) -> None:
+    """Triton reads TRITON_INTERPRET as it is imported, which has happened by now."""
+    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.jit import JITFunction
+
+    interpreted = functools.cache(InterpretedFunction)
+
+    def launch(kernel: Any, *arguments: Any, **options: Any) -> None:
+        if not all(gpu.holds(x) for x in arguments if isinstance(x, Tensor)):
+            gpu.fail(f"the Triton kernel {kernel.__name__} got a host tensor")
+        gpu.count(f"triton {kernel.__name__}")
+        with _disable_current_modes(), torch.no_grad():
+            copies: dict[int, tuple[Tensor, Tensor]] = {}
+            interpreted(kernel.fn).run(*(_widened(x, copies) for x in arguments), **options)
+            for storage, copy in copies.values():
+                storage.copy_(copy)
+
+    JITFunction.run = launch
+    JITFunction.__call__ = lambda kernel, *args, **kwargs: interpreted(kernel.fn)(*args, **kwargs)
+
+
+def _widened(x: Any, copies: dict[int, tuple[Tensor, Tensor]]) -> Any:
+    """Return a bf16 tensor in fp32, since the interpreter has no bf16, and all else as it is.
+
+    Tensors that share a storage share its copy. `copies` collects each storage and its copy.
+    """
+    if not isinstance(x, Tensor) or x.dtype != torch.bfloat16:
+        return x
+    storage = x.untyped_storage()
+    if storage.data_ptr() not in copies:
+        whole = torch.empty(0, dtype=x.dtype).set_(storage)
+        copies[storage.data_ptr()] = (whole, whole.float())
+    return copies[storage.data_ptr()][1].as_strided(x.shape, x.stride(), x.storage_offset())

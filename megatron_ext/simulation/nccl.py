@@ -1,0 +1,64 @@
+"""Puts gloo in NCCL's place, under NCCL's rules, and records when each communicator would start."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import distributed_c10d as c10d
+
+from megatron_ext.simulation.gpu import SimulatedGpu, calling_line
+
+EXCHANGES = (torch.ops.c10d.send, torch.ops.c10d.recv_)
+
+
+def install(gpu: SimulatedGpu) -> None:
+    make_group, exchange = c10d._new_process_group_helper, dist.batch_isend_irecv
+    device_for_objects, make_mesh = c10d._get_object_coll_device, dist.DeviceMesh.from_group
+
+    def make_gloo_group(
+        size: int, rank: int, ranks: Any, backend: str, *args: Any, **options: Any
+    ) -> Any:
+        options |= {"backend_options": None, "device_id": None}
+        group, store = make_group(size, rank, ranks, dist.Backend.GLOO, *args, **options)
+        if isinstance(group, dist.ProcessGroup):
+            c10d._world.pg_map[group] = (backend, store)  # what `get_backend` and new groups read
+            if backend == "nccl":
+                gpu.nccl_groups.add(group.group_name)
+        return group, store
+
+    def exchange_in_a_batch(operations: list[dist.P2POp]) -> Any:
+        gpu.is_batching_exchanges = True
+        try:
+            return exchange(operations)
+        finally:
+            gpu.is_batching_exchanges = False
+
+    def object_device(group: Any = None) -> str:
+        return "cuda" if dist.get_backend(group) == "nccl" else device_for_objects(group)
+
+    def make_host_mesh(groups: Any, device_type: str, *args: Any, **options: Any) -> Any:
+        return make_mesh(groups, "cpu", *args, **options)  # DTensor sees where tensors really are
+
+    vars(c10d).update(
+        _new_process_group_helper=make_gloo_group, _get_object_coll_device=object_device
+    )
+    vars(dist)["batch_isend_irecv"] = exchange_in_a_batch
+    setattr(dist.DeviceMesh, "from_group", staticmethod(make_host_mesh))  # noqa: B010
+
+
+def check_collective(gpu: SimulatedGpu, op: Any, args: Any, on_host: list[Tensor]) -> None:
+    """Refuse host tensors in an NCCL group, and note the first use of its communicator."""
+    place = next(i for i, each in enumerate(args) if isinstance(each, torch.ScriptObject))
+    group = dist.ProcessGroup.unbox(args[place])
+    if group.group_name not in gpu.nccl_groups:
+        return
+    if on_host and op.overloadpacket is not torch.ops.c10d.barrier:  # whose tensor is torch's own
+        gpu.fail(f"{op} got a host tensor in an NCCL group")
+    gpu.count(str(op.overloadpacket))
+    name = f"{group.group_desc} {group.group_name} of {group.size()}"
+    if op.overloadpacket in EXCHANGES and not gpu.is_batching_exchanges:
+        name += f", with its rank {args[place + 1]}"  # a lone exchange has one for each pair
+    gpu.communicators.setdefault(name, calling_line())

@@ -1,0 +1,141 @@
+"""Runs each operator on the CPU, under CUDA's rules about devices, and counts it."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from megatron_ext.simulation import nccl
+from megatron_ext.simulation.gpu import SimulatedGpu
+from megatron_ext.simulation.kernels import STAND_INS
+
+aten = torch.ops.aten
+COPIES = (aten.copy_, aten._foreach_copy_)
+INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+# Most operators read a scalar on the host as a number. These need it on the device.
+WITHOUT_HOST_SCALARS = (aten.cat, aten.stack, aten._amp_foreach_non_finite_check_and_unscale_)
+# The host needs a value from these, or the size of their result.
+WAITING = (aten._local_scalar_dense, aten.equal, aten.nonzero, aten.masked_select, aten._unique2)
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self, gpu: SimulatedGpu) -> None:
+        super().__init__()
+        self._gpu = gpu
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        gpu, kwargs = self._gpu, kwargs or {}
+        if torch._guards.active_fake_mode():  # DTensor finds the shapes of its results this way
+            return op(*args, **kwargs)
+        if set(types) - {Tensor, torch.nn.Parameter}:  # a wrapper, which calls again unwrapped
+            return NotImplemented
+        tensors = _tensors_in(args, kwargs)
+        on_gpu = [x for x in tensors if gpu.holds(x)]
+        on_host = [x for x in tensors if not gpu.holds(x)]
+        if op.namespace == "c10d":
+            nccl.check_collective(gpu, op, args, on_host)
+            return op(*args, **kwargs)
+
+        result_is_on_gpu = _is_for_gpu(kwargs, bool(on_gpu))
+        if not on_gpu and not result_is_on_gpu:
+            return op(*args, **_on_the_cpu(kwargs))
+        if not op.is_view:
+            gpu.count(str(op.overloadpacket))
+        if op.namespace == "megatron_ext":  # its body has GPU branches and launches of its own
+            with self:
+                return op.redispatch(DispatchKeySet(DispatchKey.CPU), *args, **kwargs)
+
+        if on_gpu and on_host:
+            self._check_devices(op, args, on_host)
+        crosses = bool(on_host) if result_is_on_gpu else bool(on_gpu)
+        if _waits(op, args, kwargs, crosses):
+            gpu.wait()
+        with gpu.uncounted(), self._with_own_random_state(op, kwargs.get("generator")):
+            result = STAND_INS.get(op, op)(*args, **_on_the_cpu(kwargs))
+        if result_is_on_gpu:
+            for tensor in _tensors_in(result):
+                if not any(tensor is each for each in on_host):  # as the target of a copy is
+                    gpu.adopt(tensor)
+        return result
+
+    def _check_devices(self, op: Any, args: Any, on_host: list[Tensor]) -> None:
+        """Refuse host tensors beside the GPU's, except where CUDA takes them."""
+        gpu, name = self._gpu, op.overloadpacket
+        if name in COPIES:
+            return
+        if name in INDEXING and gpu.holds(args[0]):
+            on_host = [x for x in on_host if not any(x is index for index in args[1])]
+        if name is aten._efficient_attention_backward:  # its random seed lies on the host
+            on_host = [x for x in on_host if x.dim()]
+        writes_to_host = op._schema.is_mutable and not all(map(gpu.holds, _tensors_in(args[0])))
+        if writes_to_host or name in WITHOUT_HOST_SCALARS or any(x.dim() for x in on_host):
+            gpu.fail(f"{op} got tensors on two devices, {gpu.device} and cpu")
+
+    @contextlib.contextmanager
+    def _with_own_random_state(self, op: Any, generator: Any) -> Iterator[None]:
+        """Let a random operator draw from the GPU's generator, and leave the host's as it is."""
+        if generator is not None and generator._cdata not in self._gpu.generators:
+            self._gpu.fail(f"{op} got the host's random generator for a tensor on the GPU")
+        if generator is not None or torch.Tag.nondeterministic_seeded not in op.tags:
+            yield
+            return
+        host_state = torch.get_rng_state()
+        torch.set_rng_state(self._gpu.generator.get_state())
+        yield
+        self._gpu.generator.set_state(torch.get_rng_state())
+        torch.set_rng_state(host_state)
+
+
+def _tensors_in(*values: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
+
+
+def _is_for_gpu(kwargs: dict[str, Any], has_input_on_gpu: bool) -> bool:
+    """Tell whether an operator makes its result on the GPU.
+
+    torch's C++ code copies `device` from a tensor, where it reads `cpu`. That word therefore counts
+    only if Python wrote it, whose factories alone also pass `pin_memory`.
+    """
+    device = kwargs.get("device")
+    if device is None:
+        return has_input_on_gpu
+    if device.type != "cpu" or "pin_memory" in kwargs:
+        return bool(device.type == "cuda")
+    return has_input_on_gpu or _is_called_by_autograd()
+
+
+def _is_called_by_autograd() -> bool:
+    frame: Any = sys._getframe(3)
+    while frame.f_globals["__name__"].startswith(("torch._dynamo", "torch._compile")):
+        frame = frame.f_back
+    return bool(frame.f_code.co_name == "_engine_run_backward")
+
+
+def _on_the_cpu(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return an operator's options for ordinary host memory."""
+    kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"}
+    if kwargs.get("device") is not None and kwargs["device"].type == "cuda":
+        kwargs["device"] = torch.device("cpu")
+    return kwargs
+
+
+def _waits(op: Any, args: Any, kwargs: dict[str, Any], crosses: bool) -> bool:
+    """Tell whether the host would wait for the device. `crosses`: an input is on the other side."""
+    name = op.overloadpacket
+    if name is aten._to_copy:
+        return crosses and not kwargs.get("non_blocking")
+    if name in COPIES:
+        return crosses and not any(args[2:])  # the third argument is `non_blocking`
+    if name in INDEXING:
+        return crosses or any(index.dtype == torch.bool for index in _tensors_in(args[1]))
+    if op is aten.repeat_interleave.Tensor:
+        return kwargs.get("output_size") is None
+    return name in WAITING
