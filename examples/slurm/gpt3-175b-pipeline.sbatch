@@ -1,6 +1,6 @@
 #!/bin/bash
 # sbatch THIS_FILE --corpus DIR [more training flags]
-# Written by `sagpt plan`. Predicted: 131 s a step, 23,932 tokens/s.
+# Written by `sagpt plan`. Predicted: 131 s a step, 23,997 tokens/s.
 # A checkpoint is 2.1 TB and takes about 424 s. One is saved every 100 steps, and the last 3 stay,
 # with a milestone every 10,000. The disk needs 27.2 TB.
 #
@@ -18,7 +18,6 @@
 PATH=$PATH:$SLURM_SUBMIT_DIR/.venv/bin
 exec sagpt launch --run-dir "runs/$SLURM_JOB_NAME" \
     --preset gpt3-175b --seq-length 1024 --fp16 --accumulate-allreduce-grads-in-fp32 \
-    --attention-kernel tiled --tensor-model-parallel-size 4 \
-    --pipeline-model-parallel-size 32 --sequence-parallel --sharding optimizer \
-    --micro-batch-size 1 --global-batch-size 3072 --save-interval 100 \
+    --tensor-model-parallel-size 4 --pipeline-model-parallel-size 32 --sequence-parallel \
+    --sharding optimizer --micro-batch-size 1 --global-batch-size 3072 --save-interval 100 \
     --save-retain-interval 10000 --keep-checkpoints 3 --distributed-timeout-minutes 38 "$@"

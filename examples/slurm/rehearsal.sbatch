@@ -20,5 +20,5 @@ SIZE=(--preset tiny --train-iters 20)
 PATH=$PATH:$SLURM_SUBMIT_DIR/.venv/bin
 exec sagpt launch "${SIZE[@]}" --run-dir "runs/$SLURM_JOB_NAME" \
     --fp16 --tensor-model-parallel-size 4 --sequence-parallel --sharding full \
-    --recompute-granularity full --attention-kernel tiled --save-interval 20 \
+    --recompute-granularity full --save-interval 20 \
     --save-retain-interval 10000 --keep-checkpoints 3 --distributed-timeout-minutes 40 "$@"

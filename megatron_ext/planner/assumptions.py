@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from megatron_ext.config.gradients import FP32_SUMS_FROM
 from megatron_ext.config.presets import PRESETS
 from megatron_ext.planner import hardware
 from megatron_ext.planner.hardware import ERROR_RANGE, GIB, MEAN_ERROR, Cluster
-from megatron_ext.planner.layouts import FP32_GRADIENTS_FROM
 from megatron_ext.planner.memory import CONTEXT_BYTES, TIGHT, WORST_MARGIN
 from megatron_ext.planner.plan import Plan
 from megatron_ext.planner.shape_flags import flagless_fields
@@ -55,7 +55,7 @@ def warnings(plan: Plan) -> Iterator[str]:
             f"A step has {job.step_tokens:,} tokens, not the {usual:,} of {plan.preset}, whose "
             "learning rate it keeps."
         )
-    if job.state.gradient == 2 and job.layout.micro_batches >= FP32_GRADIENTS_FROM:
+    if job.state.gradient == 2 and job.layout.micro_batches >= FP32_SUMS_FROM:
         yield (
             f"{job.layout.micro_batches} micro-batches are summed in fp16, which more than doubles "
             "the gradient's error."

@@ -45,6 +45,7 @@ class Job:
     adafactor_beta1: float = 0.0
     fp32_gradients: bool | None = None  # by default in bf16, and not in fp16
     fast_paths: frozenset[str] | None = None  # by default all that the device can run
+    kernel_is_implied: bool = False  # `auto` leaves out the kernels that would take more memory
 
     @cached_property
     def is_ours(self) -> bool:

@@ -18,8 +18,8 @@ LOSS_CHUNK_ON_A_CPU, LOSS_CHUNK_ON_A_GPU = 2048, 8192
 KEPT_LOGITS_SHARE, KEPT_LOGITS_ON_A_CPU = 1 / 8, 2**32
 
 
-def has_compiler(gpu: Gpu) -> bool:
-    """Whether Triton builds kernels for it: like bf16, that begins with the A100."""
+def has_compiled_attention(gpu: Gpu) -> bool:
+    """Tell whether Triton's matmuls get tensor cores, which like bf16 begins with the A100."""
     return gpu.has_bf16 and gpu.name != "CPU"
 
 
@@ -27,13 +27,12 @@ def choose_kernel(asked: str, gpu: Gpu, dtype: str, length: int) -> str:
     """Name the kernel that `asked` stands for. For `auto` that is the trainer's first choice."""
     if asked != "auto":
         return asked
-    if has_compiler(gpu) and dtype != "fp32":
+    if has_compiled_attention(gpu) and dtype != "fp32":
         return "triton"
     shortest = TILED_FROM_ON_A_CPU if gpu.name == "CPU" else TILED_FROM_ON_A_GPU
     return "tiled" if length >= shortest else "softmax"
 
 
 def default_fast_paths(gpu: Gpu) -> frozenset[str]:
-    if gpu.name == "CPU":
-        return frozenset()
-    return ALL_PATHS if has_compiler(gpu) else UNCOMPILED_PATHS
+    """Return the fast paths of `auto`: all of them on a GPU, a V100 too, and none on a CPU."""
+    return frozenset() if gpu.name == "CPU" else ALL_PATHS

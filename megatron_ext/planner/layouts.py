@@ -7,10 +7,11 @@ from bisect import insort
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from megatron_ext.config.gradients import needs_fp32_sums
 from megatron_ext.config.layout import SHARDINGS, Layout
 from megatron_ext.planner.frameworks import ENGINES
 from megatron_ext.planner.job import RECOMPUTATIONS, Job
-from megatron_ext.planner.memory import Memory, likely_need, peak_memory, worst_need
+from megatron_ext.planner.memory import Memory, likely_need, peak_memory, scores_fit, worst_need
 from megatron_ext.planner.plan import Plan
 from megatron_ext.planner.question import Question
 from megatron_ext.planner.timing import speed_limit, step_time
@@ -20,9 +21,6 @@ MICRO_BATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 MOST_CHUNKS = 8
 BATCH_SLACK = 1.1  # how far a preset's batch may be rounded up to suit a layout
 SHORTEST_SHARE = 2048  # of a row, for each context-parallel rank
-# From this many micro-batches on, a sum in fp16 more than doubles the gradient's error. See
-# scripts/accumulation_error.py.
-FP32_GRADIENTS_FROM = 64
 Need = Callable[[Job, Memory], float]
 
 
@@ -79,11 +77,14 @@ def _slowness(plan: Plan) -> tuple[float, float]:
 
 
 def _with_each_kernel(job: Job) -> Iterator[Job]:
-    """Yield the job, and then as `auto` runs it on a GPU that has no room for the scores."""
+    """Yield the job, and then as it runs on a GPU that has no room for the scores.
+
+    The flags name that kernel only if the trainer would otherwise time one that is tight.
+    """
     yield job
     has_choice = job.kernel == "auto" and job.cluster.has_gpus and not job.shape.has_relative_bias
     if has_choice and job.keeps_scores and job.recompute != "selective":
-        yield replace(job, kernel="tiled")
+        yield replace(job, kernel="tiled", kernel_is_implied=not scores_fit(job))
 
 
 def _fitting(job: Job, need: Need) -> tuple[Job, Memory] | None:
@@ -140,8 +141,7 @@ def _job(question: Question, layout: Layout, recompute: str) -> Job:
     if question.precision != "fp16":
         fp32_gradients = None
     elif fp32_gradients is None and question.engine == "megatron":
-        # Full sharding sums in fp32 as it is.
-        fp32_gradients = layout.sharding != "full" and layout.micro_batches >= FP32_GRADIENTS_FROM
+        fp32_gradients = needs_fp32_sums(question.precision, layout)
     where = (question.cluster, question.shape, question.length, layout, question.precision)
     how = (recompute, question.attention_kernel, ENGINES[question.engine])
     return Job(*where, *how, question.optimizer, question.adafactor_beta1, fp32_gradients)

@@ -6,6 +6,7 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from megatron_ext.config.gradients import needs_fp32_sums
 from megatron_ext.config.presets import PRESETS
 from megatron_ext.planner.hardware import ERROR_RANGE, GIB
 from megatron_ext.planner.job import Job
@@ -124,10 +125,14 @@ def layout_flags(job: Job) -> list[str]:
     layout = job.layout
     flags = [f"--{job.dtype}"] * (job.dtype != "fp32")
     flags += ["--engine", "deepspeed"] * (job.framework.engine == "deepspeed")
-    flags += ["--accumulate-allreduce-grads-in-fp32"] * bool(job.fp32_gradients)
+    if job.fp32_gradients:
+        flags.append("--accumulate-allreduce-grads-in-fp32")
+    elif job.fp32_gradients is False and needs_fp32_sums(job.dtype, layout):
+        flags.append("--no-accumulate-allreduce-grads-in-fp32")
     flags += ["--optimizer", job.optimizer] * (job.optimizer != "adam")
     flags += ["--adafactor-beta1", str(job.adafactor_beta1)] * bool(job.adafactor_beta1)
-    flags += ["--attention-kernel", job.kernel] * (job.kernel != "auto")
+    if job.kernel != "auto" and not job.kernel_is_implied:
+        flags += ["--attention-kernel", job.kernel]
     for flag, size in {
         "--tensor-model-parallel-size": layout.tp,
         "--context-parallel-size": layout.cp,

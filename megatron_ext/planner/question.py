@@ -88,7 +88,7 @@ class Question:
         gpu, kernel, beta1 = self.cluster.gpu, self.attention_kernel, self.adafactor_beta1
         if self.dtype == "bf16" and not gpu.has_bf16:
             raise UsageError(f"the {gpu.name} has no bf16: use fp16")
-        if kernel in kernels.NEED_A_COMPILER and not kernels.has_compiler(gpu):
+        if kernel in kernels.NEED_A_COMPILER and not kernels.has_compiled_attention(gpu):
             raise UsageError(f"--attention-kernel {kernel} needs an A100 or newer: use auto")
         if not 0 <= beta1 < 1:
             raise UsageError(f"--adafactor-beta1 must lie in [0, 1), not {beta1}")

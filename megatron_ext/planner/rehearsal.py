@@ -47,7 +47,7 @@ def small_jobs(job: Job) -> list[Job]:
         layout = replace(layout, sequence_parallel=layout.sequence_parallel and tp > 1)
         cluster = replace(job.cluster, gpus_per_node=world // min(job.nodes, 2))
         small = {"cluster": cluster, "shape": shape, "seq_length": LENGTH, "layout": layout}
-        jobs.append(replace(job, kernel=kernel, **small))  # type: ignore[arg-type]
+        jobs.append(replace(job, kernel=kernel, kernel_is_implied=False, **small))  # type: ignore[arg-type]
     return jobs
 
 

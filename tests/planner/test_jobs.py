@@ -123,8 +123,24 @@ def test_many_micro_batches_are_summed_in_fp32_which_takes_memory(plan):
     (usual,), declined = plan(words)["plans"], plan(words, flag.replace("--", "--no-", 1))
     assert flag in usual["flags"] and flag not in declined["plans"][0]["flags"]
     assert usual["memory_gib"]["gradients"] == 2 * declined["plans"][0]["memory_gib"]["gradients"]
+    assert flag.replace("--", "--no-", 1) in declined["plans"][0]["flags"]
     assert any("summed in fp16" in line for line in declined["assumptions"])
     assert flag not in plan("search --preset gpt3-125m --nodes 8")["plans"][0]["flags"]
+
+
+@pytest.mark.parametrize(
+    ("layout", "is_named"),
+    [
+        (
+            "--pipeline-model-parallel-size 32 --micro-batch-size 1 --recompute-granularity none",
+            False,
+        ),
+        ("--pipeline-model-parallel-size 1 --micro-batch-size 12 --sharding full", True),
+    ],
+)
+def test_the_flags_name_a_kernel_only_if_the_trainer_could_pick_a_tight_one(plan, layout, is_named):
+    best, *_ = plan(f"search --nodes 128 --tensor-model-parallel-size 4 {layout}")["plans"]
+    assert (best["attention_kernel"], "--attention-kernel" in best["flags"]) == ("tiled", is_named)
 
 
 def test_the_pipeline_examples_are_the_planners(plan, tmp_path):

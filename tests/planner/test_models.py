@@ -168,7 +168,8 @@ def test_the_planner_takes_the_kernels_and_fast_paths_that_the_trainer_does(card
             order = kernels._preferences(kernels.Workload(device, dtype, 64, queries=length))
             first = next(kernel for kernel in order if (card, kernel) != ("V100", "triton"))
             assert planned.choose_kernel("auto", gpu, name, length) == first
-    with mock.patch.object(fast_paths, "compiler_obstacle", return_value=card == "V100"):
+    capability = (7, 0) if card == "V100" else (9, 0)
+    with mock.patch.object(torch.cuda, "get_device_capability", return_value=capability):
         assert planned.default_fast_paths(gpu) == set(fast_paths.wanted_paths(["auto"], device))
 
 
