@@ -65,6 +65,8 @@ def test_load_of_an_empty_folder_is_no_fresh_start(tmp_path, corpus):
         "--async-save",
         "--dataloader-type cyclic",
         "--apply-layernorm-1p",
+        "--no-accumulate-allreduce-grads-in-fp32 --bf16",
+        "--no-accumulate-allreduce-grads-in-fp32 --fp16 --sharding full",
     ],
 )
 def test_flags_that_cannot_work_are_refused_by_name(flags):
