@@ -5,6 +5,7 @@ Its spans are on the host. `torch.compile` sees one opaque call, so planning the
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -129,6 +130,12 @@ class _SplitHeads(torch.autograd.Function):
         packed, (length, batch, heads, width) = gradients[0]._base, gradients[0].shape
         if packed is not None and packed.shape == (3 * gradients[0].numel(),):
             whole = packed.view(length, batch, heads, 3, width)
-            if all(map(Tensor.is_set_to, gradients, whole.unbind(3))):
+            is_shared = all(x._base is packed for x in gradients)
+            if is_shared and _layouts(gradients) == _layouts(whole.unbind(3)):
                 return whole
         return torch.stack(gradients, dim=3)
+
+
+def _layouts(views: Sequence[Tensor]) -> list[tuple[Any, ...]]:
+    """Say where each view lies in its storage, without the operator that `is_set_to` dispatches."""
+    return [(x.storage_offset(), x.shape, x.stride()) for x in views]

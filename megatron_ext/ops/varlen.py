@@ -18,7 +18,6 @@ from megatron_ext.ops.flash import aligned
 from megatron_ext.ops.plan import SpanPlan
 from megatron_ext.ops.varlen_indices import (
     BackwardIndices,
-    Copies,
     backward_indices,
     forward_indices,
     window_options,
@@ -37,18 +36,24 @@ def forward(
     windows = plan.derive(window_options, heads, out.dtype)
     q = _take(qkv[0], indices.queries, heads)
     k, v = (_take(x, indices.keys, heads) for x in qkv[1:])
-    words, kept = _by_position(out).view(torch.int64), statistics.view(-1, heads)
-    for call in indices.calls:
-        part, lse = _attend(q[:, call.own], k, v, call.options, scale)
-        # Row `i` of this view holds every head's value, if element `i` is that of a first head.
-        padded = lse.shape[2]
-        by_slot = lse.as_strided((lse.numel() - (heads - 1) * padded, heads), (1, padded))
-        lse = torch.index_select(by_slot, 0, call.slots, out=kept[call.own])
-        if windows and call is indices.calls[-1]:
-            own = (q[:, call.own.start :], k[:, call.own.stop :], v[:, call.own.stop :])
-            _merge(part, lse, *_attend(*_as_windows(own, windows), windows, scale))
+    results = [_attend((q[:, call.own], k, v), call.options, scale) for call in indices.calls]
+    rests = indices.calls[-1].own
+    if windows:
+        own = (q[:, rests.start :], k[:, rests.stop :], v[:, rests.stop :])
+        results.append(_attend(_as_windows(own, windows), windows, scale))
+    lse = torch.cat([indices.infinities, *(each.view(-1) for _, each in results)])
+    kept = statistics.view(-1)[: (rests.stop + 1) * heads]
+    if windows:  # a rest's softmax is in two parts, which weigh as their sums of exponentials do
+        pair = lse.index_select(0, indices.lse).view(2, -1)
+        torch.logaddexp(pair[0], pair[1], out=kept)
+        shares = pair.softmax(0).view(2, -1, heads, 1)[:, rests]
+        in_windows = results[-1][0].flatten(0, 1)[: shares.shape[1]]
+        results[-2][0].mul_(shares[0]).addcmul_(in_windows, shares[1])
+    else:
+        torch.index_select(lse, 0, indices.lse, out=kept)
+    words = _by_position(out).view(torch.int64)
+    for call, (part, _) in zip(indices.calls, results, strict=False):
         words.index_copy_(1, call.places, part.view(torch.int64))
-    kept[words.shape[1]].fill_(torch.inf)
 
 
 def backward(
@@ -65,13 +70,32 @@ def backward(
     indices = plan.derive(backward_indices, heads, _slots(out.device, width))
     windows = plan.derive(window_options, heads, out.dtype)
     parts = _gradients_of_copies(qkv, out, statistics, grad, indices, windows, scale)
-    for gradient, copies in zip(gradients, (indices.queries, *[indices.keys] * 2), strict=True):
-        total = _sum_copies(parts.pop(0), copies, heads * width)
-        target = gradient.permute(2, 0, 1, 3)
-        if gradient.shape[1] == heads:
-            target.copy_(total.view(target.shape))
-        else:
-            torch.sum(total.view(length, batch, gradient.shape[1], -1, width), 3, out=target)
+    parts = [x.view(-1, heads * width) for x in parts]
+    if windows:
+        parts = [torch.cat(parts)]
+    # One thread adds up a position's copies, in order and in fp32, so there are no atomics.
+    sums = [torch.embedding_bag(parts.pop(0), *bags)[0] for bags in indices.bags]
+    _store([x.view(-1, length, batch, heads, width) for x in sums], gradients)
+
+
+def _store(sums: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+    """Copy the gradients into the operator's packed buffer, and sum those of grouped heads.
+
+    `sums` is three tensors `[1, s, b, heads, head_dim]`, or one that holds all three.
+    """
+    dq, dk, dv = (x.permute(2, 0, 1, 3) for x in gradients)
+    totals, (length, batch, groups, width) = [x for each in sums for x in each.unbind()], dk.shape
+    gap = dv.storage_offset() - dk.storage_offset()
+    if dq.shape == dk.shape:
+        assert gap == dk.storage_offset() - dq.storage_offset() == width
+        torch.cat(totals, 3, out=dq.as_strided((length, batch, groups, 3 * width), dq.stride()))
+        return
+    dq.copy_(totals[0])
+    pairs = [(totals[1], dk), (totals[2], dv)]
+    if len(sums) == 1:
+        pairs = [(sums[0][1:], dk.as_strided((2, *dk.shape), (gap, *dk.stride())))]
+    for total, target in pairs:
+        torch.sum(total.unflatten(-2, (groups, -1)), -2, out=target)
 
 
 def _gradients_of_copies(
@@ -82,33 +106,26 @@ def _gradients_of_copies(
     indices: BackwardIndices,
     windows: dict[str, Any] | None,
     scale: float,
-) -> list[Sequence[Tensor]]:
-    """Return each call's part of the gradients of q, of k and of v."""
-    heads, segments = out.shape[1], len(indices.options["cu_seqlens_q"]) - 1
-    inputs = [_take(x, indices.queries.places, heads) for x in (qkv[0], out, grad)]
-    inputs += [_take(x, indices.keys.places, heads) for x in qkv[1:]]
+) -> Sequence[Tensor]:
+    """Return each call's part of the gradient of q, then of k, then of v."""
+    heads, segments = out.shape[1], indices.options["cu_seqlens_q"].numel() - 1
+    inputs = [_take(x, indices.queries, heads) for x in (qkv[0], out, grad)]
+    inputs += [_take(x, indices.keys, heads) for x in qkv[1:]]
     lse = statistics.view(-1, heads).T.index_select(1, indices.lse)
     if not windows:
-        return [[x] for x in _differentiate(inputs, lse, segments, indices.options, scale)]
+        return _differentiate(inputs, lse, segments, indices.options, scale)
     queries, keys, slots = indices.lengths
-    ends = (queries, queries, queries, keys, keys)
-    ours, theirs = zip(
-        *(x.tensor_split([n], 1) for x, n in zip(inputs, ends, strict=True)), strict=True
-    )
-    calls = (
-        _differentiate(ours, lse[:, :slots], segments, indices.options, scale),
-        _differentiate(
-            _as_windows(theirs, windows), lse[:, slots:], len(windows["bias"]), windows, scale
-        ),
-    )
-    return list(zip(*calls, strict=True))
+    cuts = list(zip(inputs, (queries, queries, queries, keys, keys), strict=True))
+    in_segments = [x[:, :cut] for x, cut in cuts]
+    in_windows = _as_windows([x[:, cut:] for x, cut in cuts], windows)
+    first = _differentiate(in_segments, lse[:, :slots], segments, indices.options, scale)
+    second = _differentiate(in_windows, lse[:, slots:], len(in_windows[0]), windows, scale)
+    return [x for pair in zip(first, second, strict=True) for x in pair]
 
 
-def _attend(
-    q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], scale: float
-) -> tuple[Tensor, Tensor]:
+def _attend(qkv: Sequence[Tensor], options: dict[str, Any], scale: float) -> tuple[Tensor, Tensor]:
     return torch.ops.aten._efficient_attention_forward.default(
-        q, k, v, **options, compute_log_sumexp=True, scale=scale
+        *qkv, **options, compute_log_sumexp=True, scale=scale
     )[:2]
 
 
@@ -127,21 +144,6 @@ def _differentiate(
         scale=scale,
         num_splits_key=1,  # more would add to the gradient of q in any order
     )[:3]
-
-
-def _merge(out: Tensor, lse: Tensor, window_out: Tensor, window_lse: Tensor) -> None:
-    """Update `out` and `lse` to a softmax that also covers the keys of the windows."""
-    window_lse = window_lse.mT.flatten(0, 1)[: len(lse)]
-    share = (window_lse - lse).sigmoid_().to(out.dtype)
-    out.lerp_(window_out.flatten(0, 1)[: len(lse)], share[..., None])
-    torch.logaddexp(lse, window_lse, out=lse)
-
-
-def _sum_copies(parts: Sequence[Tensor], copies: Copies, channels: int) -> Tensor:
-    """Sum each position's copies in fp32. One thread adds them in order, with no atomics."""
-    rows = [x.view(-1, channels) for x in parts]
-    joined = torch.cat(rows) if len(rows) > 1 else rows[0]
-    return torch.embedding_bag(joined, copies.order, copies.offsets)[0]
 
 
 def _as_windows(tensors: Sequence[Tensor], windows: dict[str, Any]) -> list[Tensor]:

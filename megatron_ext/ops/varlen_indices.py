@@ -24,9 +24,8 @@ WINDOW_ALIGNMENT = 16  # keys, for the rows of a bias
 class ForwardCall(NamedTuple):
     """One call, for all prefixes or for all rests."""
 
-    own: slice  # its share of the gathered queries, and of the log-sum-exps
+    own: slice  # its share of the gathered queries
     places: Tensor  # of its queries in the output
-    slots: Tensor  # of their first head in the kernel's flattened `[segments, heads, padded]`
     options: dict[str, Any]
 
 
@@ -36,23 +35,27 @@ class ForwardIndices(NamedTuple):
     queries: Tensor | None  # the prefixes, the rests, and the padding of the last window
     keys: Tensor | None  # each row, then each window
     calls: list[ForwardCall]
+    infinities: Tensor  # the positive one and the negative one
+    # Into those, followed by each call's flattened `[segments, heads, padded]`. It finds the
+    # log-sum-exps as they are kept, and with blocks also those of the windows, in the same order.
+    lse: Tensor
 
 
-class Copies(NamedTuple):
-    """Copies of positions, and where to find each position's again, as `embedding_bag` wants."""
+class Bags(NamedTuple):
+    """The rows that hold each position's partial gradients, as `embedding_bag` takes them."""
 
-    places: Tensor
-    order: Tensor
+    rows: Tensor
     offsets: Tensor
 
 
 class BackwardIndices(NamedTuple):
-    """What the backward pass gathers: the segments, then the windows."""
+    """What the backward pass gathers, first for the segments and then for the windows."""
 
-    queries: Copies
-    keys: Copies
+    queries: Tensor
+    keys: Tensor
     lse: Tensor  # `[segments, padded]`, then the windows' queries
     lengths: tuple[int, int, int]  # of the segments' share of those three
+    bags: list[Bags]  # for q, k and v. With blocks there is one, for all three joined.
     options: dict[str, Any]
 
 
@@ -68,32 +71,44 @@ def forward_indices(plan: SpanPlan, heads: int) -> ForwardIndices:
     """Plan one unmasked call for the prefixes, and one causal call for the rests."""
     documents, windows = _documents(plan), plan.derive(_windows)
     firsts, sizes, prefixes, reach, has_blocks = documents
-    calls, done = [], 0
+    calls, segments, done = [], [], 0
     for skipped, counts, keys, mask in [
         (0, prefixes, prefixes, UNMASKED),
         (prefixes, sizes - prefixes, sizes - has_blocks, CAUSAL_FROM_BOTTOM_RIGHT),
     ]:
         if not counts.any():
             continue
-        queries = runs(firsts + skipped, counts)
+        (places,) = _sent(plan, torch.int64, _places(plan, runs(firsts + skipped, counts)))
         starts, keys, counts = (x[counts > 0] for x in (firsts, keys, counts))
-        slots = runs(np.arange(len(counts)) * heads * _padded(counts.max()), counts)
         lengths = _sent(plan, torch.int32, _bounds(counts), np.append(starts, len(reach)), keys)
         options = _options(lengths, counts, keys, mask) | {"seqlen_k": lengths[2]}
-        indices = _sent(plan, torch.int64, _places(plan, queries), slots)
-        calls.append(ForwardCall(slice(done, done + len(queries)), indices[0], indices[1], options))
-        done += len(queries)
+        calls.append(ForwardCall(slice(done, done + len(places)), places, options))
+        segments.append(counts)
+        done += len(places)
     padding = windows.queries[windows.queries < 0]
-    gathered = (
-        np.append(_kept_order(documents), padding),
-        np.append(np.arange(done), windows.keys),
-    )
-    places = [_places(plan, positions) for positions in gathered]
-    queries, keys = (
-        None if np.array_equal(x, np.arange(done)) else _sent(plan, torch.int64, x)[0]
-        for x in places
-    )
-    return ForwardIndices(queries, keys, calls)
+    queries = _unless_in_order(plan, np.append(_kept_order(documents), padding))
+    keys = _unless_in_order(plan, np.append(np.arange(done), windows.keys))
+    infinities = send(torch.tensor([torch.inf, -torch.inf], dtype=torch.float32), plan.device)
+    (lse,) = _sent(plan, torch.int32, _find_lse(segments, windows, heads).ravel())
+    return ForwardIndices(queries, keys, calls, infinities, lse)
+
+
+def _find_lse(segments: list[Any], windows: _Windows, heads: int) -> Any:
+    """Compute `ForwardIndices.lse`, given the numbers of queries in each call's segments."""
+    if len(windows.queries):
+        segments = [*segments, np.full(len(windows.queries) // WINDOW_HEIGHT, WINDOW_HEIGHT)]
+    found, first = [], 2
+    for counts in segments:
+        padded = _padded(counts.max())
+        first_head = first + runs(np.arange(len(counts)) * heads * padded, counts)
+        found.append(first_head[:, None] + np.arange(heads) * padded)
+        first += len(counts) * heads * padded
+    infinity = np.zeros((1, heads), dtype=int)
+    if not len(windows.queries):
+        return np.concatenate([*found, infinity])
+    prefixes, rests, in_windows = found
+    nothing = np.ones_like(prefixes)  # a prefix is in no window
+    return np.concatenate([prefixes, rests, infinity, nothing, in_windows[: len(rests)], infinity])
 
 
 def backward_indices(plan: SpanPlan, heads: int, slots: int) -> BackwardIndices:
@@ -109,21 +124,17 @@ def backward_indices(plan: SpanPlan, heads: int, slots: int) -> BackwardIndices:
     kept_at = np.full(positions + 1, positions)  # so -1 finds the infinity
     kept_at[_kept_order(documents)] = np.arange(positions)
 
-    indices = _sent(
-        plan,
-        torch.int64,
-        *_copies(plan, np.append(queries, windows.queries), positions),
-        *_copies(plan, np.append(keys, windows.keys), positions),
-        kept_at[np.append(lse, windows.queries)],
-    )
-    lengths = _sent(plan, torch.int32, _bounds(counts), _bounds(bottom))
-    return BackwardIndices(
-        Copies(*indices[:3]),
-        Copies(*indices[3:6]),
-        indices[6],
-        (len(queries), len(keys), len(lse)),
-        _options(lengths, counts, bottom, CAUSAL_FROM_BOTTOM_RIGHT),
-    )
+    lengths = (len(queries), len(keys), len(lse))
+    queries, keys = np.append(queries, windows.queries), np.append(keys, windows.keys)
+    if documents.has_blocks:
+        bags = [_bags(plan, queries, keys, keys)]
+    else:
+        bags = [_bags(plan, queries), *[_bags(plan, keys)] * 2]
+    lse = kept_at[np.append(lse, windows.queries)]
+    gathered = _sent(plan, torch.int64, _places(plan, queries), _places(plan, keys), lse)
+    cu_seqlens = _sent(plan, torch.int32, _bounds(counts), _bounds(bottom))
+    options = _options(cu_seqlens, counts, bottom, CAUSAL_FROM_BOTTOM_RIGHT)
+    return BackwardIndices(gathered[0], gathered[1], gathered[2], lengths, bags, options)
 
 
 def window_options(plan: SpanPlan, heads: int, dtype: torch.dtype) -> dict[str, Any] | None:
@@ -166,11 +177,21 @@ def _kept_order(documents: Documents) -> Any:
     return np.append(runs(firsts, prefixes), runs(firsts + prefixes, sizes - prefixes))
 
 
-def _copies(plan: SpanPlan, positions: Any, total: int) -> tuple[Any, Any, Any]:
-    """Compute the fields of `Copies`. Padding belongs to no position."""
-    places, real = _places(plan, positions), np.flatnonzero(positions >= 0)
-    order = real[np.argsort(places[real], kind="stable")]
-    return places, order, _bounds(np.bincount(places[real], minlength=total))[:-1]
+def _bags(plan: SpanPlan, *gathered: Any) -> Bags:
+    """Plan the sums for tensors that are joined, given the position of each one's rows."""
+    total = len(_documents(plan).reach)
+    bag = np.concatenate([_places(plan, x) + number * total for number, x in enumerate(gathered)])
+    rows = np.flatnonzero(np.concatenate(gathered) >= 0)  # padding is in no bag
+    sizes = np.bincount(bag[rows], minlength=len(gathered) * total)
+    rows = rows[np.argsort(bag[rows], kind="stable")]
+    return Bags(*_sent(plan, torch.int64, rows, _bounds(sizes)[:-1]))
+
+
+def _unless_in_order(plan: SpanPlan, positions: Any) -> Tensor | None:
+    places = _places(plan, positions)
+    if np.array_equal(places, np.arange(len(_documents(plan).reach))):
+        return None
+    return _sent(plan, torch.int64, places)[0]
 
 
 def _places(plan: SpanPlan, positions: Any) -> Any:

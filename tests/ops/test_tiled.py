@@ -95,9 +95,10 @@ class EfficientAttentionOnCpu(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.backward_calls = []
+        self.backward_calls, self.operators = [], []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.operators.append(function)
         if function is torch.ops.aten._efficient_attention_forward.default:
             function = efficient_attention.forward
         elif function is torch.ops.aten._efficient_attention_backward.default:
@@ -163,6 +164,18 @@ def test_the_gpu_methods_pass_the_start_up_check_and_repeat_bit_for_bit(mask, dt
         first, second = (results("tiled", spans, heads=(4, 2), dtype=dtype) for _ in range(2))
     assert all(map(torch.equal, first, second))
     assert {call["num_splits_key"] for call in mode.backward_calls} == {1}
+
+
+@pytest.mark.parametrize("heads", [(2, 2), (4, 2)])
+@pytest.mark.parametrize("mask", LONG_MASKS)
+def test_a_longer_row_takes_the_same_operators(mask, heads):
+    def operators(length):
+        for _ in range(2):  # the first pass also builds the indices
+            with gpu_methods() as mode:
+                results("tiled", long_spans(mask, length), heads=heads, as_megatron=True)
+        return mode.operators
+
+    assert operators(100) == operators(700)
 
 
 def kernel_work(queries, keys):
