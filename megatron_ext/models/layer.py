@@ -147,6 +147,18 @@ def split_qkv(qkv: Tensor, groups: int, width: int) -> Sequence[Tensor]:
     return [x.flatten(2, 3) for x in qkv.split([qkv.shape[3] - 2, 1, 1], dim=3)]
 
 
+def _cos_and_sin(angles: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Return the cosines and sines of rotary angles, computed once for all layers that get them."""
+    is_plain = not torch.compiler.is_compiling() and not torch.is_inference_mode_enabled()
+    if not is_plain or angles.requires_grad or angles.is_inference():
+        return angles.cos().to(dtype), angles.sin().to(dtype)
+    made_for, table = getattr(angles, "_cos_and_sin", (None, None))
+    if table is None or made_for != (dtype, angles._version):
+        table = (angles.cos().to(dtype), angles.sin().to(dtype))
+        angles._cos_and_sin = ((dtype, angles._version), table)  # type: ignore[attr-defined]
+    return table
+
+
 class ShortSelfAttention(HasFastPaths, SelfAttention):
     def forward(
         self,
@@ -172,7 +184,7 @@ class ShortSelfAttention(HasFastPaths, SelfAttention):
         if self.q_layernorm is not None:
             q, k = self.q_layernorm(q), self.k_layernorm(k)
         if rotary_pos_emb is not None:
-            table = (rotary_pos_emb.cos().to(q.dtype), rotary_pos_emb.sin().to(q.dtype))
+            table = _cos_and_sin(rotary_pos_emb, q.dtype)
             rotate = self.fuse(fusions.rotate, "rotary")
             q, k = rotate(q, k, *table, self.config.rotary_interleaved)
         return q, k, v
