@@ -1,6 +1,7 @@
 """The operators that one layer dispatches for a micro-batch, and the host's time for them.
 
-The layer is so small that the device's own time does not count.
+The layer is so small that the device's own time does not count. The counts for a V100 and an H100
+come from `layer_counts.py`, on any machine.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import torch
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import build_module
 
-from megatron_ext.bench import timing
+from megatron_ext.bench import layer_counts, timing
 from megatron_ext.bench.cases import training_batch
 from megatron_ext.models import build_model
 from megatron_ext.models.attention import SpanAttention
@@ -55,7 +56,8 @@ def run(rounds: int = 9) -> dict[str, Any]:
         {"layer": name, "operators": count_operators(step), "host_ms": times[name]}
         for name, step in steps.items()
     ]
-    return timing.setting(device) | {"shape": [1, LENGTH, WIDTH], "rounds": rounds, "rows": rows}
+    figures = {"shape": [1, LENGTH, WIDTH], "rounds": rounds, "rows": rows}
+    return timing.setting(device) | figures | {"simulated_gpus": layer_counts.run()}
 
 
 def count_operators(work: Any) -> int:

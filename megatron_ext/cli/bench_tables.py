@@ -73,7 +73,15 @@ def layer(figures: Figures) -> str:
         figure_table(columns, figures["rows"]),
         "The kernel is that of `auto` in every row.",
     )
-    return paragraphs(_heading("One layer's", figures), body, footer)
+    cases = {"GPU": "{gpu}", "kernel": "{kernel}", "model": "{model}", "mask": "{mask}"}
+    counts = {"no fast paths": "{plain_operators}", "fast paths": "{operators}"}
+    return paragraphs(
+        _heading("One layer's", figures),
+        body,
+        footer,
+        "Operators on simulated GPUs, without views. A compiled call counts as one.",
+        figure_table(cases | counts, figures["simulated_gpus"], left=len(cases)),
+    )
 
 
 def step(figures: Figures) -> str:

@@ -9,6 +9,7 @@ from launching import Job
 from megatron_ext import cli
 from megatron_ext.bench import attention, timing
 from megatron_ext.bench.memory import peak_bytes
+from megatron_ext.cli import bench_tables
 
 
 def test_attention(capfd, monkeypatch):
@@ -45,8 +46,14 @@ def test_step(capfd, prefix, rivals):
 
 def test_the_short_layer_dispatches_fewer_operators(capfd):
     assert cli.main(["bench", "layer", "--rounds=1", "--json"]) == 0
-    stock, short, *_ = json.loads(capfd.readouterr().out)["rows"]
+    figures = json.loads(capfd.readouterr().out)
+    stock, short, *_ = figures["rows"]
     assert 0 < short["operators"] < stock["operators"]
+    rows = figures["simulated_gpus"]
+    assert all(0 < row["operators"] < row["plain_operators"] for row in rows)
+    counts = {(row["gpu"], row["model"], row["mask"]): row["operators"] for row in rows}
+    assert len(counts) == 8 and max(counts.values()) <= 60
+    assert "V100  tiled   Llama  blocks" in bench_tables.layer(figures)
 
 
 def bench(*arguments):
