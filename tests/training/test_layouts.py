@@ -6,6 +6,7 @@ import itertools
 import pytest
 import torch
 from covering import covering_rows, valid_rows
+from gradients import assert_same_gradients
 from launching import PACKED, assert_same_run, records, start, steps, train, weights
 
 from megatron_ext.ops.kernels import KERNELS
@@ -18,9 +19,11 @@ UNTIED = "--untie-embeddings-and-output-weights"
 # The keys' bias has only rounding for a gradient, and Adafactor takes full steps along it.
 ADAFACTOR = "--optimizer adafactor --disable-bias-linear"
 BOUNDS = {"fp32": 1e-4, "fp16": 2e-3, "bf16": 2e-2}
+GRADIENT_BOUNDS = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 0.15}  # for each tensor, over all 8 steps
 
 # Each column's values, with their flags. A new feature adds a column here, its limits to
-# `is_valid`, and the columns that it could go wrong with to `RISKY`.
+# `is_valid`, and the columns that it could go wrong with to `RISKY`. Dropout's masks depend on the
+# layout, so its table is in test_dropout.py.
 COLUMNS = {
     "engine": {"megatron": "", "deepspeed": "--engine deepspeed"},
     "precision": {"fp32": "", "fp16": "--fp16", "bf16": "--bf16"},
@@ -111,6 +114,7 @@ def test_each_row_of_the_table_matches_one_process(baseline, tmp_path, corpus, r
     train(tmp_path, " ".join([several_micro_batches, *flags]), corpus=corpus, ranks=world_size(row))
     expected = baseline(" ".join(COLUMNS[name][row[name]] for name in MODEL_COLUMNS).strip())
     assert_same_run(records(tmp_path), records(expected), BOUNDS[row["precision"]])
+    assert_same_gradients(tmp_path, expected, GRADIENT_BOUNDS[row["precision"]])
     if row["precision"] == "fp32":
         torch.testing.assert_close(weights(tmp_path), weights(expected), rtol=0, atol=2e-4)
 
@@ -139,9 +143,10 @@ def test_the_baseline_learns_and_has_unequal_prefixes(one_process):
         pytest.param(8, "TP 2 PP 2 --sharding full", marks=slow),
     ],
 )
-def test_layout_matches_one_process(one_process, tmp_path, corpus, ranks, flags):
+def test_layout_matches_one_process(baseline, one_process, tmp_path, corpus, ranks, flags):
     train(tmp_path, f"{PACKED} {flags}", corpus=corpus, ranks=ranks)
     assert_same_run(records(tmp_path), one_process)
+    assert_same_gradients(tmp_path, baseline(""), GRADIENT_BOUNDS["fp32"])
 
 
 @slow
