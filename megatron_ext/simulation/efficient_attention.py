@@ -239,6 +239,6 @@ def _check_results(
     _require(is_aligned, "logsumexp is not aligned to 8 elements")
 
 
-def _require(condition: bool, message: str) -> None:
+def _require(condition: object, message: str) -> None:
     if not condition:
         raise RuntimeError(f"memory-efficient attention: {message}")
