@@ -62,3 +62,17 @@ def check_collective(gpu: SimulatedGpu, op: Any, args: Any, on_host: list[Tensor
     if op.overloadpacket in EXCHANGES and not gpu.is_batching_exchanges:
         name += f", with its rank {args[place + 1]}"  # a lone exchange has one for each pair
     gpu.communicators.setdefault(name, calling_line())
+
+
+def run_collective(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run a collective on gloo, and finish a reduce-scatter at once.
+
+    gloo would copy its result from a buffer of its own in `wait`, which looks like a host's copy.
+    """
+    result = op(*args, **kwargs)
+    if "reduce_scatter" not in op.__name__:
+        return result
+    *outputs, work = result if isinstance(result, tuple) else (result,)
+    dist.Work.unbox(work).wait()
+    finished = torch._C._distributed_c10d.FakeWork().boxed()
+    return (*outputs, finished) if outputs else finished

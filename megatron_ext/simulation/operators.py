@@ -42,7 +42,7 @@ class Operators(TorchDispatchMode):
         on_host = [x for x in tensors if not gpu.holds(x)]
         if op.namespace == "c10d":
             nccl.check_collective(gpu, op, args, on_host)
-            return op(*args, **kwargs)
+            return nccl.run_collective(op, args, kwargs)
 
         result_is_on_gpu = _is_for_gpu(kwargs, bool(on_gpu))
         if not on_gpu and not result_is_on_gpu:

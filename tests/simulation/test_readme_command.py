@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from launching import steps
+from launching import free_port, steps
 
 ROOT = Path(__file__).parents[2]
 # The preset keeps its width and heads. Four ranks of all its layers would need 50 GB of memory.
@@ -25,9 +25,10 @@ def readme_command():
     [("V100", "--fp16", {"softmax", "tiled"}), ("H100", "--bf16", {"triton", "softmax", "tiled"})],
 )
 def test_the_readmes_command_runs_tuned(tmp_path, corpus, gpu, precision, kernels):
+    script = "examples/pretrain_sagpt.py"
     replacements = {
-        "torchrun": f"{sys.executable} -m torch.distributed.run --standalone --local-addr 127.0.0.1",
-        "examples/pretrain_sagpt.py": f"-m megatron_ext.simulation {gpu} examples/pretrain_sagpt.py",
+        "torchrun": f"{sys.executable} -m torch.distributed.run --master-port {free_port()}",
+        script: f"-m megatron_ext.simulation {gpu} {script}",
         "data/mine": str(corpus),
         "runs/mine": str(tmp_path),
         "--bf16": precision,

@@ -40,6 +40,7 @@ COLUMNS = {
     },
 }
 HALF = {"V100": "--fp16", "H100": "--bf16"}
+STOPS = ("--exit-interval 1", "")  # the second launch resumes
 OF_THE_RESULT = ("model", "objective", "optimizer")
 # Of the losses and norms, and of each tensor's gradient.
 BOUNDS = {"": (1e-4, 1e-4), "--fp16": (2e-3, 1e-2), "--bf16": (2e-2, 8e-2)}
@@ -95,12 +96,12 @@ def test_each_row_matches_the_cpu_across_a_resume(on_the_cpu, tmp_path, corpus, 
     data = pairs if row["objective"] == "pairs" else corpus
     precision = HALF[row["gpu"]] if row["precision"] == "half" else ""
     kernel = KERNEL.get((row["gpu"], row["precision"]), "softmax")
-    flags = f"{flags_of(row, COLUMNS)} {precision} --exit-interval 1"
+    flags = f"{flags_of(row, COLUMNS)} {precision}"
     if kernel == "tiled":
         flags += " --attention-kernel tiled"
-    for _ in range(2):
-        options = {"corpus": data, "base": BRIEF, "ranks": LAYOUTS[row["layout"]][0]}
-        output = train_on(row["gpu"], tmp_path, flags, **options)
+    options = {"corpus": data, "base": BRIEF, "ranks": LAYOUTS[row["layout"]][0]}
+    for stop in STOPS:
+        output = train_on(row["gpu"], tmp_path, f"{flags} {stop}", **options)
         assert f"kernel     {kernel}" in output
         assert_a_tuned_step(tmp_path, output)
     expected = on_the_cpu(flags_of(row, OF_THE_RESULT), data)
@@ -132,8 +133,8 @@ def test_dropout_survives_recomputation_and_a_resume(tmp_path, corpus, gpu):
     flags = "--fp16 TP 2 --sequence-parallel --hidden-dropout 0.1 --attention-dropout 0.1"
     run = functools.partial(train_on, gpu, corpus=corpus, base=BRIEF, ranks=2)
     run(tmp_path / "whole", flags)
-    for _ in range(2):
-        run(tmp_path / "parts", f"{flags} --recompute-granularity full --exit-interval 1")
+    for stop in STOPS:
+        run(tmp_path / "parts", f"{flags} --recompute-granularity full {stop}")
     losses = [[x.get("loss") for x in numbers(tmp_path / name)] for name in ("parts", "whole")]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
     assert_same_gradients(tmp_path / "parts", tmp_path / "whole", 2e-3)
