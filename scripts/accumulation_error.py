@@ -26,7 +26,7 @@ MODEL = f"""--num-layers 2 --hidden-size 64 --num-attention-heads 2 --seq-length
 # At this scale no step overflows, and the smallest gradients stay far from underflow.
 PRECISIONS = {
     "fp32": "",
-    "summed in fp16": "--fp16 --loss-scale 4096",
+    "summed in fp16": "--fp16 --loss-scale 4096 --no-accumulate-allreduce-grads-in-fp32",
     "summed in fp32": "--fp16 --loss-scale 4096 --accumulate-allreduce-grads-in-fp32",
 }
 

@@ -119,9 +119,10 @@ def wide(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sharding", ["optimizer", "full"])
+@pytest.mark.parametrize("sharding", ["optimizer --no-accumulate-allreduce-grads-in-fp32", "full"])
 def test_fp16_holds_a_step_of_two_million_targets(wide, tmp_path, sharding):
-    (half,) = train(tmp_path, f"--fp16 --sharding {sharding}", base=HUGE_STEP, ranks=2)
+    flags = f"--fp16 --initial-loss-scale 32768 --sharding {sharding}"  # which repeats no step
+    (half,) = train(tmp_path, flags, base=HUGE_STEP, ranks=2)
     assert half["target_tokens"] == 2**21
     assert wide["grad_norm"] * 2**21 > 10 * FP16_MAX  # a summed loss would not have fitted
     assert half["grad_norm"] == pytest.approx(wide["grad_norm"], rel=0.02)
