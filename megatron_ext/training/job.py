@@ -148,7 +148,8 @@ def _train(
 
     def begin(_: Any) -> None:
         summary = summarize(settings, ranks, tuning.summary(), data.summary())
-        found = [*find_warnings(flags), *sum_warnings(flags, settings.layout), *warnings]
+        found = [*find_warnings(flags), *warnings]
+        found += sum_warnings(flags, settings.layout, settings.start)
         found += placement_warnings(settings.layout, ranks) + data.warnings
         found += data.repeat_warnings(settings.flags.epochs) if schedule.trains else []
         ranks.together(

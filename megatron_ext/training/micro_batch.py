@@ -105,6 +105,12 @@ class MemoryBudget:
         needed = max(peak_memory(replace(job, kernel=name)).needed for name in kernels)
         return needed <= BUDGET_SHARE * self.free_bytes
 
+    def with_affordable_sums(self, layout: Layout, keeps_scores: bool) -> MemoryBudget:
+        """Give up the rule of fp32 sums if they alone keep this layout from fitting."""
+        in_fp16 = replace(self, summed_rows=0)
+        is_too_dear = not self.fits(layout, keeps_scores) and in_fp16.fits(layout, keeps_scores)
+        return in_fp16 if is_too_dear else self
+
     def largest_micro_batch(self, layout: Layout, keeps_scores: bool, eval_rows: int) -> int:
         """The largest that fits, keeps a pipeline full, and divides a validation's `eval_rows`."""
         fewest = layout.pp * MICRO_BATCHES_A_STAGE // layout.chunks if layout.pp > 1 else 1
@@ -145,7 +151,7 @@ def choose_for_device(
     """Fill in the micro-batch and fp32 sums. A resume on the same kind of GPU keeps its choices.
 
     Under a batch size schedule, `layout` has the sizes' common divisor as its global batch size.
-    Where `fp32_sums` is None, the number of micro-batches decides.
+    Where `fp32_sums` is None, the number of micro-batches decides, if the memory allows.
     """
     check_precision(flags, card.capability)
     flags = flags.filled({}, {FP32_SUMS: bool(fp32_sums)})
@@ -159,6 +165,9 @@ def choose_for_device(
         if stored.choices.get("made_for") == _made_for(as_stored, layout, card):
             kept, budget = stored.choices, as_stored
 
+    if card.name and not kept and budget.summed_rows:
+        smallest = replace(layout, micro_batch_size=flags.micro_batch_size or 1)
+        budget = budget.with_affordable_sums(smallest, _keeps_scores(flags, sizes))
     size, reason = _micro_batch(flags, sizes, layout, card, budget, kept)
     chosen = replace(layout, micro_batch_size=size)
     if budget.sums_by_rule(chosen):
@@ -192,13 +201,17 @@ def _micro_batch(
         return kept["micro_batch_size"], " (as in the checkpoint)"
     eval_rows = 0 if flags.eval_micro_batch_size else flags.eval_global_batch_size or 0
     if card.name and layout.even_stages:
-        kernels = rank_kernels(flags.attention_kernel, sizes.workload)
-        keeps_scores = all(KERNELS[name].keeps_scores for name, _ in kernels)
-        size = budget.largest_micro_batch(layout, keeps_scores, eval_rows)
+        size = budget.largest_micro_batch(layout, _keeps_scores(flags, sizes), eval_rows)
         return size, f" (chosen for {card.free_bytes / 2**30:.0f} GiB of free memory)"
     preset = PRESETS[flags.preset]
     most = preset.micro_batch_size * preset.seq_length // flags.seq_length
     return _largest(layout, most, eval_rows), ""
+
+
+def _keeps_scores(flags: Flags, sizes: LayerSizes) -> bool:
+    """Tell whether every kernel that the run could take keeps `[s, s]` scores."""
+    kernels = rank_kernels(flags.attention_kernel, sizes.workload)
+    return all(KERNELS[name].keeps_scores for name, _ in kernels)
 
 
 def _made_for(budget: MemoryBudget, layout: Layout, card: Card) -> dict[str, Any]:

@@ -71,7 +71,7 @@ def describe_sums(flags: Flags, layout: Layout, start: StartingPoint | None) -> 
     return {"gradients": text}
 
 
-def sum_warnings(flags: Flags, layout: Layout) -> Iterator[str]:
+def sum_warnings(flags: Flags, layout: Layout, start: StartingPoint | None) -> Iterator[str]:
     """Warn of a long sum in fp16 that the user did not ask for."""
     is_too_long = flags.fp16 and layout.micro_batches >= FP32_SUMS_FROM and not _sums_in_fp32(flags)
     if not is_too_long or FP32_SUMS in flags.given or flags.skip_train:
@@ -79,6 +79,8 @@ def sum_warnings(flags: Flags, layout: Layout) -> Iterator[str]:
     cause, fix = "as in the checkpoint", "add --accumulate-allreduce-grads-in-fp32"
     if flags.engine == "deepspeed":
         cause, fix = "by DeepSpeed", "use --engine megatron, or a larger --micro-batch-size"
+    elif fixed_fp32_sums(flags, start) is None:
+        cause, fix = "for lack of memory", "use --sharding full, or --recompute-granularity full"
     yield (
         f"{layout.micro_batches} micro-batches are summed in fp16 {cause}, which more than "
         f"doubles the gradient's error: {fix}"

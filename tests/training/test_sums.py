@@ -4,12 +4,16 @@ import json
 from dataclasses import replace
 
 import pytest
+import torch
 from launching import start
 from simulating import pretrain_on, train_on
 
 from megatron_ext.config.layout import Layout
 from megatron_ext.config.presets import find_preset
-from megatron_ext.training.micro_batch import MemoryBudget
+from megatron_ext.training import resolve
+from megatron_ext.training.command_line import read_command_line
+from megatron_ext.training.micro_batch import Card, MemoryBudget, choose_for_device
+from megatron_ext.training.precision import fixed_fp32_sums, sum_warnings
 
 slow = pytest.mark.slow
 FLAG, DECLINE = "--accumulate-allreduce-grads-in-fp32", "--no-accumulate-allreduce-grads-in-fp32"
@@ -81,6 +85,17 @@ def test_the_budget_counts_the_sums_that_a_micro_batch_would_switch_on():
 
     assert least_gib(by_rule, 4) == least_gib(in_fp32, 4) > least_gib(in_fp16, 4)  # 64 a rank
     assert least_gib(by_rule, 8) == least_gib(in_fp16, 8) < least_gib(in_fp32, 8)
+
+
+@pytest.mark.parametrize(("gib", "rows", "in_fp32"), [(31, 2, False), (34, 1, True), (8, 1, True)])
+def test_the_rule_yields_with_a_warning_only_if_its_sums_alone_do_not_fit(gib, rows, in_fp32):
+    flags = read_command_line(["--preset", "gpt3-2.7b", "--fp16", "--fast-paths", "all"])
+    flags, shape, layout = resolve._fill(flags, None, 50257, ranks=4)
+    card = Card(torch.device("cpu"), "V100", (7, 0), gib * 2**30, 32 * 2**30)
+    flags, _ = choose_for_device(flags, shape, layout, card, None, fixed_fp32_sums(flags, None))
+    assert (flags.micro_batch_size, flags.accumulate_allreduce_grads_in_fp32) == (rows, in_fp32)
+    said = "".join(sum_warnings(flags, replace(layout, micro_batch_size=rows), None))
+    assert ("summed in fp16 for lack of memory" in said) != in_fp32
 
 
 def without_fusions_on_a_v100(argv):
