@@ -55,7 +55,7 @@ def _groups_in_use(flags: Flags, layout: Layout) -> set[str]:
         "PIPELINE_MODEL_PARALLEL_GROUP": layout.pp > 1,
         "EMBEDDING_GROUP": layout.pp > 1,
         "DATA_PARALLEL_GROUP": not is_megatron,
-        "DATA_PARALLEL_GROUP_WITH_CP": is_megatron,
+        "DATA_PARALLEL_GROUP_WITH_CP": True,  # under DeepSpeed, for validation
         "DATA_PARALLEL_GROUP_WITH_CP_AG": is_megatron,  # exists only where a flag asks for it
         "INTRA_DISTRIBUTED_OPTIMIZER_INSTANCE_GROUP": is_megatron and layout.sharding != "none",
         "EXPERT_DATA_PARALLEL_GROUP": flags.log_params_norm,  # also without experts
