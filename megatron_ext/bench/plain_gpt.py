@@ -34,9 +34,9 @@ class _Block(nn.Module):
         qkv = self.qkv(self.attention_norm(x)).unflatten(2, (self.heads, 3, -1))
         q, k, v = qkv.permute(3, 0, 2, 1, 4)
         attended: Any
-        if x.is_cuda:
+        if isinstance(mask, flex.BlockMask):
             attended = flex.flex_attention(q, k, v, block_mask=mask)
-        else:  # FlexAttention has no backward pass there
+        else:
             attended = F.scaled_dot_product_attention(q, k, v, mask)
         x = x + self.proj(attended.transpose(1, 2).flatten(2))
         return x + self.fc2(F.gelu(self.fc1(self.mlp_norm(x))))
@@ -88,7 +88,8 @@ class PlainGPT(nn.Module):
 
     def _mask(self, spans: Tensor) -> Any:
         rows, length, _ = spans.shape
-        if not spans.is_cuda:
+        # FlexAttention has no backward pass on a CPU, and gets no tensor cores on a V100.
+        if not spans.is_cuda or torch.cuda.get_device_capability(spans.device) < (8, 0):
             return visible_keys(spans, length)[:, None]
         prefix = spans[:, 0, 1].contiguous()
 
