@@ -69,7 +69,6 @@ def _count_here(name: str) -> list[dict[str, Any]]:
             gpu.operators.clear()
             out, _context = layer(x, attention_mask=spans, rotary_pos_emb=angles)
             torch.autograd.grad(out, [x, *layer.parameters()], out.detach())
-        del gpu.operators["aten._unsafe_view"]  # a view, though its schema does not say so
         return gpu.operators.total()
 
     rows, fast_paths = [], wanted_paths(["auto"], gpu.device)

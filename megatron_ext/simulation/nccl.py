@@ -23,7 +23,7 @@ def install(gpu: SimulatedGpu) -> None:
     ) -> Any:
         options |= {"backend_options": None, "device_id": None}
         group, store = make_group(size, rank, ranks, dist.Backend.GLOO, *args, **options)
-        if isinstance(group, dist.ProcessGroup):
+        if isinstance(group, dist.ProcessGroup) and store is not None:  # this rank is in it
             c10d._world.pg_map[group] = (backend, store)  # what `get_backend` and new groups read
             if backend == "nccl":
                 gpu.nccl_groups.add(group.group_name)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +17,7 @@ from megatron_ext.simulation.gpu import SimulatedGpu
 from megatron_ext.simulation.kernels import STAND_INS
 
 aten = torch.ops.aten
+COMPOSITE = DispatchKey.CompositeImplicitAutograd
 COPIES = (aten.copy_, aten._foreach_copy_)
 INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 # Most operators read a scalar on the host as a number. These need it on the device.
@@ -47,7 +47,10 @@ class Operators(TorchDispatchMode):
         result_is_on_gpu = _is_for_gpu(kwargs, bool(on_gpu))
         if not on_gpu and not result_is_on_gpu:
             return op(*args, **_on_the_cpu(kwargs))
-        if not op.is_view:
+        if op.has_kernel_for_dispatch_key(COMPOSITE):  # whole only inside our own operators
+            with self:
+                return op._op_dk(COMPOSITE, *args, **kwargs)
+        if not op.is_view and op is not aten._unsafe_view.default:
             gpu.count(str(op.overloadpacket))
         if op.namespace == "megatron_ext":  # its body has GPU branches and launches of its own
             with self:
@@ -102,21 +105,15 @@ def _is_for_gpu(kwargs: dict[str, Any], has_input_on_gpu: bool) -> bool:
     """Tell whether an operator makes its result on the GPU.
 
     torch's C++ code copies `device` from a tensor, where it reads `cpu`. That word therefore counts
-    only if Python wrote it, whose factories alone also pass `pin_memory`.
+    only if Python wrote it, whose factories alone also pass `pin_memory`. The zeros that autograd
+    makes in a backward pass belong to the GPU.
     """
     device = kwargs.get("device")
     if device is None:
         return has_input_on_gpu
     if device.type != "cpu" or "pin_memory" in kwargs:
         return bool(device.type == "cuda")
-    return has_input_on_gpu or _is_called_by_autograd()
-
-
-def _is_called_by_autograd() -> bool:
-    frame: Any = sys._getframe(3)
-    while frame.f_globals["__name__"].startswith(("torch._dynamo", "torch._compile")):
-        frame = frame.f_back
-    return bool(frame.f_code.co_name == "_engine_run_backward")
+    return has_input_on_gpu or torch._C._current_graph_task_id() >= 0
 
 
 def _on_the_cpu(kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -102,7 +102,7 @@ def _generator_class(gpu: SimulatedGpu) -> type:
         def __call__(cls, device: Any = "cpu") -> torch.Generator:
             if torch.device(device).type != "cuda":
                 return torch._C.Generator(device)
-            generator = torch._C.Generator()
+            generator: Any = torch._C.Generator()
             gpu.generators[generator._cdata] = generator
             return generator
 

@@ -31,8 +31,9 @@ def install(gpu: SimulatedGpu) -> None:
     def to(tensor: Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> Tensor:
         if args and isinstance(args[0], Tensor):
             args = (args[0].device, args[0].dtype, *args[1:])
+        target: torch.device | None
         target, dtype, non_blocking, layout = torch._C._nn._parse_to(*args, **kwargs)
-        options = {"dtype": dtype, "non_blocking": non_blocking, "memory_format": layout}
+        options: Any = {"dtype": dtype, "non_blocking": non_blocking, "memory_format": layout}
         if gpu.holds(tensor) and target is not None:
             if target.type == "cpu":
                 return _ToHost.apply(tensor, gpu, options)
@@ -55,7 +56,8 @@ def install(gpu: SimulatedGpu) -> None:
         return tensor.clone()
 
     def new_tensor(tensor: Tensor, data: Any, **options: Any) -> Tensor:
-        return torch.tensor(data, **{"dtype": tensor.dtype, "device": tensor.device} | options)
+        options = {"dtype": tensor.dtype, "device": tensor.device} | options
+        return torch.tensor(data, **options)
 
     def resize_storage(storage: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
         torch._C.StorageBase.resize_(storage, size)  # type: ignore[attr-defined]
@@ -65,7 +67,7 @@ def install(gpu: SimulatedGpu) -> None:
     replacements = {
         "device": property(device),
         "is_cuda": property(lambda x: appears_on_gpu(x)),
-        "is_cpu": property(lambda x: TensorBase.is_cpu.__get__(x) and not appears_on_gpu(x)),
+        "is_cpu": property(lambda x: not (x.is_meta or appears_on_gpu(x))),
         "to": to,
         "cpu": lambda x: to(x, "cpu"),
         "cuda": lambda x, device=None, **options: to(x, gpu.device, **options),
