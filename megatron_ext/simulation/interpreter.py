@@ -18,19 +18,28 @@ def install(gpu: SimulatedGpu) -> None:
     from triton.runtime.jit import JITFunction
 
     interpreted = functools.cache(InterpretedFunction)
+    prepared: set[str] = set()  # the modules whose names this launch has given to the interpreter
 
     def launch(kernel: Any, *arguments: Any, **options: Any) -> None:
         if not all(gpu.holds(x) for x in arguments if isinstance(x, Tensor)):
             gpu.fail(f"the Triton kernel {kernel.__name__} got a host tensor")
         gpu.count(f"triton {kernel.__name__}")
+        prepared.clear()
         with _disable_current_modes(), torch.no_grad():
             copies: dict[int, tuple[Tensor, Tensor]] = {}
             interpreted(kernel.fn).run(*(_widened(x, copies) for x in arguments), **options)
             for storage, copy in copies.values():
                 storage.copy_(copy)
 
-    JITFunction.run = launch
-    JITFunction.__call__ = lambda kernel, *args, **kwargs: interpreted(kernel.fn)(*args, **kwargs)
+    def call(function: Any, *arguments: Any, **options: Any) -> Any:
+        """Run a function inside a kernel. Preparing it for each call would take half the time."""
+        run = interpreted(function.fn)
+        if function.fn.__module__ in prepared:
+            return run.rewrite()(*arguments, **options)
+        prepared.add(function.fn.__module__)
+        return run(*arguments, **options)
+
+    JITFunction.run, JITFunction.__call__ = launch, call
 
 
 def _widened(x: Any, copies: dict[int, tuple[Tensor, Tensor]]) -> Any:

@@ -81,6 +81,8 @@ def install(gpu: SimulatedGpu) -> None:
     for name, replacement in replacements.items():
         setattr(Tensor, name, replacement)
     setattr(torch.UntypedStorage, "resize_", resize_storage)  # noqa: B010
+    build = torch.tensor  # which pins memory without an operator
+    vars(torch)["tensor"] = lambda *args, pin_memory=False, **options: build(*args, **options)
     # As for fake tensors: with these, a request for `cuda` reaches an operator without the driver.
     torch._C._set_only_lift_cpu_tensors(True)
     torch._C._ensureCUDADeviceGuardSet()

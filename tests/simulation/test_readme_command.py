@@ -19,10 +19,13 @@ def readme_command():
     return shlex.split(re.search(r"^torchrun .*--preset.*", text, re.MULTILINE)[0], comments=True)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gpu", "precision", "kernels"),
-    [("V100", "--fp16", {"softmax", "tiled"}), ("H100", "--bf16", {"triton", "softmax", "tiled"})],
+    [
+        pytest.param("V100", "--fp16", {"softmax", "tiled"}, marks=pytest.mark.slow),
+        # Timing `triton` in the interpreter takes minutes.
+        pytest.param("H100", "--bf16", {"triton", "softmax", "tiled"}, marks=pytest.mark.long),
+    ],
 )
 def test_the_readmes_command_runs_tuned(tmp_path, corpus, gpu, precision, kernels):
     script = "examples/pretrain_sagpt.py"

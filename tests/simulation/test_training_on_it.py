@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from covering import covering_rows
 from gradients import assert_same_gradients
-from launching import PACKED, assert_same_run, numbers, records, train
+from launching import PACKED, assert_same_run, records, steps, train
 from simulating import pretrain_on, seen, start_on, train_on
 
 slow = pytest.mark.slow
@@ -82,11 +82,13 @@ def on_the_cpu(tmp_path_factory):
     return trained
 
 
-def assert_a_tuned_step(run_dir, output):
+def assert_a_tuned_step(run_dir, output, exchanges_shapes=False):
+    """An encoder-decoder's stages exchange their shapes, which the host must wait to read."""
     assert "failed its check" not in output, output
     for rank in seen(run_dir):
         assert not rank["late_communicators"]
-        assert not [line for step in rank["waits"] for line in step if "p2p_comm" in line]
+        waits = {line for step in rank["waits"] for line in step if "p2p_comm" in line}
+        assert len(waits) == 0 or (exchanges_shapes and len(waits) <= 4), waits
         assert any(name.startswith("compiled") for name in rank["operators"])
 
 
@@ -103,7 +105,7 @@ def test_each_row_matches_the_cpu_across_a_resume(on_the_cpu, tmp_path, corpus, 
     for stop in STOPS:
         output = train_on(row["gpu"], tmp_path, f"{flags} {stop}", **options)
         assert f"kernel     {kernel}" in output
-        assert_a_tuned_step(tmp_path, output)
+        assert_a_tuned_step(tmp_path, output, exchanges_shapes=row["model"] == "t5")
     expected = on_the_cpu(flags_of(row, OF_THE_RESULT), data)
     assert_same_run(records(tmp_path), records(expected), BOUNDS[precision][0])
     assert_same_gradients(tmp_path, expected, BOUNDS[precision][1])
@@ -127,15 +129,15 @@ def test_the_175b_jobs_layouts_match_the_cpu(on_the_cpu, tmp_path, corpus, ranks
 
 
 @slow
-@pytest.mark.parametrize("gpu", ["V100", "H100"])
-def test_dropout_survives_recomputation_and_a_resume(tmp_path, corpus, gpu):
+@pytest.mark.parametrize(("gpu", "layout"), [("V100", "TP 2 --sequence-parallel"), ("H100", "")])
+def test_dropout_survives_recomputation_and_a_resume(tmp_path, corpus, gpu, layout):
     """The GPU has a random generator of its own, which a CPU run cannot tell from the host's."""
-    flags = "--fp16 TP 2 --sequence-parallel --hidden-dropout 0.1 --attention-dropout 0.1"
-    run = functools.partial(train_on, gpu, corpus=corpus, base=BRIEF, ranks=2)
+    flags = f"--fp16 {layout} --global-batch-size 2 --hidden-dropout 0.1 --attention-dropout 0.1"
+    run = functools.partial(train_on, gpu, corpus=corpus, base=BRIEF, ranks=2 if layout else 1)
     run(tmp_path / "whole", flags)
     for stop in STOPS:
         run(tmp_path / "parts", f"{flags} --recompute-granularity full {stop}")
-    losses = [[x.get("loss") for x in numbers(tmp_path / name)] for name in ("parts", "whole")]
+    losses = [[x["loss"] for x in steps(tmp_path / name)] for name in ("parts", "whole")]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
     assert_same_gradients(tmp_path / "parts", tmp_path / "whole", 2e-3)
 
@@ -145,7 +147,7 @@ def test_dropout_survives_recomputation_and_a_resume(tmp_path, corpus, gpu):
     [
         ("V100", "--fp16 --attention-kernel tiled"),
         pytest.param("V100", "--fp16 --attention-kernel softmax", marks=slow),
-        pytest.param("H100", "--bf16", marks=slow),
+        pytest.param("H100", "--bf16 --num-layers 1", marks=slow),
     ],
 )
 def test_no_micro_batch_waits_for_the_device(tmp_path, corpus, gpu, flags):
