@@ -17,5 +17,5 @@ with (
         "pytest",
     ):
         importlib.import_module(module)
-    importlib.import_module("megatron_ext.training.flags").full_parser()
+    importlib.import_module("megatron_ext.training.flags.parser").full_parser()
 gc.freeze()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import megatron_ext
 from megatron_ext import cli
-from megatron_ext.training import flags
+from megatron_ext.training.flags import parser as flags
 
 RECORDED = Path(__file__).parent / "fixtures" / "surface.txt"
 

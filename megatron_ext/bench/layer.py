@@ -22,7 +22,7 @@ from megatron_ext.models import build_model
 from megatron_ext.models.attention import SpanAttention
 from megatron_ext.models.layer import use_fast_paths
 from megatron_ext.ops.plan import freeze
-from megatron_ext.training.fast_paths import wanted_paths
+from megatron_ext.training.tuning.fast_paths import wanted_paths
 from megatron_ext.util.errors import UsageError
 
 LENGTH, WIDTH, CALLS = 16, 64, 50

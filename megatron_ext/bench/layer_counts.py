@@ -53,7 +53,7 @@ def _count_here(name: str) -> list[dict[str, Any]]:
     from megatron_ext.models import build_model
     from megatron_ext.models.layer import use_fast_paths
     from megatron_ext.ops.plan import freeze
-    from megatron_ext.training.fast_paths import wanted_paths
+    from megatron_ext.training.tuning.fast_paths import wanted_paths
 
     def count(model: Any, block_size: int, paths: list[str]) -> int:
         use_fast_paths(model, frozenset(paths))

@@ -17,7 +17,7 @@ from megatron_ext.masks import Batch, additive_mask
 from megatron_ext.models import build_model
 from megatron_ext.models.layer import use_fast_paths
 from megatron_ext.ops.kernels import Workload, rank_kernels
-from megatron_ext.training.fast_paths import wanted_paths
+from megatron_ext.training.tuning.fast_paths import wanted_paths
 from megatron_ext.util.errors import UsageError
 
 

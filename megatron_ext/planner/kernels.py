@@ -1,6 +1,6 @@
 """The attention kernels and fast paths that the trainer takes on each kind of device.
 
-These repeat the rules of ops/kernels.py and training/fast_paths.py, which need torch.
+These repeat the rules of ops/kernels.py and training/tuning/fast_paths.py, which need torch.
 """
 
 from __future__ import annotations

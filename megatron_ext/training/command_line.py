@@ -10,10 +10,10 @@ from pathlib import Path
 from megatron_ext.checkpoint.folders import saved_steps
 from megatron_ext.objectives.custom import Custom, CustomObjective
 from megatron_ext.training.engines.deepspeed.config import with_file_settings
-from megatron_ext.training.flag_checks import find_mistakes, out_of_range
-from megatron_ext.training.flags import Flags, parse_flags
-from megatron_ext.training.folder import RunFolder
-from megatron_ext.training.resolve import mistakes_of_a_new_run
+from megatron_ext.training.flags.checks import find_mistakes, out_of_range
+from megatron_ext.training.flags.parser import Flags, parse_flags
+from megatron_ext.training.resolving.folder import RunFolder
+from megatron_ext.training.resolving.resolve import mistakes_of_a_new_run
 from megatron_ext.util.errors import UsageError
 
 

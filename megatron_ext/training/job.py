@@ -14,32 +14,32 @@ from megatron.core import parallel_state
 from megatron.training.callbacks import CallbackManager
 
 from megatron_ext.objectives import CustomObjective
-from megatron_ext.training import out_of_memory
 from megatron_ext.training.callbacks.checkpoints import Checkpoints
 from megatron_ext.training.callbacks.data import Datasets
+from megatron_ext.training.callbacks.overflows import Overflows
 from megatron_ext.training.callbacks.progress import Progress
+from megatron_ext.training.callbacks.stopping import StopRequests, signal_handlers_restored
 from megatron_ext.training.callbacks.tuning import Tuning
 from megatron_ext.training.callbacks.validation import Validation
 from megatron_ext.training.command_line import read_command_line
-from megatron_ext.training.communicators import create_communicators
-from megatron_ext.training.console import Console, output_to
 from megatron_ext.training.engines.deepspeed.steps import DeepSpeedEngine
 from megatron_ext.training.engines.megatron import MegatronEngine
-from megatron_ext.training.flag_checks import find_warnings
-from megatron_ext.training.flags import Flags
-from megatron_ext.training.folder import RunFolder
-from megatron_ext.training.micro_batch import describe_card
-from megatron_ext.training.overflows import Overflows
-from megatron_ext.training.precision import scale_settling, sum_warnings
-from megatron_ext.training.ranks import Ranks, SharedError
-from megatron_ext.training.record import Recorder
-from megatron_ext.training.resolve import resolve, resolve_source
-from megatron_ext.training.settings import Settings
-from megatron_ext.training.start import find_start
+from megatron_ext.training.flags.checks import find_warnings
+from megatron_ext.training.flags.parser import Flags
+from megatron_ext.training.processes import out_of_memory
+from megatron_ext.training.processes.communicators import create_communicators
+from megatron_ext.training.processes.ranks import Ranks, SharedError
+from megatron_ext.training.processes.watchdog import Watchdog
+from megatron_ext.training.reporting.console import Console, output_to
+from megatron_ext.training.reporting.record import Recorder
+from megatron_ext.training.reporting.summary import placement_warnings, summarize
+from megatron_ext.training.resolving.folder import RunFolder
+from megatron_ext.training.resolving.micro_batch import describe_card
+from megatron_ext.training.resolving.precision import scale_settling, sum_warnings
+from megatron_ext.training.resolving.resolve import resolve, resolve_source
+from megatron_ext.training.resolving.settings import Settings
+from megatron_ext.training.resolving.start import find_start
 from megatron_ext.training.step import ForwardStep
-from megatron_ext.training.stopping import StopRequests, signal_handlers_restored
-from megatron_ext.training.summary import placement_warnings, summarize
-from megatron_ext.training.watchdog import Watchdog
 from megatron_ext.util.errors import UsageError, describe, tell_torchrun
 from megatron_ext.util.markers import JobMarkers, stop_file
 from megatron_ext.util.streams import without_gloo_banners

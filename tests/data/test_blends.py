@@ -10,8 +10,8 @@ from megatron.core.datasets.utils import get_blend_from_list
 from megatron_ext.data.blends import parse_blend, read_blend, read_split_blends
 from megatron_ext.data.indexed import Block, write_indexed
 from megatron_ext.data.inspect import check_tokens
-from megatron_ext.training.flags import parse_flags
-from megatron_ext.training.source import find_source
+from megatron_ext.training.flags.parser import parse_flags
+from megatron_ext.training.resolving.source import find_source
 from megatron_ext.util.errors import UsageError
 
 BLEND = (["a/corpus", "b c/corpus"], [0.7, 0.3])

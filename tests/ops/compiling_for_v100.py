@@ -22,7 +22,7 @@ from megatron_ext.patches import quiet_import
 
 quiet_import.apply()
 from megatron_ext.config.presets import PRESETS  # noqa: E402
-from megatron_ext.training import fast_paths  # noqa: E402
+from megatron_ext.training.tuning import fast_paths  # noqa: E402
 
 GPU = torch.device("cuda", 0)
 V100 = SimpleNamespace(

@@ -17,7 +17,7 @@ from megatron_ext.checkpoint.shards import MasterShard
 from megatron_ext.models import build_model
 from megatron_ext.optimizers.adafactor_update import AdafactorOptions, ShardedAdafactor
 from megatron_ext.training.command_line import read_command_line
-from megatron_ext.training.flag_checks import find_warnings
+from megatron_ext.training.flags.checks import find_warnings
 from megatron_ext.util.errors import UsageError
 
 slow = pytest.mark.slow

@@ -11,9 +11,9 @@ import pytest
 
 from megatron_ext.planner import Question, load_cluster, rehearsal, search
 from megatron_ext.planner.sbatch import job_script, rehearsal_script
-from megatron_ext.training.flag_checks import find_mistakes
-from megatron_ext.training.flags import parse_flags
-from megatron_ext.training.resolve import mistakes_of_a_new_run
+from megatron_ext.training.flags.checks import find_mistakes
+from megatron_ext.training.flags.parser import parse_flags
+from megatron_ext.training.resolving.resolve import mistakes_of_a_new_run
 
 EXAMPLES = Path(__file__).parents[2] / "examples/slurm"
 V100 = load_cluster("v100-32gb-x4")

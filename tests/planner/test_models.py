@@ -19,9 +19,10 @@ from megatron_ext.planner import kernels as planned
 from megatron_ext.planner import load_cluster, shape_flags
 from megatron_ext.planner.hardware import find_gpu
 from megatron_ext.planner.job import Job
-from megatron_ext.training import fast_paths, resolve
-from megatron_ext.training.flag_checks import find_mistakes
-from megatron_ext.training.flags import parse_flags
+from megatron_ext.training.flags.checks import find_mistakes
+from megatron_ext.training.flags.parser import parse_flags
+from megatron_ext.training.resolving import resolve
+from megatron_ext.training.tuning import fast_paths
 from megatron_ext.util.errors import UsageError
 
 RUN = Path(__file__).parents[1] / "fixtures/v1/run"

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megatron_ext.config.layout import Layout
 from megatron_ext.config.shape import Shape
 from megatron_ext.models import build_model
-from megatron_ext.training.micro_batch import MemoryBudget
+from megatron_ext.training.resolving.micro_batch import MemoryBudget
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.process import CUDA_QUEUES, set_cuda_queues
 
@@ -99,7 +99,7 @@ def watched(argv):
     from megatron_ext import ops
     from megatron_ext.models import attention
     from megatron_ext.pretrain import main
-    from megatron_ext.training import fast_paths, kernel_choice
+    from megatron_ext.training.tuning import fast_paths, kernel_choice
 
     watch, seen, sizes = Watch(), set(), []
 

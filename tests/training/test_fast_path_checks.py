@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megatron_ext.bench.memory import peak_bytes
 from megatron_ext.config.presets import PRESETS
 from megatron_ext.ops import cross_entropy, fusions, linear
-from megatron_ext.training import fast_paths
-from megatron_ext.training.micro_batch import MOST_TOKENS
+from megatron_ext.training.resolving.micro_batch import MOST_TOKENS
+from megatron_ext.training.tuning import fast_paths
 
 pytestmark = pytest.mark.slow
 aten, in_fp32 = torch.ops.aten, fast_paths._in_fp32

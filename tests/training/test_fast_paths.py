@@ -8,8 +8,8 @@ from launching import GPUS, PACKED, assert_same_run, numbers, pretrain, records,
 
 from megatron_ext.config.layout import Layout
 from megatron_ext.config.presets import find_preset
-from megatron_ext.training.fast_paths import FAST_PATHS
-from megatron_ext.training.micro_batch import MemoryBudget
+from megatron_ext.training.resolving.micro_batch import MemoryBudget
+from megatron_ext.training.tuning.fast_paths import FAST_PATHS
 
 slow = pytest.mark.slow
 needs_a_gpu = pytest.mark.skipif(not GPUS, reason="needs a GPU")

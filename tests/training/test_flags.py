@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from launching import SMALL, assert_same_run, pretrain, records, refusal, start, train, weights
 
 from megatron_ext.config.layout import SHARDINGS
-from megatron_ext.training import flag_table
 from megatron_ext.training.command_line import read_command_line
-from megatron_ext.training.flag_table import classify
-from megatron_ext.training.flags import full_parser, own_parser
-from megatron_ext.training.resolve import mistakes_of_a_new_run
+from megatron_ext.training.flags import support as flag_table
+from megatron_ext.training.flags.parser import full_parser, own_parser
+from megatron_ext.training.flags.support import classify
+from megatron_ext.training.resolving.resolve import mistakes_of_a_new_run
 from megatron_ext.util.errors import UsageError
 
 NAMES = {a.dest for a in full_parser()._actions} - {a.dest for a in own_parser()._actions}

@@ -14,8 +14,8 @@ from megatron_ext.config.shape import Shape
 from megatron_ext.inference import generate
 from megatron_ext.models import build_model, load_model, load_tokenizer, save_model
 from megatron_ext.objectives.prefix import PrefixLM
-from megatron_ext.training.lengthening import describe_lengthening, lengthened
-from megatron_ext.training.start import StartingPoint
+from megatron_ext.training.resolving.lengthening import describe_lengthening, lengthened
+from megatron_ext.training.resolving.start import StartingPoint
 from megatron_ext.util.errors import UsageError
 
 SIZES = {"num_layers": 2, "hidden_size": 24, "num_attention_heads": 2, "vocab_size": 300}

@@ -96,7 +96,7 @@ def with_a_short_timeout(argv):
     """One second for the watchdog after the first step, and four for each collective."""
     from datetime import timedelta
 
-    from megatron_ext.training.ranks import Ranks
+    from megatron_ext.training.processes.ranks import Ranks
 
     join = Ranks.__init__
 

@@ -18,7 +18,7 @@ FIRST = 2**20  # of a step of 384 positions, in `as_if_the_step_were_large`
 def as_if_the_step_were_large(argv):
     """Start as high as a step of 2^18 positions does, and try a raise after every second update."""
     from megatron_ext.config import gradients
-    from megatron_ext.training import overflows
+    from megatron_ext.training.callbacks import overflows
 
     gradients.SCALE_PER_POSITION, overflows.RAISE_INTERVAL = 2**12, 2
     return pretrain(argv)

@@ -8,7 +8,7 @@ from launching import refusal, start, train
 from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
 from megatron_ext.training.command_line import read_command_line
-from megatron_ext.training.micro_batch import check_precision
+from megatron_ext.training.resolving.micro_batch import check_precision
 from megatron_ext.util.errors import UsageError
 
 

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from launching import SMALL, assert_same_run, numbers, pretrain, refusal, start, steps, train
 from megatron.core.num_microbatches_calculator import StepBatchsizeNumMicroBatchesCalculator
 
-from megatron_ext.training.batch_schedule import BatchSchedule
 from megatron_ext.training.command_line import read_command_line
-from megatron_ext.training.resolve import mistakes_of_a_new_run
+from megatron_ext.training.resolving.batch_schedule import BatchSchedule
+from megatron_ext.training.resolving.resolve import mistakes_of_a_new_run
 from megatron_ext.util.errors import UsageError
 
 # Causal, so that a step's targets count its rows.

@@ -10,10 +10,10 @@ from simulating import pretrain_on, train_on
 
 from megatron_ext.config.layout import Layout
 from megatron_ext.config.presets import find_preset
-from megatron_ext.training import resolve
 from megatron_ext.training.command_line import read_command_line
-from megatron_ext.training.micro_batch import Card, MemoryBudget, choose_for_device
-from megatron_ext.training.precision import fixed_fp32_sums, sum_warnings
+from megatron_ext.training.resolving import resolve
+from megatron_ext.training.resolving.micro_batch import Card, MemoryBudget, choose_for_device
+from megatron_ext.training.resolving.precision import fixed_fp32_sums, sum_warnings
 
 slow = pytest.mark.slow
 FLAG, DECLINE = "--accumulate-allreduce-grads-in-fp32", "--no-accumulate-allreduce-grads-in-fp32"
@@ -100,7 +100,7 @@ def test_the_rule_yields_with_a_warning_only_if_its_sums_alone_do_not_fit(gib, r
 
 def without_fusions_on_a_v100(argv):
     """Earlier releases offered none there."""
-    from megatron_ext.training import fast_paths
+    from megatron_ext.training.tuning import fast_paths
 
     fast_paths.compiler_obstacle = lambda device: "it needs an A100 or newer"
     return pretrain_on(argv)

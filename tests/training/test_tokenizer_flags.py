@@ -7,7 +7,7 @@ from megatron_ext import cli
 from megatron_ext.checkpoint.manifest import open_checkpoint
 from megatron_ext.tokenizers import read_tokenizer
 from megatron_ext.training.command_line import read_command_line
-from megatron_ext.training.source import find_source
+from megatron_ext.training.resolving.source import find_source
 from megatron_ext.util.errors import UsageError
 
 FILES = "--vocab-file vocab.json --merge-file merges.txt"

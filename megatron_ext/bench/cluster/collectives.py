@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from megatron_ext.bench.cluster import sweep
 from megatron_ext.bench.timing import hardware_name, synchronize
-from megatron_ext.training.ranks import Ranks, SharedError
+from megatron_ext.training.processes.ranks import Ranks, SharedError
 from megatron_ext.util.errors import UsageError
 
 TIMEOUT = timedelta(minutes=10)

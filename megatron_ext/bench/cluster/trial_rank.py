@@ -26,7 +26,7 @@ from megatron_ext import pretrain
 from megatron_ext.bench.cluster.trials import parse_size_flags
 from megatron_ext.bench.timing import default_device, hardware_name
 from megatron_ext.patches import checkpoint_hook
-from megatron_ext.training.out_of_memory import is_out_of_memory
+from megatron_ext.training.processes.out_of_memory import is_out_of_memory
 from megatron_ext.util.files import write_atomically
 
 SETTINGS = """preset seq_length micro_batch_size global_batch_size tensor_model_parallel_size

@@ -19,10 +19,10 @@ from megatron_ext.checkpoint.tensors import read_tensors, write_tensors
 from megatron_ext.checkpoint.vocabulary import read_with_added_rows
 from megatron_ext.models.initialize import initialize
 from megatron_ext.patches import checkpoint_hook
-from megatron_ext.training.folder import RunFolder
-from megatron_ext.training.ranks import Ranks, SharedError
-from megatron_ext.training.settings import Saving
-from megatron_ext.training.start import StartingPoint
+from megatron_ext.training.processes.ranks import Ranks, SharedError
+from megatron_ext.training.resolving.folder import RunFolder
+from megatron_ext.training.resolving.settings import Saving
+from megatron_ext.training.resolving.start import StartingPoint
 from megatron_ext.util.files import draft_name, drafted, flush_to_disk
 
 

@@ -15,7 +15,7 @@ from megatron_ext.data.integrity import unchecked_warning
 from megatron_ext.data.mixture import Mixture, members, weights
 from megatron_ext.data.rows import Rows
 from megatron_ext.objectives.base import Objective
-from megatron_ext.training.ranks import Ranks
+from megatron_ext.training.processes.ranks import Ranks
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.files import locked
 

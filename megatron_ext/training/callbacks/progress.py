@@ -15,13 +15,13 @@ from megatron.training.callbacks import Callback, CallbackContext
 
 from megatron_ext.models.initialize import derive_seed
 from megatron_ext.patches import repeated_steps
-from megatron_ext.training.overflows import Overflows
-from megatron_ext.training.ranks import SharedError
-from megatron_ext.training.record import Recorder
-from megatron_ext.training.settings import Schedule
+from megatron_ext.training.callbacks.overflows import Overflows
+from megatron_ext.training.callbacks.stopping import StopRequests
+from megatron_ext.training.processes.ranks import SharedError
+from megatron_ext.training.processes.watchdog import Watchdog
+from megatron_ext.training.reporting.record import Recorder
+from megatron_ext.training.resolving.settings import Schedule
 from megatron_ext.training.step import ForwardStep
-from megatron_ext.training.stopping import StopRequests
-from megatron_ext.training.watchdog import Watchdog
 
 PLOTTED = ("target_tokens", "tokens_per_second", "tflops_per_rank")
 

@@ -11,12 +11,12 @@ from megatron_ext.models.architecture import model_class
 from megatron_ext.models.attention import use_kernel
 from megatron_ext.models.layer import is_common, use_fast_paths
 from megatron_ext.patches import foreach_clipping
-from megatron_ext.training import fast_paths
 from megatron_ext.training.callbacks.data import Datasets
-from megatron_ext.training.kernel_choice import choose_kernel
-from megatron_ext.training.ranks import Ranks
-from megatron_ext.training.settings import Candidates
-from megatron_ext.training.watchdog import Watchdog
+from megatron_ext.training.processes.ranks import Ranks
+from megatron_ext.training.processes.watchdog import Watchdog
+from megatron_ext.training.resolving.settings import Candidates
+from megatron_ext.training.tuning import fast_paths
+from megatron_ext.training.tuning.kernel_choice import choose_kernel
 
 TIMED_MICRO_BATCHES = 4
 

@@ -6,7 +6,7 @@ from megatron.training.callbacks import Callback, CallbackContext
 
 from megatron_ext.training.callbacks.data import Datasets
 from megatron_ext.training.callbacks.progress import plot
-from megatron_ext.training.record import Recorder
+from megatron_ext.training.reporting.record import Recorder
 from megatron_ext.training.step import ForwardStep, Totals
 
 

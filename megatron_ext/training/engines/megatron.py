@@ -22,11 +22,11 @@ from megatron_ext.models.architecture import model_class
 from megatron_ext.models.build import activation_fields
 from megatron_ext.optimizers.base import optimizer_kinds
 from megatron_ext.patches import skipped_steps
-from megatron_ext.training.fast_paths import SWITCHES
-from megatron_ext.training.flags import Flags
-from megatron_ext.training.ranks import Ranks
-from megatron_ext.training.settings import Settings
+from megatron_ext.training.flags.parser import Flags
+from megatron_ext.training.processes.ranks import Ranks
+from megatron_ext.training.resolving.settings import Settings
 from megatron_ext.training.step import ForwardStep
+from megatron_ext.training.tuning.fast_paths import SWITCHES
 from megatron_ext.util.errors import UsageError
 
 PATCHES = "cpu_training dataset_helpers early_validation ramp_in_samples warm_up"

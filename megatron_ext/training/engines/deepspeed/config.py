@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from megatron_ext.training.engines.deepspeed.config_file import read_settings
-from megatron_ext.training.flags import Flags
+from megatron_ext.training.flags.parser import Flags
 from megatron_ext.util.errors import UsageError
 
 STAGES = {"none": 0, "optimizer": 1, "full": 3}

@@ -24,8 +24,8 @@ from megatron_ext.training.engines.megatron import (
     MegatronEngine,
     ModelBuilder,
 )
-from megatron_ext.training.ranks import Ranks
-from megatron_ext.training.settings import Settings
+from megatron_ext.training.processes.ranks import Ranks
+from megatron_ext.training.resolving.settings import Settings
 from megatron_ext.training.step import ForwardStep
 
 

@@ -15,14 +15,14 @@ from megatron.training.arguments import add_megatron_arguments
 
 from megatron_ext.config.gradients import FP32_SUMS_FROM
 from megatron_ext.config.layout import SHARDINGS
+from megatron_ext.config.old_flags import translate
 from megatron_ext.config.presets import PRESETS
 from megatron_ext.models.architecture import architectures
 from megatron_ext.objectives.base import add_objective_flags
 from megatron_ext.objectives.custom import Custom
 from megatron_ext.ops.kernels import KERNEL_NAMES
 from megatron_ext.optimizers.base import optimizer_kinds
-from megatron_ext.training.fast_paths import FAST_PATHS
-from megatron_ext.training.old_flags import translate
+from megatron_ext.training.tuning.fast_paths import FAST_PATHS
 from megatron_ext.util.errors import UsageError, did_you_mean
 
 DESCRIPTION = """Train a semi-autoregressive GPT. Megatron's own flags, such as --train-iters, --lr,

@@ -12,19 +12,19 @@ from megatron_ext.config.presets import PRESETS, Preset, nearest_preset
 from megatron_ext.config.shape import SHAPE_OPTIONS, Shape
 from megatron_ext.models.architecture import model_class
 from megatron_ext.optimizers.base import optimizer_kinds
-from megatron_ext.training.batch_schedule import BatchSchedule
-from megatron_ext.training.changes import stored_form
-from megatron_ext.training.flag_checks import choose_sharding, schedule_mistakes
-from megatron_ext.training.flags import Flags
-from megatron_ext.training.folder import RunFolder
-from megatron_ext.training.lengthening import lengthened
-from megatron_ext.training.micro_batch import Card, choose_for_device
-from megatron_ext.training.mixing import find_mixture, stored_path, validation_sets
-from megatron_ext.training.objective import build_objective, fit_source, with_added_tokens
-from megatron_ext.training.precision import fixed_fp32_sums, initial_loss_scale
-from megatron_ext.training.settings import Saving, Schedule, Settings
-from megatron_ext.training.source import Source, find_source
-from megatron_ext.training.start import StartingPoint, refuse_differences
+from megatron_ext.training.flags.checks import choose_sharding, schedule_mistakes
+from megatron_ext.training.flags.parser import Flags
+from megatron_ext.training.resolving.batch_schedule import BatchSchedule
+from megatron_ext.training.resolving.changes import stored_form
+from megatron_ext.training.resolving.folder import RunFolder
+from megatron_ext.training.resolving.lengthening import lengthened
+from megatron_ext.training.resolving.micro_batch import Card, choose_for_device
+from megatron_ext.training.resolving.mixing import find_mixture, stored_path, validation_sets
+from megatron_ext.training.resolving.objective import build_objective, fit_source, with_added_tokens
+from megatron_ext.training.resolving.precision import fixed_fp32_sums, initial_loss_scale
+from megatron_ext.training.resolving.settings import Saving, Schedule, Settings
+from megatron_ext.training.resolving.source import Source, find_source
+from megatron_ext.training.resolving.start import StartingPoint, refuse_differences
 from megatron_ext.util.errors import UsageError
 
 UNEVEN_STAGE_FLAGS = """decoder_first_pipeline_num_layers decoder_last_pipeline_num_layers

@@ -16,8 +16,8 @@ from typing import Self
 
 import torch.distributed as dist
 
-from megatron_ext.training import out_of_memory
-from megatron_ext.training.ranks import NO_TIMEOUT
+from megatron_ext.training.processes import out_of_memory
+from megatron_ext.training.processes.ranks import NO_TIMEOUT
 
 PATIENCE = 3  # times the timeout, outside a step: flushing one large file shows no progress
 INNER_FRAMES = 3  # reading a frame's variables keeps them alive, so outer frames are left alone

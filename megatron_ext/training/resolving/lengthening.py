@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from megatron_ext.config.shape import Shape
-from megatron_ext.training.start import StartingPoint, refuse_differences
+from megatron_ext.training.resolving.start import StartingPoint, refuse_differences
 
 ROTARY_SCALING = (
     "rotary_base",

@@ -8,12 +8,12 @@ from typing import Any
 from megatron_ext.checkpoint.manifest import Manifest
 from megatron_ext.config.layout import Layout
 from megatron_ext.data.mixture import Mixture
-from megatron_ext.training.batch_schedule import BatchSchedule
-from megatron_ext.training.fast_paths import LayerSizes
-from megatron_ext.training.flags import Flags
-from megatron_ext.training.folder import RunFolder
-from megatron_ext.training.source import Source
-from megatron_ext.training.start import StartingPoint
+from megatron_ext.training.flags.parser import Flags
+from megatron_ext.training.resolving.batch_schedule import BatchSchedule
+from megatron_ext.training.resolving.folder import RunFolder
+from megatron_ext.training.resolving.source import Source
+from megatron_ext.training.resolving.start import StartingPoint
+from megatron_ext.training.tuning.fast_paths import LayerSizes
 
 
 @dataclass(frozen=True)

@@ -21,12 +21,12 @@ from megatron_ext.planner.frameworks import ENGINES
 from megatron_ext.planner.hardware import profile
 from megatron_ext.planner.job import Job
 from megatron_ext.planner.memory import BUDGET_SHARE, peak_memory
-from megatron_ext.training.communicators import create_communicator
-from megatron_ext.training.fast_paths import SWITCHES, LayerSizes, wanted_paths
-from megatron_ext.training.flags import Flags
-from megatron_ext.training.precision import FP32_SUMS
-from megatron_ext.training.ranks import Ranks
-from megatron_ext.training.settings import Candidates
+from megatron_ext.training.flags.parser import Flags
+from megatron_ext.training.processes.communicators import create_communicator
+from megatron_ext.training.processes.ranks import Ranks
+from megatron_ext.training.resolving.precision import FP32_SUMS
+from megatron_ext.training.resolving.settings import Candidates
+from megatron_ext.training.tuning.fast_paths import SWITCHES, LayerSizes, wanted_paths
 from megatron_ext.util.errors import UsageError
 
 MICRO_BATCHES_A_STAGE = 4  # which keeps a pipeline's bubble under a fifth of the step

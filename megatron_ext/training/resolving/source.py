@@ -23,9 +23,9 @@ from megatron_ext.data.inspect import blend_fingerprint, check_tokens, fingerpri
 from megatron_ext.data.integrity import check_corpus
 from megatron_ext.tokenizers import Tokenizer, choose_tokenizer, has_tokenizer, read_tokenizer
 from megatron_ext.tokenizers.special import with_tokens
-from megatron_ext.training.flags import Flags
-from megatron_ext.training.start import StartingPoint
-from megatron_ext.training.tokenizer_flags import named_tokenizers
+from megatron_ext.training.flags.parser import Flags
+from megatron_ext.training.resolving.start import StartingPoint
+from megatron_ext.training.resolving.tokenizer_flags import named_tokenizers
 from megatron_ext.util.errors import UsageError
 
 BUILTIN_VOCAB_SIZE = 2048

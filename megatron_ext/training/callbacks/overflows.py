@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from megatron_ext.training.ranks import SharedError
+from megatron_ext.training.processes.ranks import SharedError
 
 MAX_IN_A_ROW = 10  # at a scale that cannot fall
 RAISE_INTERVAL = 50  # updates: a raise that overflows costs one repeated step, or 2% of the time

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ext.checkpoint import folders
-from megatron_ext.training.console import Console
-from megatron_ext.training.folder import RunFolder
-from megatron_ext.training.ranks import Ranks
-from megatron_ext.training.settings import Schedule
+from megatron_ext.training.processes.ranks import Ranks
+from megatron_ext.training.reporting.console import Console
+from megatron_ext.training.resolving.folder import RunFolder
+from megatron_ext.training.resolving.settings import Schedule
 from megatron_ext.training.step import Totals
 from megatron_ext.util import metrics
 from megatron_ext.util.errors import UsageError

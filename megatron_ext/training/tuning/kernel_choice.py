@@ -15,8 +15,8 @@ from megatron_ext.models.layer import split_qkv
 from megatron_ext.ops import flex, selfcheck
 from megatron_ext.ops.kernels import KERNELS, LONG, Workload, rank_kernels
 from megatron_ext.ops.plan import freeze
-from megatron_ext.training.fast_paths import LayerSizes
-from megatron_ext.training.ranks import Ranks, SharedError
+from megatron_ext.training.processes.ranks import Ranks, SharedError
+from megatron_ext.training.tuning.fast_paths import LayerSizes
 
 FEWEST_TIMED_SCORES = 2**18  # below this a timing shows only the host's noise
 MARGIN = 1.05  # by which another kernel must beat the rule's, so that a tie falls one way

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ext.data.mixture import Mixture
-from megatron_ext.training.flags import Flags
-from megatron_ext.training.folder import RunFolder
-from megatron_ext.training.source import Source
-from megatron_ext.training.start import StartingPoint
+from megatron_ext.training.flags.parser import Flags
+from megatron_ext.training.resolving.folder import RunFolder
+from megatron_ext.training.resolving.source import Source
+from megatron_ext.training.resolving.start import StartingPoint
 from megatron_ext.util.errors import UsageError
 
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from megatron_ext.objectives.base import objective_flags
 from megatron_ext.optimizers.base import optimizer_kinds
-from megatron_ext.training.flag_table import classify, matches
-from megatron_ext.training.flags import Flags, full_parser, own_parser
+from megatron_ext.training.flags.parser import Flags, full_parser, own_parser
+from megatron_ext.training.flags.support import classify, matches
 
 # What a value must be, a test of that, and the flags, as patterns.
 RANGES: list[tuple[str, Callable[[Any], bool], str]] = [

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 
 from megatron_ext.config.gradients import FP32_SUMS_FROM, LOWEST_FIRST_SCALE, first_loss_scale
 from megatron_ext.config.layout import Layout
-from megatron_ext.training.changes import stored_settings
-from megatron_ext.training.flags import Flags
-from megatron_ext.training.overflows import Settling
-from megatron_ext.training.start import StartingPoint
+from megatron_ext.training.callbacks.overflows import Settling
+from megatron_ext.training.flags.parser import Flags
+from megatron_ext.training.resolving.changes import stored_settings
+from megatron_ext.training.resolving.start import StartingPoint
 
 FP32_SUMS = "accumulate_allreduce_grads_in_fp32"
 

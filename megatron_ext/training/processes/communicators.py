@@ -16,7 +16,7 @@ from torch.distributed import distributed_c10d
 
 from megatron_ext.config.layout import Layout
 from megatron_ext.optimizers.base import optimizer_kinds
-from megatron_ext.training.flags import Flags
+from megatron_ext.training.flags.parser import Flags
 
 
 def create_communicator(group: Any, device: torch.device) -> None:

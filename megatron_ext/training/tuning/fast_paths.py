@@ -24,7 +24,7 @@ from megatron_ext.ops.cross_entropy import linear_cross_entropy
 from megatron_ext.ops.kernels import Workload, compiler_obstacle
 from megatron_ext.ops.linear import Options, linear
 from megatron_ext.ops.selfcheck import fault_of, find_difference
-from megatron_ext.training.ranks import Ranks
+from megatron_ext.training.processes.ranks import Ranks
 
 WITHOUT_COMPILER = ("optimizer", "weight-gradients")
 IN_THE_LAYER = ("activation", "norm", "rotary")

@@ -11,11 +11,11 @@ from typing import Any
 from megatron_ext.data.epochs import epoch_size
 from megatron_ext.objectives.base import Objective, find_objective, objective_flags
 from megatron_ext.tokenizers.special import find_tokens, with_tokens
-from megatron_ext.training.batch_schedule import BatchSchedule
-from megatron_ext.training.flag_checks import objective_mistakes
-from megatron_ext.training.flags import Flags
-from megatron_ext.training.source import Source
-from megatron_ext.training.start import StartingPoint, refuse_differences
+from megatron_ext.training.flags.checks import objective_mistakes
+from megatron_ext.training.flags.parser import Flags
+from megatron_ext.training.resolving.batch_schedule import BatchSchedule
+from megatron_ext.training.resolving.source import Source
+from megatron_ext.training.resolving.start import StartingPoint, refuse_differences
 from megatron_ext.util.errors import UsageError
 
 

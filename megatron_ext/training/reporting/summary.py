@@ -10,12 +10,12 @@ from megatron_ext.config.layout import Layout
 from megatron_ext.convert.base import export_family
 from megatron_ext.models.architecture import model_class
 from megatron_ext.ops import native
-from megatron_ext.training.changes import describe_changes, describe_defaults
-from megatron_ext.training.lengthening import describe_lengthening
-from megatron_ext.training.precision import describe_sums
-from megatron_ext.training.ranks import Ranks
-from megatron_ext.training.settings import Settings
-from megatron_ext.training.source import Source
+from megatron_ext.training.processes.ranks import Ranks
+from megatron_ext.training.resolving.changes import describe_changes, describe_defaults
+from megatron_ext.training.resolving.lengthening import describe_lengthening
+from megatron_ext.training.resolving.precision import describe_sums
+from megatron_ext.training.resolving.settings import Settings
+from megatron_ext.training.resolving.source import Source
 
 
 def summarize(

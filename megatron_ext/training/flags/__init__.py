@@ -1,0 +1,1 @@
+"""Parsing the command line, and finding the mistakes that it has by itself."""

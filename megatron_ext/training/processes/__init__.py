@@ -1,0 +1,1 @@
+"""The job's processes: joining them, watching them, and failing together."""

@@ -1,0 +1,1 @@
+"""What a run tells its user: the summary, the console and the metrics."""
