@@ -22,7 +22,7 @@ from megatron_ext.models import build_model
 from megatron_ext.models.attention import SpanAttention
 from megatron_ext.models.layer import use_fast_paths
 from megatron_ext.ops.plan import freeze
-from megatron_ext.training.tuning.fast_paths import wanted_paths
+from megatron_ext.training.tuning.fast_paths import offered_paths
 from megatron_ext.util.errors import UsageError
 
 LENGTH, WIDTH, CALLS = 16, 64, 50
@@ -47,7 +47,7 @@ def run(rounds: int = 9) -> dict[str, Any]:
         "megatron": partial(_step, stock, x, spans),
         "short": partial(_step, short.decoder.layers[0], x, freeze(spans)),
     }
-    if paths := wanted_paths(["auto"], device):
+    if paths := offered_paths(device):
         use_fast_paths(fast, frozenset(paths))
         steps["short, fast paths"] = partial(_step, fast.decoder.layers[0], x, freeze(spans))
     timing.require_agreement(steps, max(8 * torch.finfo(dtype).eps, 1e-4))

@@ -53,7 +53,7 @@ def _count_here(name: str) -> list[dict[str, Any]]:
     from megatron_ext.models import build_model
     from megatron_ext.models.layer import use_fast_paths
     from megatron_ext.ops.plan import freeze
-    from megatron_ext.training.tuning.fast_paths import wanted_paths
+    from megatron_ext.training.tuning.fast_paths import offered_paths
 
     def count(model: Any, block_size: int, paths: list[str]) -> int:
         use_fast_paths(model, frozenset(paths))
@@ -71,7 +71,7 @@ def _count_here(name: str) -> list[dict[str, Any]]:
             torch.autograd.grad(out, [x, *layer.parameters()], out.detach())
         return gpu.operators.total()
 
-    rows, fast_paths = [], wanted_paths(["auto"], gpu.device)
+    rows, fast_paths = [], list(offered_paths(gpu.device))
     for kind, (preset, heads) in MODELS.items():
         options: dict[str, Any] = {**SIZES, **heads, "attention_kernel": KERNELS[name], "seed": 0}
         model = build_model(preset, params_dtype=torch.float16, **options)

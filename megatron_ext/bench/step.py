@@ -17,7 +17,7 @@ from megatron_ext.masks import Batch, additive_mask
 from megatron_ext.models import build_model
 from megatron_ext.models.layer import use_fast_paths
 from megatron_ext.ops.kernels import Workload, rank_kernels
-from megatron_ext.training.tuning.fast_paths import wanted_paths
+from megatron_ext.training.tuning.fast_paths import offered_paths
 from megatron_ext.util.errors import UsageError
 
 
@@ -64,7 +64,7 @@ def _passes(
         preset, seq_length=length, vocab_size=vocab_size, params_dtype=dtype, seed=0,
         attention_softmax_in_fp32=False,
     )  # fmt: skip
-    use_fast_paths(ours, frozenset(wanted_paths(["auto"], device)))
+    use_fast_paths(ours, frozenset(offered_paths(device)))
     steps = _contenders(ours, batch, prefix_length == "none", engine)
     timing.require_agreement(steps, max(8 * torch.finfo(dtype).eps, 1e-3))
     times = timing.median_milliseconds(steps, device, rounds)

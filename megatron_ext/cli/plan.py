@@ -10,8 +10,8 @@ from pathlib import Path
 from megatron_ext.cli import plan_model, plan_tables
 from megatron_ext.cli.numbers import count, positive, tokens
 from megatron_ext.cli.output import Figures, add_json_flag, report
-from megatron_ext.planner.job import OPTIMIZERS
-from megatron_ext.planner.kernels import KERNELS
+from megatron_ext.config.kernels import BUILT_IN_KERNELS
+from megatron_ext.config.optimizers import BUILT_IN_OPTIMIZERS
 from megatron_ext.util.outputs import require_replaceable
 
 CLUSTER = "v100-32gb-x4"
@@ -147,9 +147,9 @@ def _add_question(
         action=argparse.BooleanOptionalAction,
         help="in fp16 (default: where a rank sums many micro-batches)",
     )
-    add("--optimizer", choices=OPTIMIZERS, help="default: adam")
+    add("--optimizer", choices=BUILT_IN_OPTIMIZERS, help="default: adam")
     add("--adafactor-beta1", type=float, metavar="X", help="default: 0, for no momentum")
-    add("--attention-kernel", choices=KERNELS, help="default: auto")
+    add("--attention-kernel", choices=("auto", *BUILT_IN_KERNELS), help="default: auto")
     add("--tokens", type=tokens, help="such as 300B or 3e11 (default: the preset's)")
 
     add = parser.add_argument_group("parts of the layout to fix; the rest is searched").add_argument

@@ -6,7 +6,8 @@ import operator
 
 import torch
 
-from megatron_ext.ops.kernels import KERNELS, LONG, Workload, rank_kernels
+from megatron_ext.config.kernels import LONG
+from megatron_ext.ops.kernels import KERNELS, Workload, rank_kernels
 from megatron_ext.ops.spans import check_span_layout
 
 

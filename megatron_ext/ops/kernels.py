@@ -14,13 +14,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from megatron_ext.config.kernels import BUILT_IN_KERNELS, LONG, KernelFacts
 from megatron_ext.ops import flash, flex, native, unfused
 from megatron_ext.ops.attention_op import fused_attention
 from megatron_ext.ops.plan import plan_spans
 from megatron_ext.util.errors import UsageError
 
-# From how many queries on `tiled` is taken before `softmax`. See docs/performance.md.
-LONG = {"cpu": 512, "cuda": 4096}
 _NO_SCORES = "it skips hidden tiles and keeps no scores"
 _NO_BIAS = "only softmax and reference add a relative position bias"
 
@@ -130,6 +129,10 @@ KERNELS = {
     "reference": Kernel(_on_a_plan(unfused.reference_attention), lambda _: None, keeps_scores=True),
 }
 KERNEL_NAMES = ("auto", *KERNELS)
+
+
+def kernel_facts() -> dict[str, KernelFacts]:
+    return BUILT_IN_KERNELS
 
 
 def check_kernel_name(name: str) -> None:

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 
+from megatron_ext.config.optimizers import AdamFacts
 from megatron_ext.optimizers.base import OptimizerKind
 
 
-class Adam(OptimizerKind):
-    name = "adam"
+class Adam(AdamFacts, OptimizerKind):
+    name = AdamFacts.name
 
     def state(self) -> Iterator[ShardedTensor]:
         yield from self.elementwise_state("exp_avg", "exp_avg_sq")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
@@ -11,16 +10,14 @@ import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 
 from megatron_ext.checkpoint.shards import MasterShard
-from megatron_ext.config.layout import SHARDINGS
+from megatron_ext.config.optimizers import OptimizerFacts
 from megatron_ext.util.registry import members
 
 
-class OptimizerKind(ABC):
+class OptimizerKind(OptimizerFacts, ABC):
     """One value of `--optimizer`, around the torch optimizer that steps this rank's `masters`."""
 
-    name: ClassVar[str]
     built_as: ClassVar[str] = "adam"  # what Megatron builds, before `replace` gets it
-    shardings: ClassVar[Sequence[str]] = SHARDINGS
     process_groups: ClassVar[Sequence[str]] = ()  # that it alone uses, by Megatron's `group_desc`
 
     def __init__(
@@ -28,10 +25,6 @@ class OptimizerKind(ABC):
     ) -> None:
         self.masters, self.flags = masters, flags
         self.optimizer = self.replace(optimizer)
-
-    @staticmethod  # noqa: B027
-    def add_flags(parser: argparse.ArgumentParser) -> None:
-        """Declare the flags that Megatron lacks, each as `--NAME-...`."""
 
     @staticmethod
     def missing_state(flags: Mapping[str, Any], stored: Mapping[str, str]) -> str | None:

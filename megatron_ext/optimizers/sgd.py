@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 
+from megatron_ext.config.optimizers import SgdFacts
 from megatron_ext.optimizers.base import OptimizerKind
 
 
-class SGD(OptimizerKind):
-    name = built_as = "sgd"
-    shardings = ("none",)  # Megatron shards Adam alone
+class SGD(SgdFacts, OptimizerKind):
+    name = built_as = SgdFacts.name
 
     def state(self) -> Iterator[ShardedTensor]:
         return self.elementwise_state("momentum_buffer")

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from megatron_ext.planner import kernels
 from megatron_ext.planner.job import Job, PipelineStage
 
+LOSS_CHUNK_ON_A_CPU, LOSS_CHUNK_ON_A_GPU = 2048, 8192  # rows of the vocabulary at a time
 LOGIT_COPY_BYTES = 6  # other frameworks keep an fp32 copy of each logit, and its gradient
 
 
@@ -69,7 +69,7 @@ def logit_bytes(job: Job, decoder: Part) -> float:
     if not job.is_ours:
         return tokens * rows * (job.element + LOGIT_COPY_BYTES)
     kept = min(tokens * rows * job.element, job.kept_logit_bytes)
-    widest = kernels.LOSS_CHUNK_ON_A_GPU if job.cluster.has_gpus else kernels.LOSS_CHUNK_ON_A_CPU
+    widest = LOSS_CHUNK_ON_A_GPU if job.cluster.has_gpus else LOSS_CHUNK_ON_A_CPU
     # One chunk's logits and gradient, which are widened to fp32 on the way unless compiled.
     chunk = min(widest, rows) * (2 * job.element + 8 * ("loss" not in job.paths))
     # The final norm's input, the scored positions' copy, and their gradient in fp32.
@@ -88,8 +88,8 @@ def _layer(job: Job, own: Part, context: Part | None) -> LayerBytes:
     for keys in [own, context] if context else [own]:
         whole += _attention_width(job, own, keys) * job.tokens * job.element
         scores += job.scores * own.padded * keys.padded
-    scores *= job.element + job.framework.dropout * (1 + job.element)
-    if job.chosen_kernel == "reference":
+    scores *= job.element + job.keeps_dropout_masks * (1 + job.element)
+    if job.kernel_facts.keeps_fp32_scores:
         scores *= 8 / job.element  # in fp32, before and after its mask
     if job.recompute == "full":
         inputs = own.tokens * job.hidden_bytes / job.sequence_shards
@@ -102,20 +102,20 @@ def _layer(job: Job, own: Part, context: Part | None) -> LayerBytes:
 def _norm(job: Job) -> float:
     """Count a norm's input and output, and the one-byte mask of its branch's dropout."""
     is_unfused = job.shape.normalization == "RMSNorm" and not job.cluster.has_gpus
-    each = 2 * job.element + job.framework.dropout + 4 * is_unfused
+    each = 2 * job.element + job.keeps_dropout_masks + 4 * is_unfused
     return each * job.tokens * job.shape.hidden_size / job.sequence_shards
 
 
 def _attention_width(job: Job, queries: Part, keys: Part) -> float:
     """Count the elements that an attention keeps for each token, apart from its scores."""
     shape, layout, (qkv, q, *_) = job.shape, job.layout, job.widths
-    kv, kernel = qkv - q, job.chosen_kernel
+    kv, kernel = qkv - q, job.kernel_facts
     is_rotary = shape.position_embedding_type == "rope"
-    is_padded = bool(shape.encoder_num_layers) and kernel != "triton"
+    is_padded = bool(shape.encoder_num_layers) and not kernel.reads_streams
     width = queries.tokens * (q + is_rotary * 2 * shape.kv_channels)  # the output; sines, cosines
     if shape.qk_layernorm:  # the norms' inputs, which outlive an all-to-all
         width += queries.tokens * q * (1 + (layout.cp > 1)) + keys.tokens * kv
-    is_repeated = kv < 2 * q and kernel not in ("triton", "tiled") and not job.is_banded
+    is_repeated = kv < 2 * q and kernel.repeats_keys and not job.is_banded
     if is_repeated:
         kv = 2 * q  # a key and a value for each query head
     elif layout.cp > 1:

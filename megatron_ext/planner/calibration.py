@@ -97,12 +97,13 @@ def _step(cluster: Cluster, figures: Figures) -> tuple[Cluster, str]:
     _require_same_hardware(cluster, figures["hardware"])
     rows, length = figures["shape"]
     job = Job(
-        cluster,
         find_preset(figures["preset"]).shape(max_position_embeddings=length),
         length,
         Layout(1, rows, rows, sharding="none"),
         figures["dtype"],
         kernel=figures["kernel"],
+        engine=figures["engine"],
+        cluster=cluster,
         framework=replace(ENGINES[figures["engine"]], scored_share=figures["scored_share"]),
     )
 
@@ -161,14 +162,15 @@ def _trial(cluster: Cluster, setting: Figures) -> Job:
     length, kernel = setting["seq_length"], setting["attention_kernel"]
     is_causal, framework = setting["prefix_length"] == "none", ENGINES[setting["engine"]]
     return Job(
-        replace(cluster, gpus_per_node=setting["ranks_per_node"]),
         Shape(**setting["shape"]),
         length,
         layout,
         setting["dtype"],
         setting["recompute_granularity"] or "none",
         kernel,
-        replace(framework, scored_share=1, visible_share=0.5) if is_causal else framework,
+        engine=setting["engine"],
+        cluster=replace(cluster, gpus_per_node=setting["ranks_per_node"]),
+        framework=replace(framework, scored_share=1, visible_share=0.5) if is_causal else framework,
         fp32_gradients=setting.get("accumulate_allreduce_grads_in_fp32") or None,
     )
 

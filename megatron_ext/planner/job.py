@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import NamedTuple
 
-from megatron_ext.config.layout import BAND, Layout
-from megatron_ext.config.shape import Shape
+from megatron_ext.config.fast_paths import FAST_PATHS, WITHOUT_COMPILER
+from megatron_ext.config.kernels import KernelFacts, find_kernel
+from megatron_ext.config.layout import BAND
+from megatron_ext.config.optimizers import find_optimizer
+from megatron_ext.config.run import DTYPE_BYTES, Run
 from megatron_ext.planner import kernels
 from megatron_ext.planner.frameworks import (
     ADAM_MOMENTS,
     ADAM_SCRATCH,
+    ENGINES,
     OURS,
     Framework,
     StateBytes,
 )
 from megatron_ext.planner.hardware import GIB, Cluster
+from megatron_ext.util.errors import UsageError
 
-DTYPE_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
-RECOMPUTATIONS = ("none", "selective", "full")
-OPTIMIZERS = ("adam", "adafactor")
+# The loss keeps its logits up to this share of a GPU's memory, or this many bytes on a CPU.
+KEPT_LOGITS_SHARE, KEPT_LOGITS_ON_A_CPU = 1 / 8, 2**32
 
 
 class PipelineStage(NamedTuple):
@@ -31,21 +35,19 @@ class PipelineStage(NamedTuple):
     cross_layers: int = 0  # of `layers`, those of an encoder's decoder
 
 
-@dataclass(frozen=True)
-class Job:
+@dataclass(frozen=True, kw_only=True)
+class Job(Run):
+    """A run on a cluster. In another framework, the kernel `triton` means its flash attention."""
+
     cluster: Cluster
-    shape: Shape
-    seq_length: int
-    layout: Layout
-    dtype: str
-    recompute: str = "none"
-    kernel: str = "auto"  # in another framework, `triton` stands for its flash attention
     framework: Framework = OURS
-    optimizer: str = "adam"
-    adafactor_beta1: float = 0.0
-    fp32_gradients: bool | None = None  # by default in bf16, and not in fp16
-    fast_paths: frozenset[str] | None = None  # by default all that the device can run
     kernel_is_implied: bool = False  # `auto` leaves out the kernels that would take more memory
+
+    @classmethod
+    def on(cls, cluster: Cluster, run: Run) -> Job:
+        """Place one of this package's runs on a cluster."""
+        described = {each.name: getattr(run, each.name) for each in fields(Run)}
+        return cls(**described, cluster=cluster, framework=ENGINES[run.engine])
 
     @cached_property
     def is_ours(self) -> bool:
@@ -55,8 +57,9 @@ class Job:
     def chosen_kernel(self) -> str:
         if self.kernel == "auto" and self.shape.has_relative_bias:
             return "softmax"  # no fused kernel adds a bias
-        name = kernels.choose_kernel(self.kernel, self.cluster.gpu, self.dtype, self.seq_length)
-        is_split = self.layout.cp > 1 and self.seq_length > BAND
+        work = (self.dtype, self.seq_length, self.attention_dropout > 0)
+        name = kernels.choose_kernel(self.kernel, self.cluster.gpu, *work)
+        is_split = self.layout.cp > 1 and self.seq_length > BAND and not self.attention_dropout
         return "tiled" if self.kernel == "auto" and name == "softmax" and is_split else name
 
     @cached_property
@@ -65,17 +68,25 @@ class Job:
         return self.keeps_scores and self.layout.cp > 1 and self.seq_length > BAND
 
     @cached_property
+    def kernel_facts(self) -> KernelFacts:
+        return find_kernel(self.chosen_kernel)
+
+    @cached_property
     def keeps_scores(self) -> bool:
-        return self.chosen_kernel in kernels.KEEP_SCORES
+        return self.kernel_facts.keeps_scores
+
+    @cached_property
+    def keeps_dropout_masks(self) -> bool:
+        return self.framework.dropout or self.has_dropout
 
     @cached_property
     def paths(self) -> frozenset[str]:
         """The fast paths in use. DeepSpeed has its own optimizer step and gradient buffers."""
         if not self.is_ours:
             return frozenset()
-        usual = kernels.default_fast_paths(self.cluster.gpu)
-        paths = usual if self.fast_paths is None else self.fast_paths
-        return paths - kernels.UNCOMPILED_PATHS if self.framework.engine == "deepspeed" else paths
+        usual = FAST_PATHS if self.cluster.has_gpus else ()
+        paths = frozenset(usual if self.fast_paths is None else self.fast_paths)
+        return paths.difference(WITHOUT_COMPILER) if self.engine == "deepspeed" else paths
 
     @cached_property
     def nodes(self) -> int:
@@ -86,10 +97,13 @@ class Job:
         """The bytes of one weight or activation."""
         return DTYPE_BYTES[self.dtype]
 
-    @property
+    @cached_property
     def moment_bytes(self) -> int:
-        """The optimizer's moments for each parameter. Adafactor's factors are too few to count."""
-        return 4 * bool(self.adafactor_beta1) if self.optimizer == "adafactor" else ADAM_MOMENTS
+        """The bytes of the optimizer's own state for each parameter."""
+        size = find_optimizer(self.optimizer).state_bytes(self.optimizer_options)
+        if size is None:
+            raise UsageError(f"--optimizer {self.optimizer} does not declare its `state_bytes`")
+        return size
 
     @cached_property
     def state(self) -> StateBytes:
@@ -99,7 +113,8 @@ class Job:
         is_full = self.layout.sharding == "full"
         state = (framework.fully_sharded_state if is_full else framework.state)[dtype]
         state = state._replace(optimizer=state.optimizer - ADAM_MOMENTS + self.moment_bytes)
-        if self.optimizer == "adafactor" or "optimizer" in self.paths or not self.cluster.has_gpus:
+        needs_scratch = find_optimizer(self.optimizer).needs_scratch and self.cluster.has_gpus
+        if not needs_scratch or "optimizer" in self.paths:
             state = state._replace(update=max(0, state.update - ADAM_SCRATCH))
         return state
 
@@ -107,10 +122,6 @@ class Job:
     def tokens(self) -> int:
         """One context-parallel rank's tokens in a micro-batch."""
         return self.layout.micro_batch_size * self.seq_length // self.layout.cp
-
-    @property
-    def step_tokens(self) -> int:
-        return self.layout.global_batch_size * self.seq_length
 
     @cached_property
     def hidden_bytes(self) -> int:
@@ -131,14 +142,14 @@ class Job:
     @cached_property
     def vocab_rows(self) -> int:
         """The embedding rows on one tensor-parallel rank."""
-        return self.shape.padded_vocab_size(self.layout.tp) // self.layout.tp
+        return self.padded_vocab_size // self.layout.tp
 
     @cached_property
     def kept_logit_bytes(self) -> float:
         """The most that our loss keeps of its logits. It computes the rest again."""
         if not self.cluster.has_gpus:
-            return kernels.KEPT_LOGITS_ON_A_CPU
-        return kernels.KEPT_LOGITS_SHARE * self.cluster.gpu_memory_gib * GIB
+            return KEPT_LOGITS_ON_A_CPU
+        return KEPT_LOGITS_SHARE * self.cluster.gpu_memory_gib * GIB
 
     @cached_property
     def layer_parameters(self) -> float:

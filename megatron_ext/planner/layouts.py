@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from megatron_ext.config.gradients import needs_fp32_sums
 from megatron_ext.config.layout import SHARDINGS, Layout
-from megatron_ext.planner.frameworks import ENGINES
-from megatron_ext.planner.job import RECOMPUTATIONS, Job
+from megatron_ext.config.run import RECOMPUTATIONS, Run
+from megatron_ext.planner.job import Job
 from megatron_ext.planner.memory import Memory, likely_need, peak_memory, scores_fit, worst_need
 from megatron_ext.planner.plan import Plan
 from megatron_ext.planner.question import Question
@@ -142,9 +142,19 @@ def _job(question: Question, layout: Layout, recompute: str) -> Job:
         fp32_gradients = None
     elif fp32_gradients is None and question.engine == "megatron":
         fp32_gradients = needs_fp32_sums(question.precision, layout)
-    where = (question.cluster, question.shape, question.length, layout, question.precision)
-    how = (recompute, question.attention_kernel, ENGINES[question.engine])
-    return Job(*where, *how, question.optimizer, question.adafactor_beta1, fp32_gradients)
+    run = Run(
+        question.shape,
+        question.length,
+        layout,
+        question.precision,
+        recompute,
+        question.attention_kernel,
+        engine=question.engine,
+        optimizer=question.optimizer,
+        optimizer_options={"adafactor_beta1": question.adafactor_beta1},
+        fp32_gradients=fp32_gradients,
+    )
+    return Job.on(question.cluster, run)
 
 
 def _growing(question: Question, job: Job) -> Iterator[Job]:

@@ -130,7 +130,10 @@ def layout_flags(job: Job) -> list[str]:
     elif job.fp32_gradients is False and needs_fp32_sums(job.dtype, layout):
         flags.append("--no-accumulate-allreduce-grads-in-fp32")
     flags += ["--optimizer", job.optimizer] * (job.optimizer != "adam")
-    flags += ["--adafactor-beta1", str(job.adafactor_beta1)] * bool(job.adafactor_beta1)
+    flags += [
+        "--adafactor-beta1",
+        str(beta1 := job.optimizer_options.get("adafactor_beta1")),
+    ] * bool(beta1)
     if job.kernel != "auto" and not job.kernel_is_implied:
         flags += ["--attention-kernel", job.kernel]
     for flag, size in {

@@ -7,13 +7,15 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any
 
+from megatron_ext.config.kernels import find_kernel
 from megatron_ext.config.layout import SHARDINGS
+from megatron_ext.config.optimizers import find_optimizer
 from megatron_ext.config.presets import find_preset
+from megatron_ext.config.run import DTYPE_BYTES, RECOMPUTATIONS
 from megatron_ext.config.shape import Shape
 from megatron_ext.planner import kernels
 from megatron_ext.planner.frameworks import ENGINES
 from megatron_ext.planner.hardware import Cluster
-from megatron_ext.planner.job import DTYPE_BYTES, OPTIMIZERS, RECOMPUTATIONS
 from megatron_ext.util.errors import UsageError
 
 CHOICES = {
@@ -21,8 +23,6 @@ CHOICES = {
     "sharding": (None, *SHARDINGS),
     "recompute": (None, *RECOMPUTATIONS),
     "engine": ENGINES,
-    "optimizer": OPTIMIZERS,
-    "attention_kernel": kernels.KERNELS,
 }
 
 
@@ -70,14 +70,15 @@ class Question:
         for name, is_asked in lacking.items():
             if is_asked and shape.encoder_num_layers:
                 raise UsageError(f"an encoder-decoder has no {name}: drop one of them")
-        if shape.has_relative_bias and kernel not in ("auto", *kernels.KEEP_SCORES):
+        if shape.has_relative_bias and kernel != "auto" and not find_kernel(kernel).keeps_scores:
             raise UsageError(f"--attention-kernel {kernel} adds no relative bias: use auto")
 
     def _check_engine(self) -> None:
         lacking = {
             "pipeline": max(self.pp or 1, self.chunks or 1) > 1,
             "--context-parallel-size": (self.cp or 1) > 1,
-            f"--optimizer {self.optimizer}": self.optimizer != "adam",
+            f"--optimizer {self.optimizer}": self.engine
+            not in find_optimizer(self.optimizer).engines,
             "--accumulate-allreduce-grads-in-fp32": self.fp32_gradients,
         }
         for name, is_asked in lacking.items():
@@ -88,7 +89,7 @@ class Question:
         gpu, kernel, beta1 = self.cluster.gpu, self.attention_kernel, self.adafactor_beta1
         if self.dtype == "bf16" and not gpu.has_bf16:
             raise UsageError(f"the {gpu.name} has no bf16: use fp16")
-        if kernel in kernels.NEED_A_COMPILER and not kernels.has_compiled_attention(gpu):
+        if kernel != "auto" and not kernels.runs_on(kernel, gpu):
             raise UsageError(f"--attention-kernel {kernel} needs an A100 or newer: use auto")
         if not 0 <= beta1 < 1:
             raise UsageError(f"--adafactor-beta1 must lie in [0, 1), not {beta1}")

@@ -8,13 +8,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from megatron_ext.config.kernels import find_kernel
 from megatron_ext.config.layout import Layout
+from megatron_ext.config.run import DTYPE_BYTES, RECOMPUTATIONS
 from megatron_ext.config.shape import GPT2_VOCAB_SIZE, Shape
 from megatron_ext.planner import hardware
 from megatron_ext.planner.frameworks import MEGATRON_LM, find_framework
 from megatron_ext.planner.hardware import FITTED, GIB, Cluster
-from megatron_ext.planner.job import DTYPE_BYTES, RECOMPUTATIONS, Job
-from megatron_ext.planner.kernels import KEEP_SCORES, choose_kernel
+from megatron_ext.planner.job import Job
+from megatron_ext.planner.kernels import choose_kernel
 from megatron_ext.planner.memory import DOES_NOT_FIT, FITS, TIGHT, peak_memory, verdict
 from megatron_ext.planner.sheet import Row, read_rows
 from megatron_ext.planner.timing import step_time
@@ -83,21 +85,22 @@ class RowParser:
         dtype = self._choice("dtype", {name: name for name in DTYPE_BYTES}, dtype)
         kernel = "triton" if framework.fused_attention else "softmax"
         kernel = choose_kernel("auto" if framework.engine else kernel, gpu, dtype, length)
-        if not self._choice("flash_attention", YES_NO, kernel not in KEEP_SCORES):
+        if not self._choice("flash_attention", YES_NO, not find_kernel(kernel).keeps_scores):
             kernel = "softmax"
-        elif kernel in KEEP_SCORES:
+        elif find_kernel(kernel).keeps_scores:
             kernel = "tiled" if framework.engine else "triton"
         usual_recompute = "none" if framework.fused_attention else "full"
         recomputations = {name: name for name in RECOMPUTATIONS} | {"no": "none"}
         return Job(
-            cluster,
             shape,
             length,
             self._layout(layers),
             dtype,
             self._choice("recompute", recomputations, usual_recompute),
             kernel,
-            framework,
+            engine=framework.engine or Job.engine,
+            cluster=cluster,
+            framework=framework,
         )
 
     def _layout(self, layers: int) -> Layout:

@@ -156,7 +156,7 @@ def _attention(job: Job, passes: int) -> tuple[float, float]:
     if not (job.keeps_scores or is_tiled):  # its backward pass computes the scores again
         slowdown = TRITON_SLOWDOWN if job.is_ours else 1
         return matmuls * job.framework.visible_share * (passes + 0.5) * slowdown, 0.0
-    moved = heads * length**2 * job.element * (2 + 2.5 * job.framework.dropout)
+    moved = heads * length**2 * job.element * (2 + 2.5 * job.keeps_dropout_masks)
     scale = passes * (TILED_SLOWDOWN if is_tiled else 1)
     return scale * matmuls, scale * _streaming(job, moved)
 

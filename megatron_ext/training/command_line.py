@@ -8,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from megatron_ext.checkpoint.folders import saved_steps
+from megatron_ext.config.flags import Flags
 from megatron_ext.objectives.custom import Custom, CustomObjective
-from megatron_ext.training.engines.deepspeed.config import with_file_settings
 from megatron_ext.training.flags.checks import find_mistakes, out_of_range
-from megatron_ext.training.flags.parser import Flags, parse_flags
+from megatron_ext.training.flags.parser import parse_flags
 from megatron_ext.training.resolving.folder import RunFolder
 from megatron_ext.training.resolving.resolve import mistakes_of_a_new_run
 from megatron_ext.util.errors import UsageError
@@ -30,7 +30,7 @@ def read_command_line(argv: Sequence[str], objective: CustomObjective | None = N
     if "--deepspeed" in argv and flags.pipeline_model_parallel_size > 1:
         flags = _under_megatron(flags, mistakes)
     try:
-        flags = with_file_settings(flags)
+        flags = _with_engine_settings(flags)
     except UsageError as error:
         mistakes.append(str(error))
     mistakes += find_mistakes(flags)
@@ -41,6 +41,17 @@ def read_command_line(argv: Sequence[str], objective: CustomObjective | None = N
     if not (is_resumed or flags.load or flags.pretrained_checkpoint):
         mistakes += mistakes_of_a_new_run(flags, int(os.environ.get("WORLD_SIZE", 1)))
     raise UsageError("\n".join(mistakes))
+
+
+def _with_engine_settings(flags: Flags) -> Flags:
+    """Add the settings of DeepSpeed's file to the flags, under that engine."""
+    if flags.engine == "deepspeed":
+        from megatron_ext.training.engines.deepspeed.config import with_file_settings
+
+        return with_file_settings(flags)
+    if flags.deepspeed_config:
+        raise UsageError("--deepspeed-config needs --engine deepspeed")
+    return flags
 
 
 def _under_megatron(flags: Flags, mistakes: list[str]) -> Flags:

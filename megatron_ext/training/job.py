@@ -13,6 +13,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.training.callbacks import CallbackManager
 
+from megatron_ext.config.flags import Flags
 from megatron_ext.objectives import CustomObjective
 from megatron_ext.training.callbacks.checkpoints import Checkpoints
 from megatron_ext.training.callbacks.data import Datasets
@@ -22,19 +23,17 @@ from megatron_ext.training.callbacks.stopping import StopRequests, signal_handle
 from megatron_ext.training.callbacks.tuning import Tuning
 from megatron_ext.training.callbacks.validation import Validation
 from megatron_ext.training.command_line import read_command_line
-from megatron_ext.training.engines.deepspeed.steps import DeepSpeedEngine
 from megatron_ext.training.engines.megatron import MegatronEngine
 from megatron_ext.training.flags.checks import find_warnings
-from megatron_ext.training.flags.parser import Flags
 from megatron_ext.training.processes import out_of_memory
 from megatron_ext.training.processes.communicators import create_communicators
+from megatron_ext.training.processes.device import describe_device
 from megatron_ext.training.processes.ranks import Ranks, SharedError
 from megatron_ext.training.processes.watchdog import Watchdog
 from megatron_ext.training.reporting.console import Console, output_to
 from megatron_ext.training.reporting.record import Recorder
 from megatron_ext.training.reporting.summary import placement_warnings, summarize
 from megatron_ext.training.resolving.folder import RunFolder
-from megatron_ext.training.resolving.micro_batch import describe_card
 from megatron_ext.training.resolving.precision import scale_settling, sum_warnings
 from megatron_ext.training.resolving.resolve import resolve, resolve_source
 from megatron_ext.training.resolving.settings import Settings
@@ -43,8 +42,6 @@ from megatron_ext.training.step import ForwardStep
 from megatron_ext.util.errors import UsageError, describe, tell_torchrun
 from megatron_ext.util.markers import JobMarkers, stop_file
 from megatron_ext.util.streams import without_gloo_banners
-
-ENGINES = {"megatron": MegatronEngine, "deepspeed": DeepSpeedEngine}
 
 
 def run_job(
@@ -97,7 +94,7 @@ def _report_once(error: SharedError, ranks: Ranks) -> None:
 def _run(
     flags: Flags, ranks: Ranks, watchdog: Watchdog, warnings: list[str], callbacks: Sequence[Any]
 ) -> None:
-    card = describe_card(ranks, ranks.together(ranks.claim_device))
+    gpu = describe_device(ranks, ranks.together(ranks.claim_device))
     folder = RunFolder.from_flags(flags)
     if stop := ranks.first(lambda: None if flags.skip_train else stop_file(folder.path)):
         ranks.first(lambda: print(f"{stop} exists: delete it to go on training"))
@@ -109,7 +106,7 @@ def _run(
         console = stack.enter_context(output_to(folder.log))
         start = ranks.first(lambda: find_start(flags, folder.checkpoints))
         source = ranks.first(lambda: resolve_source(flags, folder, start, ranks.size))
-        settings = ranks.together(lambda: resolve(flags, folder, start, source, ranks.size, card))
+        settings = ranks.together(lambda: resolve(flags, folder, start, source, ranks.size, gpu))
         outcome = _train(settings, ranks, console, watchdog, warnings, callbacks)
         ranks.first(lambda: JobMarkers(folder.path).report(outcome))
 
@@ -124,17 +121,17 @@ def _train(
 ) -> str:
     """Give each part its share of the settings, run the engine, and return how the run ended."""
     folder, schedule, manifest = settings.folder, settings.schedule, settings.saving.manifest
-    device = settings.candidates.sizes.device
+    device = settings.choices.device
     forward = ForwardStep(
         schedule.seq_length, manifest.shape, manifest.objective, device, watchdog.beat
     )
-    engine = ranks.together(lambda: ENGINES[settings.flags.engine](settings, forward, ranks))
+    engine = ranks.together(lambda: _build_engine(settings, forward, ranks))
     recorder = Recorder(folder, schedule, ranks, console)
     owns_index = "data_cache_path" not in settings.flags.given
     samples = (manifest.objective, settings.mixture, settings.train_samples)
     data = Datasets(engine.config, *samples, owns_index, ranks)
     layers = engine.config.model.transformer
-    tuning = Tuning(settings.candidates, layers, data, ranks, watchdog)
+    tuning = Tuning(settings, layers, data, ranks, watchdog)
     tokenizer = settings.source.tokenizer()  # read now: pruning may delete its folder
     state = (engine.state, tuning.choices, data.progress)
     checkpoints = Checkpoints(settings.saving, folder, settings.start, tokenizer, ranks, *state)
@@ -149,8 +146,8 @@ def _train(
     def begin(_: Any) -> None:
         summary = summarize(settings, ranks, tuning.summary(), data.summary())
         found = [*find_warnings(flags), *warnings]
-        found += sum_warnings(flags, settings.layout, settings.start)
-        found += placement_warnings(settings.layout, ranks) + data.warnings
+        found += sum_warnings(flags, settings.run.layout, settings.start)
+        found += placement_warnings(settings.run.layout, ranks) + data.warnings
         found += data.repeat_warnings(settings.flags.epochs) if schedule.trains else []
         ranks.together(
             lambda: recorder.begin(summary, found + tuning.warnings, settings.flags.typed())
@@ -159,7 +156,7 @@ def _train(
     manager = CallbackManager()
     for event in ("on_setup_start", "on_data_init_start"):  # each follows new process groups
         manager.register(event, lambda _: ranks.lift_timeouts())
-    connect = partial(create_communicators, flags, settings.layout, layers, device)
+    connect = partial(create_communicators, flags, settings.run.layout, layers, device)
     manager.register("on_setup_start", lambda _: connect())
     manager.register("on_setup_start", lambda _: watchdog.suspend())  # for Megatron's index builder
     manager.add([data])
@@ -169,6 +166,14 @@ def _train(
     manager.add(list(callbacks))
     engine.train(data, manager)
     return progress.outcome()
+
+
+def _build_engine(settings: Settings, forward: ForwardStep, ranks: Ranks) -> MegatronEngine:
+    if settings.run.engine == "deepspeed":
+        from megatron_ext.training.engines.deepspeed.steps import DeepSpeedEngine
+
+        return DeepSpeedEngine(settings, forward, ranks)
+    return MegatronEngine(settings, forward, ranks)
 
 
 def _require_shared(folder: RunFolder) -> None:

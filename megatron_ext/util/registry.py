@@ -5,7 +5,10 @@ from __future__ import annotations
 import functools
 import importlib
 import pkgutil
+from collections.abc import Mapping
 from typing import Any
+
+from megatron_ext.util.errors import UsageError
 
 
 @functools.cache
@@ -17,3 +20,14 @@ def members(base: Any) -> dict[str, Any]:
             if isinstance(value, type) and issubclass(value, base) and "name" in vars(value):
                 found[vars(value)["name"]] = value
     return found
+
+
+def find_member[T](kind: str, name: str, built_in: Mapping[str, T], seam: str) -> T:
+    """Look up the facts of a seam's member, without importing torch for one that is built in.
+
+    `seam` names the function that lists all members, as `module:function`.
+    """
+    known = built_in if name in built_in else pkgutil.resolve_name(seam)()
+    if name not in known:
+        raise UsageError(f"unknown {kind} {name!r}: choose from {', '.join(known)}")
+    return known[name]

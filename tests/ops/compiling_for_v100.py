@@ -21,8 +21,10 @@ from triton.backends.compiler import GPUTarget
 from megatron_ext.patches import quiet_import
 
 quiet_import.apply()
+from megatron_ext.config.layout import Layout  # noqa: E402
 from megatron_ext.config.presets import PRESETS  # noqa: E402
-from megatron_ext.training.tuning import fast_paths  # noqa: E402
+from megatron_ext.config.run import Run  # noqa: E402
+from megatron_ext.training.tuning import fast_paths, layer_inputs  # noqa: E402
 
 GPU = torch.device("cuda", 0)
 V100 = SimpleNamespace(
@@ -92,11 +94,9 @@ def compile_and_record(triton_compile, source, **options):
 def check(preset, path):
     """Run a start-up check as the last of four tensor-parallel ranks, which has the padding."""
     shape, tp = PRESETS[preset].shape(), 4
-    sizes = fast_paths.LayerSizes(
-        shape, torch.device("meta"), torch.float16, torch.float32, PRESETS[preset].seq_length,
-        rows=1, tp=tp, sequence_parallel=True, vocab_rows=shape.padded_vocab_size(tp),
-        hidden_dropout=0.0, attention_dropout=0.0, runs_without_gradients=False,
-    )  # fmt: skip
+    layout = Layout(tp, 1, 1, tp=tp, sequence_parallel=True)
+    run = Run(shape, PRESETS[preset].seq_length, layout, "fp16", fp32_gradients=True)
+    sizes = layer_inputs.LayerInputs(run, torch.device("meta"))
     rank = SimpleNamespace(rank=tp - 1, gather=lambda fault: [fault])
     GRAPHS.clear()
     sound, warnings = fast_paths.check_paths([path], sizes, rank, beat=lambda: None)
@@ -109,9 +109,9 @@ def main(cases):
     compile_fx.compile_fx = partial(compile_fx.compile_fx, inner_compile=compile_on_the_gpu)
     triton.compile = partial(compile_and_record, triton.compile)
     # Meta tensors have no generator, and no values to compare.
-    fast_paths._seeded = fast_paths.find_difference = lambda *arguments: None
+    layer_inputs.seeded = fast_paths.seeded = fast_paths.find_difference = lambda *arguments: None
     results = {case: check(*case.split(":")) for case in cases}
-    print(json.dumps({"auto": fast_paths.wanted_paths(["auto"], GPU), **results}))
+    print(json.dumps({"auto": fast_paths.offered_paths(GPU), **results}))
 
 
 if __name__ == "__main__":

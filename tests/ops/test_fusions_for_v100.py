@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import triton
 
-from megatron_ext.training.tuning.fast_paths import FAST_PATHS, WITHOUT_COMPILER
+from megatron_ext.config.fast_paths import FAST_PATHS, WITHOUT_COMPILER
 
 pytestmark = pytest.mark.slow
 

@@ -15,10 +15,10 @@ from megatron_ext.config.presets import PRESETS
 from megatron_ext.config.shape import Shape
 from megatron_ext.models import build_model
 from megatron_ext.ops import cross_entropy, kernels
+from megatron_ext.planner import activations, load_cluster, shape_flags
 from megatron_ext.planner import kernels as planned
-from megatron_ext.planner import load_cluster, shape_flags
 from megatron_ext.planner.hardware import find_gpu
-from megatron_ext.planner.job import Job
+from megatron_ext.planner.job import KEPT_LOGITS_ON_A_CPU, KEPT_LOGITS_SHARE, Job
 from megatron_ext.training.flags.checks import find_mistakes
 from megatron_ext.training.flags.parser import parse_flags
 from megatron_ext.training.resolving import resolve
@@ -147,7 +147,7 @@ def test_the_counts_of_the_model_and_of_its_stages_are_the_real_models(plan, wor
     tied *= not shape.untie_embeddings_and_output_weights  # the last stage has a copy
     for chunks in (1, 2):
         layout = Layout(3, 1, 3, pp=3, chunks=chunks)
-        job = Job(load_cluster("h100-80gb-x8"), shape, 1024, layout, "bf16")
+        job = Job(shape, 1024, layout, "bf16", cluster=load_cluster("h100-80gb-x8"))
         assert sum(map(job.parameters, job.stages)) - tied == pytest.approx(real, rel=1e-4)
     assert (found["attention_kernel"] == "softmax") == shape.has_relative_bias
 
@@ -171,15 +171,15 @@ def test_the_planner_takes_the_kernels_and_fast_paths_that_the_trainer_does(card
             assert planned.choose_kernel("auto", gpu, name, length) == first
     capability = (7, 0) if card == "V100" else (9, 0)
     with mock.patch.object(torch.cuda, "get_device_capability", return_value=capability):
-        assert planned.default_fast_paths(gpu) == set(fast_paths.wanted_paths(["auto"], device))
+        cluster = replace(load_cluster("h100-80gb-x8"), gpu=gpu)
+        job = Job(Shape(2, 64, 1), 64, Layout(1, 1, 1), cluster=cluster)
+        assert job.paths == set(fast_paths.offered_paths(device))
 
 
 def test_the_planners_constants_are_the_kernels():
-    assert set(planned.KERNELS) == set(kernels.KERNEL_NAMES)
-    assert set(planned.KEEP_SCORES) == {n for n, k in kernels.KERNELS.items() if k.keeps_scores}
     assert {
-        "cpu": planned.LOSS_CHUNK_ON_A_CPU,
-        "cuda": planned.LOSS_CHUNK_ON_A_GPU,
+        "cpu": activations.LOSS_CHUNK_ON_A_CPU,
+        "cuda": activations.LOSS_CHUNK_ON_A_GPU,
     } == cross_entropy.CHUNK
-    assert planned.KEPT_LOGITS_SHARE == cross_entropy.KEPT_SHARE
-    assert planned.KEPT_LOGITS_ON_A_CPU == cross_entropy.KEPT_ON_A_CPU
+    assert KEPT_LOGITS_SHARE == cross_entropy.KEPT_SHARE
+    assert KEPT_LOGITS_ON_A_CPU == cross_entropy.KEPT_ON_A_CPU

@@ -8,6 +8,7 @@ import pytest
 
 from megatron_ext.config.layout import Layout
 from megatron_ext.config.presets import PRESETS
+from megatron_ext.config.run import Run
 from megatron_ext.planner import hardware
 from megatron_ext.planner.job import Job
 from megatron_ext.planner.memory import peak_memory
@@ -41,16 +42,16 @@ def test_the_shipped_constants_keep_the_bounds():
 @pytest.mark.parametrize(
     ("preset", "micro", "rows", "fast_paths", "tokens_per_second", "gib"),
     [
-        ("gpt3-1.3b", 1, 32, frozenset(), 13176, 27.0),
-        ("gpt3-125m", 4, 128, frozenset(), 97997, 3.6),
-        ("gpt3-1.3b", 8, 32, frozenset(), 52075, 32.0),
+        ("gpt3-1.3b", 1, 32, (), 13176, 27.0),
+        ("gpt3-125m", 4, 128, (), 97997, 3.6),
+        ("gpt3-1.3b", 8, 32, (), 52075, 32.0),
         ("gpt3-1.3b", 8, 32, None, 61452, None),
         ("gpt3-125m", 32, 128, None, 473647, None),
     ],
 )
 def test_steps_measured_on_an_h200(preset, micro, rows, fast_paths, tokens_per_second, gib):
-    where = (hardware.profile("h200-141gb-x8"), PRESETS[preset].shape(), 1024)
-    job = Job(*where, Layout(1, micro, rows), "bf16", fast_paths=fast_paths)
+    run = Run(PRESETS[preset].shape(), 1024, Layout(1, micro, rows), "bf16", fast_paths=fast_paths)
+    job = Job.on(hardware.profile("h200-141gb-x8"), run)
     assert job.step_tokens / step_time(job).seconds == pytest.approx(tokens_per_second, rel=0.15)
     assert gib is None or gib <= peak_memory(job).allocated / hardware.GIB < 1.1 * gib
 

@@ -12,7 +12,6 @@ from megatron_ext import cli
 from megatron_ext.config.presets import PRESETS
 from megatron_ext.planner import Question, fewest_nodes, load_cluster, scaling_law, search
 from megatron_ext.planner.hardware import PROFILES
-from megatron_ext.planner.job import OPTIMIZERS
 from megatron_ext.planner.layouts import smallest_jobs
 from megatron_ext.planner.memory import peak_memory, verdict
 from megatron_ext.planner.sweeps import HEAD_SIZE
@@ -101,7 +100,9 @@ def test_a_long_row_is_split_where_nothing_else_holds_it(plan):
 
 
 def test_adafactor_needs_fewer_nodes_and_less_disk(plan):
-    adam, adafactor = (plan("fewest --optimizer", name)["plans"][0] for name in OPTIMIZERS)
+    adam, adafactor = (
+        plan("fewest --optimizer", name)["plans"][0] for name in ("adam", "adafactor")
+    )
     assert adafactor["nodes"] < adam["nodes"]
     assert adafactor["checkpoints"]["checkpoint_bytes"] == 4 * adam["parameters"]
 

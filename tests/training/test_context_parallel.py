@@ -11,9 +11,10 @@ from megatron.training.callbacks import Callback
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_ext.config.layout import Layout
+from megatron_ext.config.run import Run
 from megatron_ext.config.shape import Shape
 from megatron_ext.models import build_model
-from megatron_ext.training.resolving.micro_batch import MemoryBudget
+from megatron_ext.planner.budget import MemoryBudget
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.process import CUDA_QUEUES, set_cuda_queues
 
@@ -152,10 +153,9 @@ def test_what_cannot_work_names_the_nearest_values(layout, length, message):
 
 @pytest.mark.parametrize("keeps_scores", [False, True])
 def test_a_gpu_takes_a_micro_batch_that_grows_with_the_size(keeps_scores):
-    options = ("bf16", "megatron", "none", False, True, "")
-    budget = MemoryBudget(30 * 2**30, Shape(12, 1024, 16), 16384, *options)
-    layouts = [Layout(8, 1, 240, cp=cp) for cp in (2, 4, 8)]
-    two, four, eight = (budget.largest_micro_batch(each, keeps_scores, 0) for each in layouts)
+    budget, shape = MemoryBudget(30 * 2**30), Shape(12, 1024, 16)
+    runs = [Run(shape, 16384, Layout(8, 1, 240, cp=cp), "bf16", fast_paths=()) for cp in (2, 4, 8)]
+    two, four, eight = (budget.largest_micro_batch(each, keeps_scores) for each in runs)
     assert 1 < two < four < eight <= 5 * two
 
 

@@ -12,10 +12,13 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_ext.bench.memory import peak_bytes
+from megatron_ext.config.layout import Layout
 from megatron_ext.config.presets import PRESETS
+from megatron_ext.config.run import Run
 from megatron_ext.ops import cross_entropy, fusions, linear
-from megatron_ext.training.resolving.micro_batch import MOST_TOKENS
+from megatron_ext.planner.budget import MOST_TOKENS
 from megatron_ext.training.tuning import fast_paths
+from megatron_ext.training.tuning.layer_inputs import DTYPES, LayerInputs
 
 pytestmark = pytest.mark.slow
 aten, in_fp32 = torch.ops.aten, fast_paths._in_fp32
@@ -27,11 +30,9 @@ LOSS = (cross_entropy._statistics, cross_entropy._gradient)
 def fault(path, preset, dtype, length=16, device="cpu", sums=torch.float32):
     """Run one check at a preset's widths, with a short vocabulary that ends in one padded row."""
     shape = PRESETS[preset].shape(vocab_size=255)
-    layout = {"length": length, "rows": 2, "tp": 1, "sequence_parallel": False, "vocab_rows": 256}
-    dropouts = {"hidden_dropout": 0.0, "attention_dropout": 0.0}
-    sizes = fast_paths.LayerSizes(
-        shape, torch.device(device), dtype, sums, **layout, **dropouts, runs_without_gradients=False
-    )
+    name = {value: name for name, value in DTYPES.items()}[dtype]
+    run = Run(shape, length, Layout(1, 2, 2), name, fp32_gradients=sums == torch.float32)
+    sizes = LayerInputs(run, torch.device(device))
     return fast_paths._compare(fast_paths._CASES[path], sizes, 0)
 
 

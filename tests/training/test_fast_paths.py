@@ -8,8 +8,8 @@ from launching import GPUS, PACKED, assert_same_run, numbers, pretrain, records,
 
 from megatron_ext.config.layout import Layout
 from megatron_ext.config.presets import find_preset
-from megatron_ext.training.resolving.micro_batch import MemoryBudget
-from megatron_ext.training.tuning.fast_paths import FAST_PATHS
+from megatron_ext.config.run import Run
+from megatron_ext.planner.budget import MemoryBudget
 
 slow = pytest.mark.slow
 needs_a_gpu = pytest.mark.skipif(not GPUS, reason="needs a GPU")
@@ -110,11 +110,6 @@ def test_one_that_fails_its_check_is_named_and_left_out(plain, tmp_path, corpus)
     assert_same_run(records(tmp_path), plain(""))
 
 
-def budget(gib, preset="gpt3-1.3b", precision="bf16"):
-    options = (precision, "megatron", "none", False, True, " ".join(FAST_PATHS))
-    return MemoryBudget(gib * 2**30, find_preset(preset).shape(), 1024, *options)
-
-
 @pytest.mark.parametrize(
     ("gib", "layout", "keeps_scores", "eval_rows", "expected"),
     [
@@ -131,7 +126,8 @@ def budget(gib, preset="gpt3-1.3b", precision="bf16"):
 def test_the_micro_batch_fits_divides_and_keeps_a_pipeline_full(
     gib, layout, keeps_scores, eval_rows, expected
 ):
-    assert budget(gib).largest_micro_batch(layout, keeps_scores, eval_rows) == expected
+    run = Run(find_preset("gpt3-1.3b").shape(), 1024, layout, "bf16")
+    assert MemoryBudget(gib * 2**30).largest_micro_batch(run, keeps_scores, eval_rows) == expected
 
 
 @needs_a_gpu

@@ -10,10 +10,12 @@ from simulating import pretrain_on, train_on
 
 from megatron_ext.config.layout import Layout
 from megatron_ext.config.presets import find_preset
+from megatron_ext.config.run import Run
+from megatron_ext.planner.budget import MemoryBudget
 from megatron_ext.training.command_line import read_command_line
+from megatron_ext.training.processes.device import DeviceFacts
 from megatron_ext.training.resolving import resolve
-from megatron_ext.training.resolving.micro_batch import Card, MemoryBudget, choose_for_device
-from megatron_ext.training.resolving.precision import fixed_fp32_sums, sum_warnings
+from megatron_ext.training.resolving.precision import sum_warnings
 
 slow = pytest.mark.slow
 FLAG, DECLINE = "--accumulate-allreduce-grads-in-fp32", "--no-accumulate-allreduce-grads-in-fp32"
@@ -72,16 +74,13 @@ def test_deepspeed_warns_of_a_long_sum(tmp_path, corpus):
 
 
 def test_the_budget_counts_the_sums_that_a_micro_batch_would_switch_on():
-    options = ("fp16", "megatron", "none", False, False, "optimizer")
-    in_fp16 = MemoryBudget(0, find_preset("gpt3-2.7b").shape(), 1024, *options)
-    in_fp32, by_rule = replace(in_fp16, fp32_gradients=True), replace(in_fp16, summed_rows=1024)
+    in_fp16, in_fp32, by_rule = (False, 0), (True, 0), (False, 1024)
 
-    def least_gib(budget, rows):
-        layout = Layout(4, rows, 1024)
-        fitting = (
-            n for n in range(99) if replace(budget, free_bytes=n * 2**30).fits(layout, False)
-        )
-        return next(fitting)
+    def least_gib(sums, rows):
+        shape, layout = find_preset("gpt3-2.7b").shape(), Layout(4, 1, 1024)
+        run = Run(shape, 1024, layout, "fp16", fp32_gradients=sums[0], fast_paths=("optimizer",))
+        run = MemoryBudget(0, summed_rows=sums[1]).with_micro_batch(run, rows)
+        return next(n for n in range(99) if MemoryBudget(n * 2**30).fits(run, False))
 
     assert least_gib(by_rule, 4) == least_gib(in_fp32, 4) > least_gib(in_fp16, 4)  # 64 a rank
     assert least_gib(by_rule, 8) == least_gib(in_fp16, 8) < least_gib(in_fp32, 8)
@@ -91,8 +90,8 @@ def test_the_budget_counts_the_sums_that_a_micro_batch_would_switch_on():
 def test_the_rule_yields_with_a_warning_only_if_its_sums_alone_do_not_fit(gib, rows, in_fp32):
     flags = read_command_line(["--preset", "gpt3-2.7b", "--fp16", "--fast-paths", "all"])
     flags, shape, layout = resolve._fill(flags, None, 50257, ranks=4)
-    card = Card(torch.device("cpu"), "V100", (7, 0), gib * 2**30, 32 * 2**30)
-    flags, _ = choose_for_device(flags, shape, layout, card, None, fixed_fp32_sums(flags, None))
+    gpu = DeviceFacts(torch.device("cpu"), "V100", (7, 0), gib * 2**30, 32 * 2**30)
+    flags, _, _ = resolve._on_the_device(flags, shape, layout, None, gpu)
     assert (flags.micro_batch_size, flags.accumulate_allreduce_grads_in_fp32) == (rows, in_fp32)
     said = "".join(sum_warnings(flags, replace(layout, micro_batch_size=rows), None))
     assert ("summed in fp16 for lack of memory" in said) != in_fp32

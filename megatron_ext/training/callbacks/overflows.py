@@ -2,20 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from megatron_ext.training.processes.ranks import SharedError
+from megatron_ext.training.resolving.precision import Settling
 
 MAX_IN_A_ROW = 10  # at a scale that cannot fall
 RAISE_INTERVAL = 50  # updates: a raise that overflows costs one repeated step, or 2% of the time
-
-
-class Settling(NamedTuple):
-    """The first updates, in which the loss scale finds the highest value that does not overflow."""
-
-    updates: int = 0
-    lowest_scale: float = 0
-    highest_scale: float = 0
 
 
 class Overflows:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from megatron.training.callbacks import Callback, CallbackContext
 
+from megatron_ext.config.fast_paths import IN_THE_LAYER
 from megatron_ext.models.architecture import model_class
 from megatron_ext.models.attention import use_kernel
 from megatron_ext.models.layer import is_common, use_fast_paths
@@ -14,36 +15,36 @@ from megatron_ext.patches import foreach_clipping
 from megatron_ext.training.callbacks.data import Datasets
 from megatron_ext.training.processes.ranks import Ranks
 from megatron_ext.training.processes.watchdog import Watchdog
-from megatron_ext.training.resolving.settings import Candidates
+from megatron_ext.training.resolving.settings import Settings
 from megatron_ext.training.tuning import fast_paths
 from megatron_ext.training.tuning.kernel_choice import choose_kernel
+from megatron_ext.training.tuning.layer_inputs import LayerInputs
 
 TIMED_MICRO_BATCHES = 4
 
 
 class Tuning(Callback):
+    """Checks the kernels and the fast paths, and gives the model those that passed."""
+
     def __init__(
-        self, candidates: Candidates, layers: Any, data: Datasets, ranks: Ranks, watchdog: Watchdog
+        self, settings: Settings, config: Any, data: Datasets, ranks: Ranks, watchdog: Watchdog
     ) -> None:
-        """`layers` is Megatron's `TransformerConfig`."""
-        self._candidates, self._data, self._ranks, self._beat = (
-            candidates,
-            data,
-            ranks,
-            watchdog.beat,
-        )
-        unused = () if is_common(layers) else fast_paths.IN_THE_LAYER
-        self._wanted = [name for name in candidates.fast_paths if name not in unused]
+        """`config` is Megatron's `TransformerConfig`."""
+        self._run, self._choices, flags = settings.run, settings.choices, settings.flags
+        self._data, self._ranks, self._beat = data, ranks, watchdog.beat
+        runs_without_gradients = bool(flags.eval_iters or flags.recompute_granularity == "full")
+        self._layer = LayerInputs(self._run, self._choices.device, runs_without_gradients)
+        unused = () if is_common(config) else IN_THE_LAYER
+        self._wanted = [name for name in self._run.fast_paths or () if name not in unused]
 
     def on_setup_start(self, context: CallbackContext) -> None:
-        asked, sizes, shared = self._candidates, self._candidates.sizes, (self._ranks, self._beat)
-        on_gpu = sizes.device.type == "cuda"
-        batches = map(self._spans, range(TIMED_MICRO_BATCHES * on_gpu))
-        spans = [
-            mask for each in batches for mask in model_class(sizes.shape).attention_spans(each)
-        ]
-        self.kernel = choose_kernel(asked.kernel, sizes, spans, asked.scores_fit, *shared)
-        self.paths, warnings = fast_paths.check_paths(self._wanted, sizes, *shared)
+        layer, ranks, beat = self._layer, self._ranks, self._beat
+        on_gpu = layer.device.type == "cuda"
+        batches = map(self._spans, range(TIMED_MICRO_BATCHES if on_gpu else 0))
+        masks_of = model_class(self._run.shape).attention_spans
+        spans = [mask for batch in batches for mask in masks_of(batch)]
+        self.kernel = choose_kernel(layer, spans, self._choices.scores_fit, ranks, beat)
+        self.paths, warnings = fast_paths.check_paths(self._wanted, layer, ranks, beat)
         self.warnings = self.kernel.warnings + warnings
         if on_gpu:
             torch.cuda.empty_cache()
@@ -59,8 +60,8 @@ class Tuning(Callback):
                 fast_paths.fuse_optimizer(each.optimizer)
 
     def summary(self) -> dict[str, str]:
-        reason = "as in the checkpoint" if self._candidates.kernel_is_kept else self.kernel.reason
-        kept = " (as in the checkpoint)" if self._candidates.paths_are_kept else ""
+        reason = "as in the checkpoint" if self._choices.kernel_is_kept else self.kernel.reason
+        kept = " (as in the checkpoint)" if self._choices.paths_are_kept else ""
         return {
             "kernel": f"{self.kernel.name}: {reason} (checked against the reference)",
             "fast paths": (", ".join(self.paths) or "none") + kept,
@@ -68,11 +69,11 @@ class Tuning(Callback):
 
     def choices(self) -> dict[str, Any]:
         """What a checkpoint stores, so that a resume on the same machines stays exact."""
-        chosen = {"micro_batch_size": self._candidates.sizes.rows, "kernel": self.kernel.name}
-        return chosen | {"made_for": self._candidates.made_for}
+        chosen = {"micro_batch_size": self._layer.rows, "kernel": self.kernel.name}
+        return chosen | {"made_for": self._choices.made_for}
 
     def _spans(self, micro_batch: int) -> torch.Tensor:
         train: Any = self._data.splits[0]
-        rows = self._candidates.sizes.rows
+        rows = self._layer.rows
         samples = train.__getitems__(range(micro_batch * rows, (micro_batch + 1) * rows))
         return torch.stack([sample.spans for sample in samples])

@@ -17,21 +17,27 @@ from megatron.training.models.gpt import GPTModelBuilder, GPTModelConfig
 
 from megatron_ext import patches
 from megatron_ext.checkpoint.optimizer_state import MegatronState, TrainingState
+from megatron_ext.config.fast_paths import SWITCHES
+from megatron_ext.config.flags import Flags
 from megatron_ext.config.shape import Shape
 from megatron_ext.models.architecture import model_class
 from megatron_ext.models.build import activation_fields
 from megatron_ext.optimizers.base import optimizer_kinds
 from megatron_ext.patches import skipped_steps
-from megatron_ext.training.flags.parser import Flags
 from megatron_ext.training.processes.ranks import Ranks
 from megatron_ext.training.resolving.settings import Settings
 from megatron_ext.training.step import ForwardStep
-from megatron_ext.training.tuning.fast_paths import SWITCHES
+from megatron_ext.training.tuning.layer_inputs import DTYPES
 from megatron_ext.util.errors import UsageError
 
-PATCHES = "cpu_training dataset_helpers early_validation ramp_in_samples warm_up"
+PATCHES = ("cpu_training", "dataset_helpers", "early_validation", "ramp_in_samples", "warm_up")
 FULL_SHARDING_PATCHES = (
-    "fsdp_pipeline fsdp_meta_device fsdp_loss_scaling fsdp_adam fsdp_random_state fsdp_weight_decay"
+    "fsdp_pipeline",
+    "fsdp_meta_device",
+    "fsdp_loss_scaling",
+    "fsdp_adam",
+    "fsdp_random_state",
+    "fsdp_weight_decay",
 )
 
 # Megatron's arguments that are the same in every run.
@@ -91,12 +97,14 @@ class MegatronEngine:
         decided |= FIXED | sharding | {"optimizer": kind.built_as}
         # There are no experts, but Megatron lays out their groups, without CP, and insists that
         # their pipelines are the model's.
-        decided["expert_tensor_parallel_size"] = settings.layout.tp * settings.layout.cp
+        decided["expert_tensor_parallel_size"] = settings.run.layout.tp * settings.run.layout.cp
         decided |= settings.schedule.batches.megatron_flags(settings.schedule.seq_length)
-        is_full = decided.get("use_megatron_fsdp", False)
-        patches.apply(*PATCHES.split(), *FULL_SHARDING_PATCHES.split() * is_full, "cpu_device")
+        patches.apply(*PATCHES)
+        if decided.get("use_megatron_fsdp"):
+            patches.apply(*FULL_SHARDING_PATCHES)
+        patches.apply("cpu_device")  # last, to reach the modules that the others imported
         self.config = _configure(
-            settings.flags.filled(defaults | more_defaults, decided), settings.saving.manifest.shape
+            settings.flags.filled(defaults | more_defaults, decided), settings.run.shape
         )
 
     def train(self, datasets: Any, callbacks: CallbackManager) -> None:
@@ -130,13 +138,13 @@ class MegatronEngine:
     @staticmethod
     def _sharding(settings: Settings) -> tuple[dict[str, Any], dict[str, Any]]:
         """The defaults and the decided arguments for data parallelism."""
-        flags, layout, sizes = settings.flags, settings.layout, settings.candidates.sizes
+        flags, layout = settings.flags, settings.run.layout
         is_sharded = layout.sharding != "none"
         defaults: dict[str, Any] = {"overlap_grad_reduce": layout.dp_cp > 1}
         defaults["overlap_param_gather"] = layout.dp_cp > 1 and is_sharded
         decided: dict[str, Any] = {"use_distributed_optimizer": is_sharded}
         if layout.sharding == "full" and not flags.skip_train:
-            defaults["megatron_fsdp_grad_comm_dtype"] = sizes.gradient_dtype
+            defaults["megatron_fsdp_grad_comm_dtype"] = DTYPES[settings.run.gradient_dtype]
             decided |= FROM_THE_META_DEVICE | {
                 "use_megatron_fsdp": True,
                 "ckpt_format": "fsdp_dtensor",

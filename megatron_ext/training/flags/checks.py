@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from megatron_ext.config.describe import choose_sharding
+from megatron_ext.config.flags import Flags
 from megatron_ext.objectives.base import objective_flags
 from megatron_ext.optimizers.base import optimizer_kinds
-from megatron_ext.training.flags.parser import Flags, full_parser, own_parser
+from megatron_ext.training.flags.parser import own_parser
 from megatron_ext.training.flags.support import classify, matches
 
 # What a value must be, a test of that, and the flags, as patterns.
@@ -110,8 +112,8 @@ DEPENDENT: list[tuple[str, Callable[[Flags], bool], str]] = [
 
 def changed(flags: Flags) -> dict[str, str]:
     """The given flags whose value is not their default, from stored name to flag."""
-    default = full_parser().get_default
-    return {name: flag for name, flag in flags.given.items() if flags.values[name] != default(name)}
+    values, defaults = flags.values, flags.defaults
+    return {name: flag for name, flag in flags.given.items() if values[name] != defaults.get(name)}
 
 
 def out_of_range(flags: Flags) -> dict[str, str]:
@@ -122,16 +124,6 @@ def out_of_range(flags: Flags) -> dict[str, str]:
         for rule, holds, patterns in RANGES
         if matches(patterns, name) and not holds(flags.values[name])
     }
-
-
-def choose_sharding(flags: Flags) -> str:
-    """`--sharding`, or else what Megatron's own sharding flags or the optimizer imply."""
-    if "sharding" in flags.given:
-        return flags.sharding
-    if flags.use_megatron_fsdp or flags.use_distributed_optimizer:
-        return "full" if flags.use_megatron_fsdp else "optimizer"
-    possible = optimizer_kinds()[flags.optimizer].shardings
-    return "optimizer" if "optimizer" in possible else possible[0]
 
 
 def find_mistakes(flags: Flags) -> Iterator[str]:

@@ -14,9 +14,9 @@ from megatron.core import parallel_state
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from torch.distributed import distributed_c10d
 
+from megatron_ext.config.flags import Flags
 from megatron_ext.config.layout import Layout
 from megatron_ext.optimizers.base import optimizer_kinds
-from megatron_ext.training.flags.parser import Flags
 
 
 def create_communicator(group: Any, device: torch.device) -> None:

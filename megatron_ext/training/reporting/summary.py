@@ -21,7 +21,7 @@ from megatron_ext.training.resolving.source import Source
 def summarize(
     settings: Settings, ranks: Ranks, tuned: dict[str, str], corpora: dict[str, str]
 ) -> dict[str, str]:
-    flags, layout, start = settings.flags, settings.layout, settings.start
+    flags, layout, start = settings.flags, settings.run.layout, settings.start
     shape, folder = settings.saving.manifest.shape, settings.folder
     device = (
         torch.cuda.get_device_name() if ranks.on_gpu else f"CPU ({native.cpu_instruction_set()})"
@@ -52,7 +52,7 @@ def summarize(
         **corpora,
         **_special_tokens(settings.source),
         "batch": f"{settings.schedule.batches} x {flags.seq_length} tokens a step, "
-        f"in micro-batches of {layout.micro_batch_size}{settings.candidates.micro_batch_reason}",
+        f"in micro-batches of {layout.micro_batch_size}{settings.choices.micro_batch_reason}",
         **describe_sums(flags, layout, start),
         "layout": f"TP {layout.tp}{context} x PP {layout.pp} x DP {layout.dp}, {', '.join(extras)}",
         "placement": _placement(layout, ranks),

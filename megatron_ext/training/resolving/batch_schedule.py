@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from megatron.core.num_microbatches_calculator import StepBatchsizeNumMicroBatchesCalculator
 
-from megatron_ext.training.flags.parser import Flags
+from megatron_ext.config.flags import Flags
 from megatron_ext.util.errors import UsageError
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Mapping
 
-from megatron_ext.training.flags.parser import Flags, full_parser
+from megatron_ext.config.flags import Flags
+from megatron_ext.training.flags.parser import full_parser
 from megatron_ext.training.resolving.start import StartingPoint
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.files import read_versioned

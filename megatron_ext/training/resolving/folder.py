@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron_ext.training.flags.parser import Flags
+from megatron_ext.config.flags import Flags
 from megatron_ext.util import metrics
 from megatron_ext.util.files import locked
 from megatron_ext.util.markers import run_folder_path

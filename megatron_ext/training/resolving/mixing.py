@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from megatron_ext.config.flags import Flags
 from megatron_ext.data.mixture import Mixture
-from megatron_ext.training.flags.parser import Flags
 from megatron_ext.training.resolving.folder import RunFolder
 from megatron_ext.training.resolving.source import Source
 from megatron_ext.training.resolving.start import StartingPoint

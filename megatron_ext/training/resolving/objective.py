@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from megatron_ext.config.flags import Flags
 from megatron_ext.data.epochs import epoch_size
 from megatron_ext.objectives.base import Objective, find_objective, objective_flags
 from megatron_ext.tokenizers.special import find_tokens, with_tokens
 from megatron_ext.training.flags.checks import objective_mistakes
-from megatron_ext.training.flags.parser import Flags
 from megatron_ext.training.resolving.batch_schedule import BatchSchedule
 from megatron_ext.training.resolving.source import Source
 from megatron_ext.training.resolving.start import StartingPoint, refuse_differences

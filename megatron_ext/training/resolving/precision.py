@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
+from megatron_ext.config.flags import Flags
 from megatron_ext.config.gradients import FP32_SUMS_FROM, LOWEST_FIRST_SCALE, first_loss_scale
 from megatron_ext.config.layout import Layout
-from megatron_ext.training.callbacks.overflows import Settling
-from megatron_ext.training.flags.parser import Flags
 from megatron_ext.training.resolving.changes import stored_settings
 from megatron_ext.training.resolving.start import StartingPoint
 
 FP32_SUMS = "accumulate_allreduce_grads_in_fp32"
+
+
+class Settling(NamedTuple):
+    """The first updates, in which the loss scale finds the highest value that does not overflow."""
+
+    updates: int = 0
+    lowest_scale: float = 0
+    highest_scale: float = 0
 
 
 def fixed_fp32_sums(flags: Flags, start: StartingPoint | None) -> bool | None:

@@ -7,29 +7,29 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ext.checkpoint.manifest import Lineage, Manifest, TrainingRecord
+from megatron_ext.config.describe import asked_shape, describe_layout, describe_run, new_shape
+from megatron_ext.config.flags import Flags
 from megatron_ext.config.layout import Layout
 from megatron_ext.config.presets import PRESETS, Preset, nearest_preset
+from megatron_ext.config.run import Run
 from megatron_ext.config.shape import SHAPE_OPTIONS, Shape
 from megatron_ext.models.architecture import model_class
 from megatron_ext.optimizers.base import optimizer_kinds
-from megatron_ext.training.flags.checks import choose_sharding, schedule_mistakes
-from megatron_ext.training.flags.parser import Flags
+from megatron_ext.training.flags.checks import schedule_mistakes
+from megatron_ext.training.processes.device import DeviceFacts
 from megatron_ext.training.resolving.batch_schedule import BatchSchedule
 from megatron_ext.training.resolving.changes import stored_form
 from megatron_ext.training.resolving.folder import RunFolder
 from megatron_ext.training.resolving.lengthening import lengthened
-from megatron_ext.training.resolving.micro_batch import Card, choose_for_device
+from megatron_ext.training.resolving.micro_batch import fit_to_device
 from megatron_ext.training.resolving.mixing import find_mixture, stored_path, validation_sets
 from megatron_ext.training.resolving.objective import build_objective, fit_source, with_added_tokens
-from megatron_ext.training.resolving.precision import fixed_fp32_sums, initial_loss_scale
-from megatron_ext.training.resolving.settings import Saving, Schedule, Settings
+from megatron_ext.training.resolving.precision import FP32_SUMS, fixed_fp32_sums, initial_loss_scale
+from megatron_ext.training.resolving.settings import DeviceChoices, Saving, Schedule, Settings
 from megatron_ext.training.resolving.source import Source, find_source
 from megatron_ext.training.resolving.start import StartingPoint, refuse_differences
+from megatron_ext.training.tuning.fast_paths import offered_paths
 from megatron_ext.util.errors import UsageError
-
-UNEVEN_STAGE_FLAGS = """decoder_first_pipeline_num_layers decoder_last_pipeline_num_layers
-    pipeline_model_parallel_layout account_for_embedding_in_pipeline_split
-    account_for_loss_in_pipeline_split"""
 
 
 def resolve_source(
@@ -52,7 +52,7 @@ def resolve(
     start: StartingPoint | None,
     source: Source,
     ranks: int,
-    card: Card,
+    gpu: DeviceFacts,
 ) -> Settings:
     """Fill in what the user left open, and refuse what cannot work or would break a resume."""
     start = with_added_tokens(start, source)
@@ -61,16 +61,31 @@ def resolve(
     flags = flags.filled({}, source.flags)
     if mistakes := _mistakes(flags, shape, layout, start):
         raise UsageError("\n".join(mistakes))
-    finest = replace(layout, global_batch_size=_batches(flags).finest_step(layout.batch_multiple))
-    fp32_sums = fixed_fp32_sums(flags, start)
-    flags, candidates = choose_for_device(flags, shape, finest, card, stored, fp32_sums)
-    layout = replace(layout, micro_batch_size=flags.micro_batch_size)
+    flags, run, choices = _on_the_device(flags, shape, layout, start, gpu)
     saving = _saving(flags, shape, folder, start, source)
     mixture = find_mixture(flags, source, start)
     if start and stored:
         _refuse_another_run(start, saving, flags.reweight)
     schedule = _schedule(flags, start.step if start else 0)
-    return Settings(flags, folder, start, source, layout, schedule, saving, candidates, mixture)
+    return Settings(run, flags, folder, start, source, schedule, saving, choices, mixture)
+
+
+def _on_the_device(
+    flags: Flags, shape: Shape, layout: Layout, start: StartingPoint | None, gpu: DeviceFacts
+) -> tuple[Flags, Run, DeviceChoices]:
+    """Describe the run, fit it to the device, and write what was chosen into the flags."""
+    fp32_sums = fixed_fp32_sums(flags, start)  # None where the micro-batches decide
+    flags = flags.filled({}, {FP32_SUMS: bool(fp32_sums)})
+    # The micro-batch must divide every size of a batch size schedule.
+    finest = replace(layout, global_batch_size=_batches(flags).finest_step(layout.batch_multiple))
+    asked = describe_run(flags, shape, flags.seq_length, finest, offered_paths(gpu.device))
+    summed_rows = layout.global_batch_size if fp32_sums is None else 0
+    run, choices = fit_to_device(asked, flags, gpu, start.training if start else None, summed_rows)
+    decided = {"micro_batch_size": run.layout.micro_batch_size}
+    if run.fp32_gradients != asked.fp32_gradients:
+        decided[FP32_SUMS] = True
+    layout = replace(layout, micro_batch_size=run.layout.micro_batch_size)
+    return flags.filled({}, decided), replace(run, layout=layout), choices
 
 
 def mistakes_of_a_new_run(flags: Flags, ranks: int) -> list[str]:
@@ -88,7 +103,8 @@ def _fill(
     name = flags.preset or (stored.preset if stored else None)
     name = name or (nearest_preset(start.manifest.shape) if start else "tiny")
     shape, length = _shape(flags, name, start, vocab_size)
-    layout = _layout(flags, ranks, PRESETS[name], shape, stored)
+    stored_rows = stored.global_batch_size if stored else 0
+    layout = describe_layout(flags, ranks, PRESETS[name], shape, stored_rows)
     batches = BatchSchedule.from_flags(flags, length, layout.global_batch_size)
     layout = replace(layout, global_batch_size=batches.full_size)
     decided = asdict(shape) | {"preset": name, "seq_length": length}
@@ -131,14 +147,10 @@ def _shape(
     flags: Flags, preset_name: str, start: StartingPoint | None, vocab_size: int
 ) -> tuple[Shape, int]:
     """The model's shape, and the length of a sample."""
-    preset, asked = PRESETS[preset_name], flags.chosen(*SHAPE_OPTIONS) | {"vocab_size": vocab_size}
-    if flags.group_query_attention:
-        asked["num_query_groups"] = flags.num_query_groups
-    if flags.use_rotary_position_embeddings:
-        asked["position_embedding_type"] = "rope"
+    preset = PRESETS[preset_name]
     if start is None:
-        length = flags.seq_length or min(preset.seq_length, flags.max_position_embeddings or 2**31)
-        return preset.shape(**{"max_position_embeddings": length} | asked), length
+        return new_shape(flags, preset, vocab_size=vocab_size)
+    asked = asked_shape(flags) | {"vocab_size": vocab_size}
     shape, stored = start.manifest.shape, start.training
     if stored and stored.preset != preset_name:
         sizes = ("num_layers", "hidden_size", "num_attention_heads")
@@ -151,35 +163,6 @@ def _shape(
     there = {name: getattr(shape, name) for name in SHAPE_OPTIONS}
     refuse_differences(start, there | {"seq_length": usual}, asked)
     return shape, flags.seq_length or usual
-
-
-def _layout(
-    flags: Flags,
-    ranks: int,
-    preset: Preset,
-    shape: Shape,
-    stored: TrainingRecord | None,
-) -> Layout:
-    pp, chunks = flags.pipeline_model_parallel_size, flags.num_virtual_stages_per_pipeline_rank or 1
-    if layers := flags.num_layers_per_virtual_pipeline_stage:
-        chunks = max(1, shape.num_layers // pp // layers)
-    rows = flags.global_batch_size or (stored.global_batch_size if stored else 0)
-    layout = Layout(
-        ranks,
-        flags.micro_batch_size or 1,
-        rows,
-        flags.tensor_model_parallel_size,
-        pp,
-        chunks,
-        choose_sharding(flags),
-        flags.sequence_parallel,
-        even_stages=not flags.chosen(*UNEVEN_STAGE_FLAGS.split()),
-        cp=flags.context_parallel_size,
-    )
-    if not rows:
-        rows = preset.global_batch_size + -preset.global_batch_size % layout.batch_multiple
-        layout = replace(layout, global_batch_size=rows)
-    return layout
 
 
 def _recipe(flags: Flags, preset: Preset, step_tokens: int) -> dict[str, Any]:

@@ -5,15 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from megatron_ext.checkpoint.manifest import Manifest
-from megatron_ext.config.layout import Layout
+from megatron_ext.config.flags import Flags
+from megatron_ext.config.run import Run
 from megatron_ext.data.mixture import Mixture
-from megatron_ext.training.flags.parser import Flags
 from megatron_ext.training.resolving.batch_schedule import BatchSchedule
 from megatron_ext.training.resolving.folder import RunFolder
 from megatron_ext.training.resolving.source import Source
 from megatron_ext.training.resolving.start import StartingPoint
-from megatron_ext.training.tuning.fast_paths import LayerSizes
 
 
 @dataclass(frozen=True)
@@ -44,29 +45,29 @@ class Saving:
 
 
 @dataclass(frozen=True)
-class Candidates:
-    """What start-up checks and chooses among."""
+class DeviceChoices:
+    """The device, and why the run's micro-batch, kernel and fast paths are what they are."""
 
-    sizes: LayerSizes
-    kernel: str
-    kernel_is_kept: bool  # from the checkpoint
-    scores_fit: bool  # the memory has room for a kernel that keeps `[s, s]` scores
-    fast_paths: tuple[str, ...]
-    paths_are_kept: bool  # from the checkpoint, where `auto` would now take more
-    made_for: dict[str, Any]  # what the choices depend on, so that a resume can keep them
+    device: torch.device
     micro_batch_reason: str
+    kernel_is_kept: bool  # from the checkpoint
+    paths_are_kept: bool  # from the checkpoint, where `auto` would now take more
+    scores_fit: bool  # the memory has room for a kernel that keeps `[s, s]` scores
+    made_for: dict[str, Any]  # what the choices depend on, so that a resume can keep them
 
 
 @dataclass(frozen=True)
 class Settings:
+    """A run, and what surrounds it: its folder, its data, its schedule and its checkpoints."""
+
+    run: Run
     flags: Flags  # with every default and decision filled in, for an engine to translate
     folder: RunFolder
     start: StartingPoint | None
     source: Source
-    layout: Layout
     schedule: Schedule
     saving: Saving
-    candidates: Candidates
+    choices: DeviceChoices
     mixture: Mixture
 
     @property

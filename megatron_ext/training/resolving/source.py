@@ -9,6 +9,7 @@ from typing import Any
 
 from megatron.core.tokenizers.utils.build_tokenizer import build_tokenizer
 
+from megatron_ext.config.flags import Flags
 from megatron_ext.config.presets import find_preset
 from megatron_ext.data.blends import (
     Blend,
@@ -23,7 +24,6 @@ from megatron_ext.data.inspect import blend_fingerprint, check_tokens, fingerpri
 from megatron_ext.data.integrity import check_corpus
 from megatron_ext.tokenizers import Tokenizer, choose_tokenizer, has_tokenizer, read_tokenizer
 from megatron_ext.tokenizers.special import with_tokens
-from megatron_ext.training.flags.parser import Flags
 from megatron_ext.training.resolving.start import StartingPoint
 from megatron_ext.training.resolving.tokenizer_flags import named_tokenizers
 from megatron_ext.util.errors import UsageError

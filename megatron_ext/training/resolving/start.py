@@ -25,8 +25,8 @@ from megatron_ext.checkpoint.manifest import (
 )
 from megatron_ext.checkpoint.stock import StockCheckpoint, is_stock
 from megatron_ext.checkpoint.stock_shape import stock_manifest
+from megatron_ext.config.flags import Flags
 from megatron_ext.config.shape import SHAPE_FIELDS
-from megatron_ext.training.flags.parser import Flags
 from megatron_ext.util.errors import UsageError
 
 

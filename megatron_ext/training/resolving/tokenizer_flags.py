@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from megatron_ext.training.flags.parser import Flags
+from megatron_ext.config.flags import Flags
 from megatron_ext.util.errors import UsageError
 
 _SENTENCEPIECE_TYPES = ("SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer")

@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from megatron_ext.config.kernels import LONG, find_kernel
 from megatron_ext.config.layout import BAND
 from megatron_ext.models.context_parallel import exchanged_heads
 from megatron_ext.models.layer import split_qkv
 from megatron_ext.ops import flex, selfcheck
-from megatron_ext.ops.kernels import KERNELS, LONG, Workload, rank_kernels
+from megatron_ext.ops.kernels import KERNELS, Workload, rank_kernels
 from megatron_ext.ops.plan import freeze
 from megatron_ext.training.processes.ranks import Ranks, SharedError
-from megatron_ext.training.tuning.fast_paths import LayerSizes
+from megatron_ext.training.tuning.layer_inputs import LayerInputs
 
 FEWEST_TIMED_SCORES = 2**18  # below this a timing shows only the host's noise
 MARGIN = 1.05  # by which another kernel must beat the rule's, so that a tie falls one way
@@ -30,8 +31,7 @@ class KernelChoice(NamedTuple):
 
 
 def choose_kernel(
-    asked: str,
-    sizes: LayerSizes,
+    layer: LayerInputs,
     spans: Sequence[Tensor],
     scores_fit: bool,
     ranks: Ranks,
@@ -41,10 +41,10 @@ def choose_kernel(
 
     Collective: every rank gets the same answer. `beat` tells the watchdog of progress.
     """
-    shape, dropout = sizes.shape, sizes.attention_dropout
-    work = sizes.workload
+    asked, shape, dropout = layer.run.kernel, layer.run.shape, layer.run.attention_dropout
+    work = layer.workload
     reasons = dict(ranks.gather(ranks.together(lambda: rank_kernels(asked, work)))[0])
-    values = _inputs(sizes) if sizes.device.type == "cuda" else []
+    values = _inputs(layer) if layer.device.type == "cuda" else []
     notes, failures = {}, {}
 
     def on_real_shape(name: str) -> str | None:
@@ -63,18 +63,18 @@ def choose_kernel(
         return not any(faults)
 
     order, seconds = list(reasons), {}
-    is_banded = sizes.cp > 1 and sizes.length > BAND  # if a kernel keeps scores
+    is_banded = layer.run.layout.cp > 1 and layer.run.seq_length > BAND  # if a kernel keeps scores
     if asked == "auto" and values and (is_banded or not scores_fit):
         why = "would attend twice" if is_banded else "would not fit"
-        notes = {name: why for name in order if KERNELS[name].keeps_scores}
+        notes = {name: why for name in order if find_kernel(name).keeps_scores}
         notes = notes if len(notes) < len(order) else {}  # where nothing else can run
         order = [name for name in order if name not in notes]
-    if is_banded and values and KERNELS[order[0]].keeps_scores:
+    if is_banded and values and find_kernel(order[0]).keeps_scores:
         values, spans = _last_band(values, spans)
     if (
         asked == "auto"
         and values
-        and values[0].numel() // shape.kv_channels * sizes.length >= (FEWEST_TIMED_SCORES)
+        and values[0].numel() // shape.kv_channels * layer.run.seq_length >= (FEWEST_TIMED_SCORES)
     ):
         if _suits_flex(work):
             order.append("flex")
@@ -109,15 +109,15 @@ def _suits_flex(work: Workload) -> bool:
     return is_promising and work.queries % flex.BLOCK == 0 and not KERNELS["flex"].obstacle(work)
 
 
-def _inputs(sizes: LayerSizes) -> list[Tensor]:
+def _inputs(layer: LayerInputs) -> list[Tensor]:
     """q, k, v and the output's gradient, laid out as in a layer."""
-    width, rows = sizes.shape.kv_channels, (sizes.length, sizes.rows)
-    if sizes.cp == 1:
-        qkv = split_qkv(sizes.random(sizes.qkv_width).detach(), sizes.groups, width)
+    width, rows = layer.run.shape.kv_channels, (layer.run.seq_length, layer.rows)
+    if layer.run.layout.cp == 1:
+        qkv = split_qkv(layer.random(layer.qkv_width).detach(), layer.groups, width)
     else:
-        heads = exchanged_heads(sizes.shape.num_attention_heads // sizes.tp, sizes.groups, sizes.cp)
-        qkv = sizes.random(width, *rows, sum(heads)).detach().split(heads, dim=2)
-    grad = sizes.random(qkv[0][0, 0].numel(), *rows).detach().view(qkv[0].shape)
+        heads = exchanged_heads(layer.heads, layer.groups, layer.run.layout.cp)
+        qkv = layer.random(width, *rows, sum(heads)).detach().split(heads, dim=2)
+    grad = layer.random(qkv[0][0, 0].numel(), *rows).detach().view(qkv[0].shape)
     return [x.permute(1, 2, 0, 3) for x in (*qkv, grad)]
 
 

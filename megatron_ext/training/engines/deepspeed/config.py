@@ -8,8 +8,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from megatron_ext.config.flags import Flags
+from megatron_ext.config.optimizers import find_optimizer
 from megatron_ext.training.engines.deepspeed.config_file import read_settings
-from megatron_ext.training.flags.parser import Flags
 from megatron_ext.util.errors import UsageError
 
 STAGES = {"none": 0, "optimizer": 1, "full": 3}
@@ -46,11 +47,7 @@ STAND_INS: dict[str, Callable[[Any], float]] = {
 
 def with_file_settings(flags: Flags) -> Flags:
     """Refuse what this engine cannot do, and take the file's numbers as if they were flags."""
-    if flags.engine != "deepspeed":
-        if flags.deepspeed_config:
-            raise UsageError("--deepspeed-config needs --engine deepspeed")
-        return flags
-    if flags.optimizer != "adam":
+    if flags.engine not in find_optimizer(flags.optimizer).engines:
         raise UsageError(f"the DeepSpeed engine does not support --optimizer {flags.optimizer}")
     if flags.qk_layernorm and flags.tensor_model_parallel_size > 1:
         raise UsageError("the DeepSpeed engine does not support --qk-layernorm with TP")

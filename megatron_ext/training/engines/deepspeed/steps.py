@@ -27,13 +27,14 @@ from megatron_ext.training.engines.megatron import (
 from megatron_ext.training.processes.ranks import Ranks
 from megatron_ext.training.resolving.settings import Settings
 from megatron_ext.training.step import ForwardStep
+from megatron_ext.training.tuning.layer_inputs import DTYPES
 
 
 class DeepSpeedEngine(MegatronEngine):
     def __init__(self, settings: Settings, forward: ForwardStep, ranks: Ranks) -> None:
         super().__init__(settings, forward, ranks)
-        self._zero_config = deepspeed_config(settings.flags, settings.layout.micro_batches)
-        self._sizes, self._layout, self._ranks = settings.candidates.sizes, settings.layout, ranks
+        self._zero_config = deepspeed_config(settings.flags, settings.run.layout.micro_batches)
+        self._run, self._device, self._ranks = settings.run, settings.choices.device, ranks
 
     def train(self, datasets: Any, callbacks: CallbackManager) -> None:
         engine_hooks.apply(self._set_up, self._train_step)
@@ -49,13 +50,15 @@ class DeepSpeedEngine(MegatronEngine):
     def _set_up(self, process_groups: Any) -> tuple[list[Any], Any, Any]:
         with torch.device("meta"):
             model = (
-                ModelBuilder(self.config.model).build_model(process_groups).to(self._sizes.dtype)
+                ModelBuilder(self.config.model)
+                .build_model(process_groups)
+                .to(DTYPES[self._run.dtype])
             )
         own = self.config.optimizer
         adam = {"lr": own.lr, "betas": (own.adam_beta1, own.adam_beta2), "eps": own.adam_eps}
         groups = zero.parameter_groups(model, own)
         self._engine = engine = self._ranks.together(
-            lambda: zero.start_engine(model, self._zero_config, self._sizes.device, groups, **adam)
+            lambda: zero.start_engine(model, self._zero_config, self._device, groups, **adam)
         )
         # What Megatron's loop and callbacks ask of an optimizer.
         optimizer = SimpleNamespace(
@@ -76,9 +79,9 @@ class DeepSpeedEngine(MegatronEngine):
             engine.micro_steps = 0  # it finds a step's end by this count's remainder
         micro_batches = [next(batches) for _ in range(get_num_microbatches())]
         targets = sum(float(batch.loss_mask.sum(dtype=torch.float64)) for batch in micro_batches)
-        count = torch.tensor(targets, dtype=torch.float64, device=self._sizes.device)
+        count = torch.tensor(targets, dtype=torch.float64, device=self._device)
         dist.all_reduce(count, group=zero.GROUPS.get_data_parallel_group())
-        weight = self._layout.dp * forward.positions / (float(count) or 1)
+        weight = self._run.layout.dp * forward.positions / (float(count) or 1)
         for batch in micro_batches:
             losses, reduce = forward(iter([batch]), engine)
             engine.backward(reduce(losses)[0] * weight, scale_wrt_gas=False)

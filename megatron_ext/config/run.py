@@ -1,0 +1,58 @@
+"""The one description of a run, which the trainer and the planner both read."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from megatron_ext.config.layout import Layout
+from megatron_ext.config.shape import Shape
+
+DTYPE_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
+RECOMPUTATIONS = ("none", "selective", "full")
+ENGINES = ("megatron", "deepspeed")
+
+
+@dataclass(frozen=True)
+class Run:
+    """Everything that decides what one training step computes, and what it costs.
+
+    `describe.py` makes one from flags. The schedule, the data and the folders are no part of it.
+    """
+
+    shape: Shape
+    seq_length: int
+    layout: Layout
+    dtype: str = "fp32"
+    recompute: str = "none"
+    kernel: str = "auto"
+    _: KW_ONLY
+    engine: str = "megatron"
+    objective: str = "prefix"
+    optimizer: str = "adam"
+    # The values of the optimizer's own flags, such as `adafactor_beta1`.
+    optimizer_options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    fp32_gradients: bool | None = None  # by default in every dtype but fp16
+    fast_paths: tuple[str, ...] | None = None  # by default all that the device can run
+    hidden_dropout: float = 0.0
+    attention_dropout: float = 0.0
+    vocab_multiple: int = 128  # to which each tensor-parallel rank's vocabulary is padded
+
+    @property
+    def gradient_dtype(self) -> str:
+        """The dtype in which the gradients of a step's micro-batches are summed."""
+        in_fp32 = self.dtype != "fp16" if self.fp32_gradients is None else self.fp32_gradients
+        return "fp32" if in_fp32 else self.dtype
+
+    @property
+    def has_dropout(self) -> bool:
+        return bool(self.hidden_dropout or self.attention_dropout)
+
+    @property
+    def padded_vocab_size(self) -> int:
+        return self.shape.padded_vocab_size(self.layout.tp, self.vocab_multiple)
+
+    @property
+    def step_tokens(self) -> int:
+        return self.layout.global_batch_size * self.seq_length
