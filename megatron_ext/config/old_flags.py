@@ -45,7 +45,7 @@ class Translation(NamedTuple):
 
 
 def translate(argv: Sequence[str]) -> Translation:
-    """Put today's flags in the place of old ones, with a note for each."""
+    """Put the current flags in the place of old ones, with a note for each."""
     result, words = Translation([], [], []), iter(argv)
     for word in words:
         flag, equals, value = word.partition("=")

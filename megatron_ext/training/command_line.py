@@ -55,7 +55,7 @@ def _with_engine_settings(flags: Flags) -> Flags:
 
 
 def _under_megatron(flags: Flags, mistakes: list[str]) -> Flags:
-    """Megatron-DeepSpeed's scripts pass `--deepspeed` for a pipeline, which here is Megatron's."""
+    """Drop `--deepspeed`, which Megatron-DeepSpeed's scripts pass even for a pipeline."""
     if flags.deepspeed_config:
         mistakes.append(
             f"a pipeline runs under Megatron's engine, which cannot read {flags.deepspeed_config}: "

@@ -1,4 +1,4 @@
-"""One process's whole life: join the others, resolve the settings, train, report a mistake once."""
+"""One training process from start to end: join the others, resolve the settings, and train."""
 
 from __future__ import annotations
 
@@ -94,6 +94,7 @@ def _report_once(error: SharedError, ranks: Ranks) -> None:
 def _run(
     flags: Flags, ranks: Ranks, watchdog: Watchdog, warnings: list[str], callbacks: Sequence[Any]
 ) -> None:
+    """Take the run folder, find the checkpoint and the data, resolve the settings, and train."""
     gpu = describe_device(ranks, ranks.together(ranks.claim_device))
     folder = RunFolder.from_flags(flags)
     if stop := ranks.first(lambda: None if flags.skip_train else stop_file(folder.path)):

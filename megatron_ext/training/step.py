@@ -36,7 +36,7 @@ class Totals(NamedTuple):
         return self.loss_sum / (self.weight or 1)
 
     def parts(self, name: str) -> dict[str, float]:
-        """The groups' losses, as the metrics name them."""
+        """Return the groups' losses, as the metrics name them."""
         return {f"{name}/{group}": loss for group, loss in self.groups.items()}
 
 
@@ -66,7 +66,7 @@ class ForwardStep:
 
     @property
     def positions(self) -> int:
-        """Of the current training step, on all ranks."""
+        """The number of positions in the current training step, on all ranks together."""
         return get_current_global_batch_size() * self._seq_length
 
     def __call__(
@@ -101,6 +101,7 @@ class ForwardStep:
         return total / self.positions, total.new_full((), targets, dtype=torch.int32), report
 
     def finalize_gradients(self, chunks: list[Any], _count: Any, **options: Any) -> None:
+        """All-reduce the step's gradients, and rescale them to a mean over its scored tokens."""
         finalize_model_grads(chunks, None, **options)
         self.totals = self.collect()
         correction = self.positions / (self.totals.weight or self.positions)

@@ -229,7 +229,7 @@ def test_the_files_numbers_count_where_no_flag_is_given(tmp_path):
     assert (flags.global_batch_size, flags.initial_loss_scale, flags.clip_grad) == (48, 512, 1)
 
 
-KEYS = st.sampled_from([*SECTIONS.split(), "stage", "enabled", "loss_scale", "initial_scale_power"])
+KEYS = st.sampled_from([*SECTIONS, "stage", "enabled", "loss_scale", "initial_scale_power"])
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["auto", "x"])
 
 

@@ -27,6 +27,8 @@ from megatron_ext.util.files import draft_name, drafted, flush_to_disk
 
 
 class Checkpoints(Callback):
+    """Initializes or loads the model and the optimizer, and writes the checkpoints."""
+
     def __init__(
         self,
         saving: Saving,
@@ -45,7 +47,7 @@ class Checkpoints(Callback):
         self._updates = self._training.updates  # steps that changed the weights
 
     def on_setup_start(self, context: CallbackContext) -> None:
-        """Megatron builds the model only if the layout can split the current batch size."""
+        """Tell Megatron the current batch size, which the layout must be able to split."""
         update_num_microbatches(self._training.consumed_samples)
 
     def on_data_init_start(self, context: CallbackContext) -> None:

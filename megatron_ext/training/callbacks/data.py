@@ -23,7 +23,7 @@ MANY_EPOCHS = 4
 
 
 class Datasets(Callback):
-    """Also the dataset provider that Megatron's `pretrain` calls."""
+    """Builds the datasets, and hands them to Megatron's `pretrain` as its dataset provider."""
 
     is_distributed = True  # every rank reads its own batches
 
@@ -78,14 +78,14 @@ class Datasets(Callback):
         return corpus_names([r.dataset_path for r in getattr(self.splits[1], "corpora", ())])
 
     def progress(self, consumed: int) -> dict[str, Any]:
-        """What a checkpoint stores of how far each corpus has been read."""
+        """Return how far each corpus has been read, as a checkpoint stores it."""
         return self._mixture.record(self._train_rows, consumed)
 
     def summary(self) -> dict[str, str]:
         """Describe each corpus: its weight, its size, and its epochs by the end of the run."""
         lines = {}
         for number, (name, rows, weight, epochs) in enumerate(self._corpora(), 1):
-            share = f"weight {weight:.3g}, " * (weight != 1)
+            share = "" if weight == 1 else f"weight {weight:.3g}, "
             lines[f"corpus {number}"] = f"{name}: {share}{rows.describe()}, {epochs:.3g} epochs"
         if since := self._mixture.since:
             lines["reweighted"] = f"after {since:,} samples; each corpus goes on where it was"
@@ -120,7 +120,7 @@ class Datasets(Callback):
 
 @contextlib.contextmanager
 def _writing_index(folder: Path, advice: str) -> Iterator[None]:
-    """Be the folder's only writer. What a killed job left half written, Megatron would take."""
+    """Lock the index folder, and delete a killed job's partial files, which Megatron would use."""
     marker = folder / "complete"
     with locked(folder, wait=True, advice=advice):
         if not marker.exists():

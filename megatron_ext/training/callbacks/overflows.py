@@ -10,7 +10,7 @@ RAISE_INTERVAL = 50  # updates: a raise that overflows costs one repeated step, 
 
 
 class Overflows:
-    """Every rank sees the same steps, so all of them raise together."""
+    """Counts overflows. Every rank sees the same steps, so all of them raise together."""
 
     def __init__(
         self, precision: str, static_scale: float | None, earlier_updates: int, settling: Settling

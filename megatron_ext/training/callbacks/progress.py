@@ -27,6 +27,8 @@ PLOTTED = ("target_tokens", "tokens_per_second", "tflops_per_rank")
 
 
 class Progress(Callback):
+    """Seeds each step's dropout, records its figures, and stops the run when it must."""
+
     def __init__(
         self,
         schedule: Schedule,
@@ -125,7 +127,7 @@ class Progress(Callback):
         self._recorder.say(f"step {context.durable_iteration}  saved")
 
     def outcome(self) -> str:
-        """How the run ended: "finished", "paused" if it may be requeued, or "stopped"."""
+        """Say how the run ended: "finished", "paused" if it may be requeued, or "stopped"."""
         if not self._schedule.trains or self._state.iteration >= self._schedule.last_step:
             return "finished"
         if not self._request:

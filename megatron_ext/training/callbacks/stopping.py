@@ -43,8 +43,10 @@ class StopRequests:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)  # `sagpt launch` holds them back
 
     def poll(self) -> tuple[str | None, int]:
-        """Check whether the run should stop, and get the fullest rank's peak memory in bytes:
-        allocated on a GPU, resident on a CPU. Collective: every rank gets the same answer."""
+        """Return the request to stop, if any, and the fullest rank's peak memory. Collective.
+
+        The memory is in bytes: those allocated on a GPU, or those resident on a CPU.
+        """
         device = self._device
         if device.type == "cuda":
             memory = torch.cuda.max_memory_allocated(device)

@@ -29,7 +29,7 @@ class Tuning(Callback):
     def __init__(
         self, settings: Settings, config: Any, data: Datasets, ranks: Ranks, watchdog: Watchdog
     ) -> None:
-        """`config` is Megatron's `TransformerConfig`."""
+        """Prepare the checks. `config` is Megatron's `TransformerConfig`."""
         self._run, self._choices, flags = settings.run, settings.choices, settings.flags
         self._data, self._ranks, self._beat = data, ranks, watchdog.beat
         runs_without_gradients = bool(flags.eval_iters or flags.recompute_granularity == "full")
@@ -68,7 +68,7 @@ class Tuning(Callback):
         }
 
     def choices(self) -> dict[str, Any]:
-        """What a checkpoint stores, so that a resume on the same machines stays exact."""
+        """Return the choices that a checkpoint stores, so that a resume stays exact."""
         chosen = {"micro_batch_size": self._layer.rows, "kernel": self.kernel.name}
         return chosen | {"made_for": self._choices.made_for}
 

@@ -11,9 +11,10 @@ from megatron_ext.training.step import ForwardStep, Totals
 
 
 class Validation(Callback):
-    """Megatron sees one long validation, which is cut here every `eval_iters` steps.
+    """Records the validation loss of the blend and of each corpus.
 
-    Its own `--multiple-validation-sets` reads the whole of each set every time.
+    Megatron runs one long validation, which is cut here every `eval_iters` steps. Its own
+    `--multiple-validation-sets` would read the whole of each set every time.
     """
 
     def __init__(self, forward: ForwardStep, data: Datasets, recorder: Recorder) -> None:

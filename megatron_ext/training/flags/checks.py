@@ -62,14 +62,15 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
     ("be torch_dist", lambda value: value == "torch_dist", "ckpt_format"),
     (f"be {' or '.join(optimizer_kinds())}", optimizer_kinds().__contains__, "optimizer"),
 ]
+# At most one flag of each group may be given.
 EXCLUSIVE = [
-    "fp16 bf16",
-    "train_iters train_samples epochs",
-    "step_batch_size_schedule global_batch_size",
-    "step_batch_size_schedule rampup_batch_size",
-    "lr_warmup_fraction lr_warmup_iters lr_warmup_samples",
-    "ddp_num_buckets ddp_bucket_size",
-    "num_layers_per_virtual_pipeline_stage num_virtual_stages_per_pipeline_rank",
+    ("fp16", "bf16"),
+    ("train_iters", "train_samples", "epochs"),
+    ("step_batch_size_schedule", "global_batch_size"),
+    ("step_batch_size_schedule", "rampup_batch_size"),
+    ("lr_warmup_fraction", "lr_warmup_iters", "lr_warmup_samples"),
+    ("ddp_num_buckets", "ddp_bucket_size"),
+    ("num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank"),
 ]
 
 
@@ -111,13 +112,13 @@ DEPENDENT: list[tuple[str, Callable[[Flags], bool], str]] = [
 
 
 def changed(flags: Flags) -> dict[str, str]:
-    """The given flags whose value is not their default, from stored name to flag."""
+    """Return the given flags whose value is not their default, by their stored names."""
     values, defaults = flags.values, flags.defaults
     return {name: flag for name, flag in flags.given.items() if values[name] != defaults.get(name)}
 
 
 def out_of_range(flags: Flags) -> dict[str, str]:
-    """A message for each given value that cannot be right, by the flag's stored name."""
+    """Return a message for each given value that cannot be right, by the flag's stored name."""
     return {
         name: f"{flag} must {rule}, not {flags.values[name]}"
         for name, flag in flags.given.items()
@@ -127,7 +128,7 @@ def out_of_range(flags: Flags) -> dict[str, str]:
 
 
 def find_mistakes(flags: Flags) -> Iterator[str]:
-    """Of flags whose values are in range."""
+    """Yield the flags that are refused or contradict each other. Their values are in range."""
     sharding, asked = choose_sharding(flags), changed(flags)
     for name, flag in asked.items():
         verdict = classify(name, flags.engine, sharding)
@@ -135,7 +136,7 @@ def find_mistakes(flags: Flags) -> Iterator[str]:
             yield f"{flag} is not supported: {verdict.reason}"
     yield from objective_mistakes(flags)
     for names in EXCLUSIVE:
-        if len(both := [asked[name] for name in names.split() if name in asked]) > 1:
+        if len(both := [asked[name] for name in names if name in asked]) > 1:
             yield f"choose one of {' and '.join(both)}"
     if (flags.use_megatron_fsdp and sharding != "full") or (
         flags.use_distributed_optimizer and sharding == "none"
@@ -154,7 +155,7 @@ def find_mistakes(flags: Flags) -> Iterator[str]:
 
 
 def objective_mistakes(flags: Flags) -> Iterator[str]:
-    """The flags that the objective does not take. The data may yet choose another one."""
+    """Yield the flags that the objective does not take. The data may yet choose another one."""
     if flags.own_objective and "objective" in flags.given:
         yield f"this program brings its own objective, {flags.own_objective}: drop --objective"
     for name, flag in changed(flags).items():
@@ -163,7 +164,7 @@ def objective_mistakes(flags: Flags) -> Iterator[str]:
 
 
 def schedule_mistakes(flags: Flags) -> Iterator[str]:
-    """What Megatron's scheduler and loss scaler would assert, of flags with their defaults."""
+    """Yield what Megatron's scheduler and loss scaler would assert. Defaults are filled in."""
     unit, other = ("samples", "iters") if flags.train_samples else ("iters", "samples")
     for name in (f"lr_{part}_{other}" for part in ("decay", "warmup", "wsd_decay")):
         if flags.values[name]:
@@ -172,10 +173,16 @@ def schedule_mistakes(flags: Flags) -> Iterator[str]:
     warm_up = flags.values[f"lr_warmup_{unit}"]
     if warm_up >= flags.values[decay]:
         yield f"--lr-warmup-{unit} {warm_up} must be below {_spelt(flags, decay)}"
-    ordered = ["min_lr lr", "lr_warmup_init lr", "decoupled_min_lr decoupled_lr"]
-    ordered += ["start_weight_decay end_weight_decay", "seq_length max_position_embeddings"]
-    ordered += ["min_loss_scale initial_loss_scale"] * flags.fp16
-    for low, high in map(str.split, ordered):
+    ordered = [
+        ("min_lr", "lr"),
+        ("lr_warmup_init", "lr"),
+        ("decoupled_min_lr", "decoupled_lr"),
+        ("start_weight_decay", "end_weight_decay"),
+        ("seq_length", "max_position_embeddings"),
+    ]
+    if flags.fp16:
+        ordered.append(("min_loss_scale", "initial_loss_scale"))
+    for low, high in ordered:
         values = (flags.values[low], flags.values[high])
         if None not in values and values[0] > values[1]:
             yield f"{_spelt(flags, low)} must not exceed {_spelt(flags, high)}"
@@ -190,7 +197,7 @@ def schedule_mistakes(flags: Flags) -> Iterator[str]:
 
 
 def find_warnings(flags: Flags) -> Iterator[str]:
-    """Of the resolved flags: those that were translated, have no effect, or were given twice."""
+    """Warn of the flags that were translated, have no effect, or were given twice."""
     yield from flags.notes
     own = {action.dest for action in own_parser()._actions}
     for name, flag in changed(flags).items():

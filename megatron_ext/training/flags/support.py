@@ -10,6 +10,7 @@ import functools
 import re
 from typing import Literal, NamedTuple
 
+from megatron_ext.config.layout import SHARDINGS
 from megatron_ext.models.spec import MASK_BREAKING_OPTIONS
 
 # Under every engine and sharding.
@@ -148,21 +149,21 @@ REFUSED = {
 class Limited(NamedTuple):
     """Flags that only the Megatron engine honours, under some shardings."""
 
-    shardings: str
+    shardings: tuple[str, ...]
     elsewhere: Literal["harmless", "refused"]
     patterns: str
 
 
 LIMITED = [
     Limited(
-        "none optimizer full",
+        SHARDINGS,
         "refused",
         """pipeline_model_parallel_size sequence_parallel use_megatron_fsdp overlap_grad_reduce
         overlap_param_gather accumulate_allreduce_grads_in_fp32 log_(params_norm|num_zeros_in_grad)
         tensor_metrics save_(activations|dgrads)_interval context_parallel_size""",
     ),
     Limited(
-        "none optimizer full",
+        SHARDINGS,
         "harmless",
         """pipeline_model_parallel_(comm_backend|layout) use_ring_exchange_p2p overlap_p2p_comm.*
         microbatch_group_size_per_vp_stage account_for_.*_in_pipeline_split
@@ -174,19 +175,21 @@ LIMITED = [
         disable_symmetric_registration""",
     ),
     Limited(
-        "none optimizer",
+        ("none", "optimizer"),
         "refused",
         """save_(params|wgrads)_interval check_weight_hash_across_dp_replicas_interval
         ddp_param_name_patterns_for_fp32_local_accumulation""",
     ),
-    Limited("optimizer", "refused", "embedding_min_norm ddp_reduce_scatter_with_fp32_accumulation"),
     Limited(
-        "optimizer",
+        ("optimizer",), "refused", "embedding_min_norm ddp_reduce_scatter_with_fp32_accumulation"
+    ),
+    Limited(
+        ("optimizer",),
         "harmless",
         "ddp_pad_buckets_for_high_nccl_busbw overlap_param_gather_with_optimizer_step",
     ),
     Limited(
-        "full",
+        ("full",),
         "harmless",
         """megatron_fsdp_(grad_comm_dtype|padded_shards|enable_fine_.*|max_pool_.*) fsdp_.*
         gradient_reduce_div_fusion suggested_communication_unit_size""",
@@ -200,7 +203,7 @@ class Verdict(NamedTuple):
 
 
 def classify(name: str, engine: str, sharding: str) -> Verdict | None:
-    """What a value other than the flag's default does. None for a flag that is not in the table."""
+    """Say what a value other than the flag's default does. An unlisted flag gives None."""
     if name in MASK_BREAKING_OPTIONS:
         return Verdict("refused", MASK_BREAKING_OPTIONS[name][1])
     for reason, patterns in REFUSED.items():
@@ -209,10 +212,8 @@ def classify(name: str, engine: str, sharding: str) -> Verdict | None:
     for limit in LIMITED:
         if matches(limit.patterns, name) and engine != "megatron":
             return Verdict(limit.elsewhere, "it needs --engine megatron")
-        if matches(limit.patterns, name) and sharding not in limit.shardings.split():
-            return Verdict(
-                limit.elsewhere, f"it needs --sharding {limit.shardings.replace(' ', ' or ')}"
-            )
+        if matches(limit.patterns, name) and sharding not in limit.shardings:
+            return Verdict(limit.elsewhere, f"it needs --sharding {' or '.join(limit.shardings)}")
     if any(
         matches(patterns, name) for patterns in (HONOURED, *(each.patterns for each in LIMITED))
     ):

@@ -65,4 +65,5 @@ def wait_for_all(store: dist.Store, size: int) -> None:
         store.add(INFORMED, 1)
         while store.add(INFORMED, 0) < size and time.monotonic() < deadline:
             time.sleep(0.05)
-    time.sleep(0.5 * (size > 1))  # for the others to read the full count
+    if size > 1:
+        time.sleep(0.5)  # for the others to read the full count

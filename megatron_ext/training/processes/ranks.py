@@ -19,7 +19,7 @@ NO_TIMEOUT = timedelta(days=20)  # still fits 32 bits as milliseconds
 
 
 class SharedError(UsageError):
-    """Raised on every rank at once, so that one of them can report it."""
+    """A mistake that is raised on every rank at once, so that one of them can report it."""
 
 
 class Ranks:
@@ -45,8 +45,10 @@ class Ranks:
 
     @staticmethod
     def lift_timeouts() -> None:
-        """Let every group so far wait for ever. A collective cannot tell a partner that hangs from
-        one that saves or builds an index, so the watchdog decides."""
+        """Let every process group so far wait for ever, and leave hangs to the watchdog.
+
+        A collective cannot tell a partner that hangs from one that saves or builds an index.
+        """
         distributed_c10d._get_default_store().set_timeout(NO_TIMEOUT)
         for group in distributed_c10d._world.pg_map:
             group.set_timeout(NO_TIMEOUT)

@@ -21,6 +21,8 @@ SECONDS_BETWEEN_LINES = 10
 
 
 class Console:
+    """Writes the run's own lines and its progress bar to the terminal, and the lines to the log."""
+
     def __init__(self, terminal: TextIO) -> None:
         self._terminal = terminal
         self._bar: tqdm | None = None
@@ -53,6 +55,7 @@ class Console:
 
 @contextmanager
 def output_to(log: Path) -> Iterator[Console]:
+    """Send all output to the log, and yield the one way left to reach the terminal."""
     with (
         log.open("a") as file,
         redirected(STDOUT, file.fileno()) as original,

@@ -1,4 +1,4 @@
-"""What a run tells its user and writes down. Every rank calls it, and rank 0 acts."""
+"""What a run tells its user and writes down. Every rank calls it, and rank 0 writes."""
 
 from __future__ import annotations
 
@@ -22,11 +22,13 @@ RUN_FORMAT_VERSION = 1  # of run.json
 
 
 class Recorder:
+    """Writes the summary, the metrics and `run.json`."""
+
     def __init__(
         self, folder: RunFolder, schedule: Schedule, ranks: Ranks, console: Console
     ) -> None:
         self._folder, self._schedule = folder, schedule
-        self._ranks, self._console, self._acts = ranks, console, ranks.rank == 0
+        self._ranks, self._console, self._is_writer = ranks, console, ranks.rank == 0
         self._evaluated: set[tuple[str, int]] = set()
         self._began = time.monotonic()
 
@@ -36,7 +38,7 @@ class Recorder:
             self.say(f"{name:<10} {text}")
         for warning in warnings:
             self.say(f"warning: {warning}")
-        if not (self._acts and self._schedule.trains):
+        if not (self._is_writer and self._schedule.trains):
             return
         folder, step = self._folder, self._schedule.first_step
         folders.remove_drafts(folder.checkpoints)
@@ -53,7 +55,7 @@ class Recorder:
             self.say(f"step {step} is already reached: raise --train-iters to go on")
 
     def say(self, text: str) -> None:
-        if self._acts:
+        if self._is_writer:
             self._console.say(text)
 
     def stepped(
@@ -70,7 +72,7 @@ class Recorder:
             "tokens_per_second": tokens / seconds,
             "tflops_per_rank": totals.flops / seconds / self._ranks.size / 1e12,
         }
-        if self._acts:
+        if self._is_writer:
             if step % schedule.log_interval == 0 or step == schedule.last_step:
                 metrics.append_metrics(self._folder.metrics, record)
             if step == schedule.first_step + 1:  # start-up is no guide to the rest
@@ -82,7 +84,7 @@ class Recorder:
 
     def evaluated(self, step: int, name: str, losses: dict[str, float]) -> None:
         """Log a validation or test loss and its parts, once: Megatron may repeat the last."""
-        if self._acts and (name, step) not in self._evaluated:
+        if self._is_writer and (name, step) not in self._evaluated:
             self._evaluated.add((name, step))
             if self._schedule.trains:
                 metrics.append_metrics(self._folder.metrics, {"step": step, **losses})

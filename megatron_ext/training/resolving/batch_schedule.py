@@ -18,7 +18,7 @@ class BatchSchedule:
 
     @classmethod
     def from_flags(cls, flags: Flags, seq_length: int, full_size: int) -> BatchSchedule:
-        """`full_size` is the size without a schedule, and the end of a ramp."""
+        """Read the schedule. `full_size` is the size without one, and the end of a ramp."""
         if text := flags.step_batch_size_schedule:
             return cls(_parse(text, seq_length))
         return cls(_ramp(full_size, *flags.rampup_batch_size or (full_size, 1, 0)))
@@ -31,13 +31,15 @@ class BatchSchedule:
         return max(size for first, size in self.sizes.items() if first <= consumed)
 
     def common_divisor(self, consumed: int) -> int:
-        """Of the sizes still to come: the most rows that a layout may split a step into."""
+        """Return the greatest common divisor of the batch sizes that are still to come."""
         now = self.size_at(consumed)
         return math.gcd(*(size for size in self.sizes.values() if size >= now))
 
     def finest_step(self, multiple: int) -> int:
-        """The common divisor from the first size on that a layout can split into `multiple` rows.
-        It does not depend on how far a run is, so a resume chooses the same micro-batch."""
+        """Return the first common divisor of the sizes that is a multiple of `multiple`.
+
+        It does not depend on how far a run is, so a resume chooses the same micro-batch.
+        """
         divisors = map(self.common_divisor, self.sizes)
         return next(divisor for divisor in divisors if divisor % multiple == 0)
 
@@ -48,7 +50,7 @@ class BatchSchedule:
         return consumed + steps * self.full_size
 
     def steps_for(self, samples: int) -> int:
-        """The steps of `--train-samples`. Megatron rounds down, but up under a schedule."""
+        """Count the steps of `--train-samples`. Megatron rounds down, but up under a schedule."""
         if len(self.sizes) == 1:
             return samples // self.full_size
         steps = 0
@@ -58,14 +60,14 @@ class BatchSchedule:
         return steps
 
     def _stretches(self, consumed: int) -> Iterator[tuple[int, int]]:
-        """Each size before the last, with its number of steps from `consumed` on."""
+        """Yield each size before the last, with its number of steps from `consumed` on."""
         for size, end in zip(self.sizes.values(), list(self.sizes)[1:], strict=False):
             steps = max(0, math.ceil((end - consumed) / size))
             consumed += steps * size
             yield size, steps
 
     def megatron_flags(self, seq_length: int) -> dict[str, object]:
-        """Megatron ignores a ramp, so it gets the same sizes as a schedule, in tokens."""
+        """Spell the sizes as Megatron's schedule in tokens, since it ignores a ramp."""
         entries = [f"{first * seq_length}:{size}" for first, size in self.sizes.items()]
         return {
             "rampup_batch_size": None,

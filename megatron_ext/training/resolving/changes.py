@@ -11,18 +11,35 @@ from megatron_ext.training.resolving.start import StartingPoint
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.files import read_versioned
 
-# They say where a run lies or begins, or may not differ at all.
-UNLISTED = """run_dir save load pretrained_checkpoint finetune ckpt_step exit_on_missing_checkpoint
-    corpus data_path reweight"""
-# What bears on the result, and has another default here or in a preset.
-OTHER_DEFAULTS = """hidden_dropout attention_dropout adam_beta2 weight_decay lr_decay_style min_lr
-    lr_warmup_fraction"""
+# These flags are left out: they say where a run lies or begins, or may not differ at all.
+UNLISTED = (
+    "run_dir",
+    "save",
+    "load",
+    "pretrained_checkpoint",
+    "finetune",
+    "ckpt_step",
+    "exit_on_missing_checkpoint",
+    "corpus",
+    "data_path",
+    "reweight",
+)
+# These flags bear on the result, and have another default here or in a preset.
+OTHER_DEFAULTS = (
+    "hidden_dropout",
+    "attention_dropout",
+    "adam_beta2",
+    "weight_decay",
+    "lr_decay_style",
+    "min_lr",
+    "lr_warmup_fraction",
+)
 
 
 def describe_defaults(flags: Flags) -> str:
-    """The settings that were not given, where stock Megatron would have taken another value."""
+    """List the settings that were not given, where stock Megatron would take another value."""
     default = full_parser().get_default
-    names = [*OTHER_DEFAULTS.split(), *["initial_loss_scale"] * flags.fp16]
+    names = [*OTHER_DEFAULTS, "initial_loss_scale"] if flags.fp16 else list(OTHER_DEFAULTS)
     names = [name for name in names if flags.optimizer == "adam" or not name.startswith("adam_")]
     listed = [
         f"{name.replace('_', '-')} {_short(flags.values[name])} ({_short(default(name))})"
@@ -39,12 +56,12 @@ def _short(value: object) -> str:
 
 
 def stored_form(flags: Flags) -> dict[str, str]:
-    """The resolved flags that are not at the parser's default, as a checkpoint stores them."""
+    """Return the resolved flags that differ from their defaults, as a checkpoint stores them."""
     defaults = vars(full_parser().parse_args([]))
     return {
         name: str(flags.values[name])
         for name, default in defaults.items()
-        if flags.values[name] != default and name not in UNLISTED.split()
+        if flags.values[name] != default and name not in UNLISTED
     }
 
 
@@ -55,7 +72,7 @@ def stored_settings(start: StartingPoint) -> Mapping[str, str]:
 
 
 def describe_changes(start: StartingPoint, flags: Flags) -> str:
-    """Such as "fp16 True -> False; lr 0.0027 -> 0.0015". Empty if nothing differs."""
+    """List how the flags differ from the stored run's, such as "lr 0.0027 -> 0.0015"."""
     assert start.training
     there, here = start.training.settings, stored_form(flags)
     if not there:
@@ -64,7 +81,7 @@ def describe_changes(start: StartingPoint, flags: Flags) -> str:
     default = full_parser().get_default
     pairs = {
         name: [str(each.get(name, default(name))) for each in (there, here)]
-        for name in sorted({*there, *here} - {*UNLISTED.split()})
+        for name in sorted({*there, *here} - {*UNLISTED})
     }
     return "; ".join(
         f"{name.replace('_', '-')} {old} -> {new}"
@@ -74,7 +91,7 @@ def describe_changes(start: StartingPoint, flags: Flags) -> str:
 
 
 def _flags_in_run_json(start: StartingPoint) -> Mapping[str, str]:
-    """A checkpoint of version 1 holds no settings, but its run lists the flags that were given."""
+    """Read a run's given flags from `run.json`, since a checkpoint of version 1 has none."""
     actions = full_parser()._option_string_actions
     with contextlib.suppress(UsageError, LookupError, TypeError):
         starts = read_versioned(start.folder.parent.parent / "run.json", 1)["starts"]

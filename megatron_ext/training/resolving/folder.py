@@ -33,7 +33,7 @@ class RunFolder:
 
     @contextmanager
     def lock(self) -> Iterator[list[str]]:
-        """Create the folders and keep other jobs out. Gives warnings."""
+        """Create the folders and keep other jobs out. Yield the warnings of their locks."""
         with ExitStack() as locks:
             yield [
                 warning

@@ -15,6 +15,7 @@ from megatron_ext.util.errors import UsageError
 
 
 def find_mixture(flags: Flags, source: Source, start: StartingPoint | None) -> Mixture:
+    """Return the mixture of corpora: a new one, the stored one, or the stored one reweighted."""
     mixture = Mixture([fingerprint for _, fingerprint in source.training])
     if not (start and start.training):
         return mixture

@@ -57,7 +57,7 @@ def with_added_tokens(start: StartingPoint | None, source: Source) -> StartingPo
 
 
 def _settings(objective: Objective) -> dict[str, Any]:
-    """What a resume must not change. The special tokens' ids follow from the rest."""
+    """Return the settings that a resume must keep. The special tokens' ids follow from them."""
     record = {name: value for name, value in objective.record().items() if name != "special_ids"}
     return {"objective": record.pop("custom_name", objective.name)} | record
 

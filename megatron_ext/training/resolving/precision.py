@@ -71,7 +71,8 @@ def describe_sums(flags: Flags, layout: Layout, start: StartingPoint | None) -> 
     """Return the summary's line on how an fp16 run sums its gradients, and why."""
     if not flags.fp16:
         return {}
-    count = f"{layout.micro_batches} micro-batch{'es' * (layout.micro_batches > 1)} a rank"
+    noun = "micro-batch" if layout.micro_batches == 1 else "micro-batches"
+    count = f"{layout.micro_batches} {noun} a rank"
     text = f"{count}, summed in {'fp32' if _sums_in_fp32(flags) else 'fp16'}"
     if flags.values[FP32_SUMS] and FP32_SUMS not in flags.given:
         is_kept = fixed_fp32_sums(flags, start)

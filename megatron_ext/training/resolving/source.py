@@ -37,6 +37,8 @@ DATA_FLAGS = ("data_path", "data_args_path", "mock_data", *PER_SPLIT_FLAGS)
 
 @dataclass(frozen=True)
 class Source:
+    """The data of a run: its corpora, their vocabulary and their fingerprints."""
+
     name: str
     vocab_size: int
     eod_id: int
@@ -87,7 +89,13 @@ def find_source(flags: Flags, run_dir: Path, start: StartingPoint | None) -> Sou
     dataset_flags |= {flag: blend.words() for flag, blend in blends.items()}
     dataset_flags["data_cache_path"] = str(index_folder)
     return Source(
-        *(name, vocab_size, eod_id, tokenizer_paths, digest, derived, dataset_flags),
+        name=name,
+        vocab_size=vocab_size,
+        eod_id=eod_id,
+        tokenizer_paths=tokenizer_paths,
+        fingerprint=digest,
+        flags=derived,
+        dataset_flags=dataset_flags,
         training=[(prefix, fingerprints[prefix]) for prefix in training],
         validation=[(prefix, fingerprints[prefix]) for prefix in held_out.prefixes],
         has_weights=weights is not None,
@@ -171,7 +179,7 @@ def _given(flags: Flags, start: StartingPoint | None) -> list[tuple[Path, ...]]:
 def _vocabulary(
     flags: Flags, tokenizer: Tokenizer | None, start: StartingPoint | None
 ) -> tuple[int, int]:
-    """The model's vocabulary size, which may exceed the tokenizer's, and the end token."""
+    """Return the model's vocabulary size, which may exceed the tokenizer's, and the end token."""
     size = flags.vocab_size or (start.manifest.shape.vocab_size if start else 0)
     if start and start.resumes:  # --vocab-size does not count the tokens that the run has added
         stored = start.manifest.shape.vocab_size

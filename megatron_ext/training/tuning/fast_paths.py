@@ -40,7 +40,7 @@ def offered_paths(device: torch.device) -> tuple[str, ...]:
 def check_paths(
     names: Sequence[str], layer: LayerInputs, ranks: Ranks, beat: Callable[[], None]
 ) -> tuple[list[str], list[str]]:
-    """The paths that work on every rank, and a warning for each other one. Collective."""
+    """Return the paths that work on every rank, and a warning for each other one. Collective."""
     sound, warnings = [], []
     if layer.any_length:
         run, one_row = layer.run, replace(layer.run.layout, micro_batch_size=1)

@@ -110,7 +110,7 @@ def _suits_flex(work: Workload) -> bool:
 
 
 def _inputs(layer: LayerInputs) -> list[Tensor]:
-    """q, k, v and the output's gradient, laid out as in a layer."""
+    """Draw q, k, v and the output's gradient, laid out as in a layer."""
     width, rows = layer.run.shape.kv_channels, (layer.run.seq_length, layer.rows)
     if layer.run.layout.cp == 1:
         qkv = split_qkv(layer.random(layer.qkv_width).detach(), layer.groups, width)
@@ -122,14 +122,16 @@ def _inputs(layer: LayerInputs) -> list[Tensor]:
 
 
 def _last_band(values: Sequence[Tensor], spans: Sequence[Tensor]) -> tuple[list[Any], list[Any]]:
-    """As many queries as context parallelism gives such a kernel at a time, and all the keys."""
+    """Keep the last band of queries, as context parallelism would pass it, and all the keys."""
     q, k, v, grad = values
     return [q[:, :, -BAND:], k, v, grad[:, :, -BAND:]], [each[:, -BAND:] for each in spans]
 
 
 def _seconds(name: str, values: Sequence[Tensor], spans: Sequence[Tensor], dropout: float) -> float:
-    """Of one forward and backward pass. The first pass over each micro-batch plans its spans,
-    which the layers of a model share, and is left out."""
+    """Time one forward and backward pass.
+
+    The first pass over each micro-batch is left out. It plans the spans, which all layers share.
+    """
     total = 0.0
     try:
         for frozen in map(freeze, spans):

@@ -54,10 +54,10 @@ def with_file_settings(flags: Flags) -> Flags:
     theirs = read_settings(flags.deepspeed_config)
     values: dict[str, Any] = {"deepspeed_settings": theirs}
     sources = {}
-    for sharding in (
-        name for name in STAGES if STAGES[name] == theirs.get("zero_optimization.stage")
-    ):
-        values["sharding"], sources["sharding"] = sharding, f"the stage in {flags.deepspeed_config}"
+    for sharding, stage in STAGES.items():
+        if stage == theirs.get("zero_optimization.stage"):
+            values["sharding"] = sharding
+            sources["sharding"] = f"the stage in {flags.deepspeed_config}"
     for key in STAND_INS.keys() & theirs.keys():
         name, value = DECIDED_BY[key].removeprefix("--").replace("-", "_"), theirs[key]
         where = f"{key} in {flags.deepspeed_config}"

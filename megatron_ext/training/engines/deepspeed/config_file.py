@@ -13,12 +13,38 @@ LARGEST_FILE = 2**20  # bytes
 
 # DeepSpeed ignores a section that it does not know, and many that it knows need its own model,
 # data loader or checkpoints. These work with ours, or are compared with the flags.
-SECTIONS = """zero_optimization fp16 bf16 data_types communication_data_type prescale_gradients
-    gradient_predivide_factor gradient_clipping gradient_accumulation_steps train_batch_size
-    train_micro_batch_size_per_gpu optimizer scheduler tensor_parallel activation_checkpointing
-    disable_allgather disable_python_gc zero_allow_untested_optimizer steps_per_print log_level
-    wall_clock_breakdown memory_breakdown dump_state timers comms_logger flops_profiler tensorboard
-    csv_monitor wandb comet"""
+SECTIONS = (
+    "zero_optimization",
+    "fp16",
+    "bf16",
+    "data_types",
+    "communication_data_type",
+    "prescale_gradients",
+    "gradient_predivide_factor",
+    "gradient_clipping",
+    "gradient_accumulation_steps",
+    "train_batch_size",
+    "train_micro_batch_size_per_gpu",
+    "optimizer",
+    "scheduler",
+    "tensor_parallel",
+    "activation_checkpointing",
+    "disable_allgather",
+    "disable_python_gc",
+    "zero_allow_untested_optimizer",
+    "steps_per_print",
+    "log_level",
+    "wall_clock_breakdown",
+    "memory_breakdown",
+    "dump_state",
+    "timers",
+    "comms_logger",
+    "flops_profiler",
+    "tensorboard",
+    "csv_monitor",
+    "wandb",
+    "comet",
+)
 # Each would keep weights or moments where checkpoints do not find them, or change the gradient or
 # hide its norm. The value is the one that works.
 ONLY = {
@@ -53,8 +79,8 @@ def read_settings(path: Path | None) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UsageError(f"{path} must hold one JSON object")
     for name in content:
-        if name not in SECTIONS.split():
-            hint = did_you_mean(name, SECTIONS.split())
+        if name not in SECTIONS:
+            hint = did_you_mean(name, SECTIONS)
             raise UsageError(f"the DeepSpeed engine does not support {name!r} in {path}{hint}")
     for name in ("zero_optimization", "fp16", "bf16", "data_types"):
         if not isinstance(content.get(name, {}), dict):

@@ -39,7 +39,7 @@ def import_deepspeed() -> Any:
 
 
 def parameter_groups(model: Any, config: Any) -> list[dict[str, Any]]:
-    """Megatron's groups for its `OptimizerConfig`, with names in place of the parameters."""
+    """Return Megatron's parameter groups for its `OptimizerConfig`, with parameters by name."""
     names = {parameter: name for name, parameter in model.named_parameters()}
     groups = _get_param_groups([model], config, get_standard_config_overrides(config))
     return [group | {"params": [names[each] for each in group["params"]]} for group in groups]
@@ -75,9 +75,9 @@ def start_engine(
     ]
     optimizer = torch.optim.AdamW(groups, **adam)
     try:
-        engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config, mpu=GROUPS)[
-            0
-        ]
+        engine, *_ = deepspeed.initialize(
+            model=model, optimizer=optimizer, config=config, mpu=GROUPS
+        )
     except NotImplementedError as error:
         raise UsageError(f"DeepSpeed refuses its configuration: {error}") from None
     if masters := stage_0_masters(engine):
@@ -86,7 +86,7 @@ def start_engine(
 
 
 def stage_0_masters(engine: Any) -> dict[torch.Tensor, torch.Tensor]:
-    """Each parameter's fp32 copy, in 16 bits without ZeRO. Empty otherwise."""
+    """Return each parameter's fp32 copy. Only a 16-bit run without ZeRO has such copies."""
     optimizer = engine.optimizer
     if engine.zero_optimization() or optimizer is engine.basic_optimizer:
         return {}
@@ -116,7 +116,7 @@ def loss_scaler(engine: Any) -> Any:
 def micro_step(
     model: Any, rows: int
 ) -> Callable[[Callable[[Any], torch.Tensor]], list[torch.Tensor]]:
-    """For `sagpt bench step`: a forward and backward pass under ZeRO-3 that never ends a step."""
+    """Return a ZeRO-3 forward and backward pass that never ends a step, for `sagpt bench`."""
     dtype = model.config.params_dtype
     config = {
         "train_micro_batch_size_per_gpu": rows,

@@ -71,7 +71,10 @@ class DeepSpeedEngine(MegatronEngine):
         return [model], optimizer, training.get_optimizer_param_scheduler(engine.basic_optimizer)
 
     def _train_step(self, batches: Any, scheduler: Any) -> tuple[float, float | None]:
-        """DeepSpeed averages over ranks, so each loss is weighted to give the mean over targets."""
+        """Take one step, and return its loss and gradient norm.
+
+        DeepSpeed averages over ranks, so each loss is weighted to give the mean over targets.
+        """
         forward, engine = self._forward, self._engine
         rows = get_current_global_batch_size()
         if rows != engine.train_batch_size():
