@@ -1,4 +1,4 @@
-"""Builds the kernels: always for the CPU, and for CUDA whenever nvcc is found.
+"""Build the kernels: always for the CPU, and for CUDA whenever nvcc is found.
 
 They bind through pybind11 alone, so the build needs no torch and serves every version of it.
 """
@@ -30,14 +30,14 @@ if platform.machine() == "x86_64":
 
 
 def find_nvcc() -> str | None:
-    """The nvcc of CUDA_HOME if that is set, else the one on PATH or in the usual place."""
+    """Find nvcc: in CUDA_HOME if that is set, and else on PATH or in the usual place."""
     if home := os.environ.get("CUDA_HOME"):
         return shutil.which(Path(home).absolute() / "bin" / "nvcc")
     return shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
 
 
 def nvcc_flags(nvcc: str) -> list[str]:
-    """Machine code for each target that this nvcc knows, and PTX for GPUs newer than those."""
+    """List nvcc's flags: machine code for each target that it knows, and PTX for newer GPUs."""
     known = subprocess.check_output([nvcc, "--list-gpu-code"], text=True).split()
     targets = [target for target in CUDA_ARCHITECTURES if f"sm_{target}" in known]
     if not targets:
@@ -51,7 +51,7 @@ def nvcc_flags(nvcc: str) -> list[str]:
 
 
 def cuda_library_dirs(nvcc: str) -> list[str]:
-    """Asked of nvcc, since every way of installing CUDA has its own layout."""
+    """Ask nvcc where its libraries are, since every way of installing CUDA has its own layout."""
     steps = subprocess.check_output(
         [nvcc, "--dryrun", "-c", CUDA_SOURCE], stderr=subprocess.STDOUT, text=True
     )

@@ -1,4 +1,4 @@
-"""Every change to Megatron's or DeepSpeed's behaviour, one concern to a module.
+"""Hold every change to Megatron's or DeepSpeed's behaviour, one concern to a module.
 
 Each module has an `apply()`. None runs on import. docs/architecture.md lists them.
 """

@@ -25,7 +25,10 @@ FACTORIES = ("tensor", "as_tensor", "empty", "empty_like", "zeros", "zeros_like"
 
 
 def apply() -> None:
-    """Call it again after importing more of Megatron: it reaches the modules loaded so far."""
+    """Give the stand-in to the Megatron modules that are loaded so far.
+
+    Call this again after importing more of Megatron.
+    """
     if torch.cuda.is_available():
         return
     _share_the_cpu_generator()
@@ -45,7 +48,7 @@ def _share_the_cpu_generator() -> None:
 
 
 class _Event:
-    """CPU work is done when its call returns, so there is never anything to wait for."""
+    """Stands in for a CUDA event. CPU work is done when its call returns, so nothing waits."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
         self.record()

@@ -52,6 +52,7 @@ def _cuda_type_name(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def _for_megatron(owner: type, name: str, replacement: Any) -> None:
+    """Replace a method for callers inside Megatron, and leave it as it is for all others."""
     original = getattr(owner, name)
 
     @functools.wraps(original)

@@ -1,8 +1,9 @@
-"""Take right steps in 16 bits at ZeRO stage 0.
+"""Make DeepSpeed's 16-bit steps correct at ZeRO stage 0.
 
-There stock DeepSpeed wraps a torch optimizer, and `engine.backward` does not scale the loss, though
-the step unscales the gradients. It does so by the scale for the next step, and its norm leaves out
-all tensor-parallel ranks but the first. Delete this when the tests of stage 0 pass without it.
+At that stage stock DeepSpeed wraps a torch optimizer, and `engine.backward` does not scale the
+loss, though the step unscales the gradients. The step also unscales by the next step's scale, and
+its norm leaves out all tensor-parallel ranks but the first. Delete this when the tests of stage 0
+pass without it.
 """
 
 from collections.abc import Callable
@@ -23,7 +24,7 @@ def apply(engine: Any, masters: dict[Any, Any], clip: Callable[[list[Any], float
     def backward(loss: torch.Tensor, **options: Any) -> None:
         nonlocal scale
         scale = optimizer.loss_scale_config.cur_scale
-        # The loss's own gradient, which stays right should DeepSpeed come to scale it too.
+        # Setting the loss's own gradient stays right even if DeepSpeed comes to scale the loss too.
         loss.register_hook(lambda gradient: torch.full_like(gradient, scale))
         type(engine).backward(engine, loss, **options)
 

@@ -17,9 +17,12 @@ def apply(
     set_up: Callable[[Any], tuple[list[Any], Any, Any]],
     step: Callable[[Any, Any], tuple[float, float | None]],
 ) -> None:
-    """`set_up` takes the process groups, and gives the chunks, the optimizer and the scheduler.
-    `step` takes the batches and the scheduler, and gives the loss and the gradient's norm, which
-    is None after an overflow."""
+    """Make Megatron's loop call `set_up` and `step` in place of its own functions.
+
+    `set_up` takes the process groups, and returns the model chunks, the optimizer and the
+    scheduler. `step` takes the batches and the scheduler, and returns the loss and the gradient
+    norm, which is None after an overflow.
+    """
     from megatron.core.num_microbatches_calculator import get_num_microbatches
     from megatron.training import training
 

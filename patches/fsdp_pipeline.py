@@ -30,15 +30,15 @@ def apply() -> None:
         return tensor
 
     param_and_grad_buffer.make_fsdp_dtensor = checked_within_the_stage
-    # Both stages shard the tied table alike, so their shards can be summed as they are.
-    # The package exports a function that hides the module of the same name.
+    # Both stages shard the tied embedding alike, so their shards can be summed as they are. The
+    # module is imported by name, since its package exports a function that hides it.
     finalize: Any = importlib.import_module("megatron.core.distributed.finalize_model_grads")
     finalize._full_embedding_grad = lambda grad: None if grad is None else grad._local_tensor
     finalize._copy_embedding_grad_back = lambda grad, summed_in_place: None
 
 
 def _mesh_of_this_stage(dp_group: Any, tp_group: Any) -> torch.Tensor:
-    """Global ranks as `[dp, tp]`."""
+    """Return the global ranks of this pipeline stage as a `[dp, tp]` mesh."""
     dp_ranks = torch.tensor(dist.get_process_group_ranks(dp_group))
     tp_ranks = torch.tensor(dist.get_process_group_ranks(tp_group))
     return dp_ranks[:, None] + tp_ranks[None, :] - dist.get_rank()

@@ -1,4 +1,4 @@
-"""Measures the error of summing micro-batches' gradients in fp16, with the real trainer.
+"""Measure the error of accumulating micro-batches' gradients in fp16, with the real trainer.
 
 python scripts/accumulation_error.py [MICRO_BATCHES ...]
 
@@ -46,7 +46,7 @@ def _train(flags: str, path: Path) -> None:
 
 
 def gradients(counts: list[int], precision: str, folder: Path) -> torch.Tensor:
-    """The unscaled gradient of each step, `[steps, parameters]`."""
+    """Train, and return the unscaled gradient of each step as `[steps, parameters]`."""
     starts = itertools.accumulate(counts, initial=0)
     schedule = ",".join(f"{LENGTH * at}:{n}" for at, n in zip(starts, counts, strict=False))
     flags = f"{MODEL} {precision} --run-dir {folder} --train-iters {len(counts)}"

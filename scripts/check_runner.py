@@ -41,7 +41,8 @@ class Commands:
         """Run `python ARGUMENTS` in the checkout, and return its standard output and error."""
         if time.monotonic() >= self.deadline:
             raise OutOfTimeError("No time was left to start the command.")
-        # Files, since reading a pipe would wait for every descendant that still holds it.
+        # The output goes to files, since reading a pipe would wait for every descendant that still
+        # holds it.
         with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
             child = subprocess.Popen(
                 [sys.executable, *map(str, arguments)],
@@ -111,9 +112,10 @@ class Runner:
         return all(self._passed.values())
 
     def run_on_schedule(self, checks: Sequence[Check], began: float) -> list[Check]:
-        """Give each check its seconds and those left by earlier ones, and return the late checks.
+        """Run the checks in order, and return those that ran out of time.
 
-        So all of them end within the sum of their seconds after `began`, on the monotonic clock.
+        Each gets its own seconds and those left by earlier ones. So all of them end within the sum
+        of their seconds after `began`, on the monotonic clock.
         """
         deadline, late = began, []
         for check in checks:

@@ -1,4 +1,7 @@
-"""After examples/experiments.sh, in its folder: time generation, and draw docs/results.png."""
+"""Time generation, and draw docs/results.png.
+
+Run this after examples/experiments.sh, in its folder.
+"""
 
 from __future__ import annotations
 

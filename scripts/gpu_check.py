@@ -1,4 +1,4 @@
-"""`make gpu-check`: training runs, tests and benchmarks on this GPU, in one report.
+"""Run training, tests and benchmarks on this GPU, and write one report (`make gpu-check`).
 
 What matters most comes first, and ends within five minutes.
 """
@@ -21,8 +21,8 @@ from megatron_ext.util.metrics import FILE, Record, read_metrics
 
 LATER_SECONDS = 1800  # for each check after the first five minutes
 TORCHRUN = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=1"
-# The README's model at its real widths. All of its layers and rows would take minutes to save and
-# to step, and the built-in text has a small vocabulary of its own.
+# This is the README's model at its real widths. All of its layers and rows would take minutes to
+# save and to step, and the built-in text has a small vocabulary of its own.
 MODEL = "--preset=gpt3-1.3b --num-layers=2 --global-batch-size=16 --vocab-size=50257"
 SMALL_MODEL = "--num-layers=2 --global-batch-size=4 --fast-paths=all"
 STEPS = "--train-iters=4 --save-interval=2 --eval-iters=1"
@@ -34,7 +34,7 @@ FLEX_TARGETS = {"32 12 1024 64": 1.4, "16 16 1024 128": 1.4, "2 16 8192 128": 1.
 
 @dataclass(frozen=True)
 class Run:
-    """What a training run left behind."""
+    """Holds what a training run left behind."""
 
     folder: Path
     summary: dict[str, str]
@@ -69,7 +69,7 @@ def judge_against_fp32(name: str, run: Run, reference: Run, bound: float) -> Ver
 
 
 class Checks:
-    """The checks, each a method that gives verdicts. With `small`, they suit any device."""
+    """Defines the checks, each a method that yields verdicts. With `small`, any device will do."""
 
     def __init__(self, commands: Commands, folder: Path, precision: str, small: bool) -> None:
         self._python, self._folder = commands.python, folder
@@ -78,7 +78,10 @@ class Checks:
         self._tuned: Run | None = None
 
     def first(self) -> list[Check]:
-        """List what matters most. The seconds leave some of five minutes for ending a command."""
+        """List the checks that matter most.
+
+        Their seconds add up to a little under five minutes, which leaves time to end a command.
+        """
         return [
             Check("The README's training command", self.tuned_run, 130),
             Check("Its steps against the reference in fp32", self.against_reference, 40),

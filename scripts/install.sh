@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The set-up behind every make target. Does nothing when nothing has changed.
+# Set up the environment for every make target. This does nothing when nothing has changed.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -101,7 +101,7 @@ sys.exit(", ".join(name for name in names if not util.find_spec(name)) or None)'
     fi
 }
 
-# By content, since a checkout changes timestamps at will.
+# The fingerprint goes by content, since a checkout changes timestamps at will.
 fingerprint() {
     echo "$PWD $torch ${CUDA_HOME:-} $(command -v nvcc)"
     "$python" -P -c 'import importlib.util as util, sys

@@ -1,4 +1,7 @@
-"""`make kernel-report`: registers, spills and load widths of the CUDA kernels, without a GPU."""
+"""Report the CUDA kernels' registers, spills and load widths.
+
+This is `make kernel-report`, and it needs no GPU.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """Train one process under the given flags, and print what its optimizer takes in memory and time.
 
-The first step is left out of the times. They are CPU time, and on a GPU the clock's.
+The first step is left out of the times. They are CPU time on a CPU, and wall time on a GPU.
 """
 
 from __future__ import annotations

@@ -1,1 +1,1 @@
-"""Benchmarks of one device and, in `cluster`, of many. This file imports no torch."""
+"""Benchmark one device or, in `cluster`, many. This file does not import torch."""

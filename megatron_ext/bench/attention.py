@@ -53,7 +53,7 @@ def _measure(
     batch, heads, length, head_dim = shape
     spans = benchmark_spans(mask, batch, length)
     generator = torch.Generator().manual_seed(0)
-    # q, k, v and the output's gradient, with the sequence first as they are in a model.
+    # These are q, k, v and the output's gradient, with the sequence first as in a model.
     values = torch.randn(4, length, batch, heads, head_dim, generator=generator).to(device, dtype)
     work = Workload(device, dtype, head_dim, queries=length)
     chosen, _ = rank_kernels("auto", work)[0]
@@ -86,6 +86,7 @@ def _measure(
 
 
 def _contenders(spans: torch.Tensor, heads: int, work: Workload) -> dict[str, Attend]:
+    """Build each attention function: our kernels that can run here, and the baselines."""
     names = [name for name, _ in rank_kernels("auto", work)]
     names += ["flex"] * (work.dtype.itemsize == 2 and not KERNELS["flex"].obstacle(work))
     contenders: dict[str, Attend] = {
@@ -101,6 +102,7 @@ def _contenders(spans: torch.Tensor, heads: int, work: Workload) -> dict[str, At
 
 
 def _megatron(spans: torch.Tensor, heads: int, work: Workload) -> Attend:
+    """Wrap stock Megatron's core attention so that it takes and returns our layout."""
     ours = build_model(
         "tiny", num_layers=1, hidden_size=heads * work.head_dim, num_attention_heads=heads,
         params_dtype=work.dtype, attention_softmax_in_fp32=False,

@@ -1,4 +1,4 @@
-"""The masks that benchmarks use."""
+"""Build the seeded masks and batches that the benchmarks use."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from megatron_ext.masks import Batch, build_batch
 from megatron_ext.objectives.prefix import PrefixLM
 from megatron_ext.util.errors import UsageError
 
-# Documents a row, and the share of keys left visible. A uniform prefix leaves 2/3 on average.
-# Four documents of random length leave 27%, so 29% is a slightly hard batch of its kind.
+# Each mask has its documents per row and the share of keys that it leaves visible. A uniform prefix
+# leaves 2/3 on average. Four documents of random length leave 27%, so 29% is a slightly hard batch
+# of its kind.
 MASKS = {"uniform prefix": (1, 2 / 3), "four documents": (4, 0.29)}
 
 _DRAWS = 64
@@ -39,7 +40,7 @@ def training_batch(prefix_length: int | str, rows: int, length: int, vocab_size:
     generator, objective = torch.Generator().manual_seed(0), PrefixLM(prefix_length)
     tokens = torch.randint(vocab_size, (rows, length + 1), generator=generator)
     if prefix_length == "uniform":
-        # Evenly spaced, so that a few rows hold the work of an average draw.
+        # The prefixes are evenly spaced, so that a few rows hold the work of an average draw.
         return build_batch(tokens, [(2 * row + 1) * length // (2 * rows) for row in range(rows)])
     return objective.batch(tokens, [objective.draw_prefixes(row, 0, 0) for row in tokens])
 

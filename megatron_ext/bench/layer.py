@@ -1,4 +1,4 @@
-"""The operators that one layer dispatches for a micro-batch, and the host's time for them.
+"""Count the operators that one layer dispatches for a micro-batch, and time the host's work.
 
 The layer is so small that the device's own time does not count. The counts for a V100 and an H100
 come from `layer_counts.py`, on any machine.
@@ -29,7 +29,10 @@ LENGTH, WIDTH, CALLS = 16, 64, 50
 
 
 def run(rounds: int = 9) -> dict[str, Any]:
-    """Megatron's own layer around our attention, against our short one. Ready for JSON."""
+    """Time our short layer against Megatron's own layer around our attention.
+
+    The result is ready for JSON.
+    """
     if rounds < 1:
         raise UsageError(f"rounds must be at least 1, not {rounds}")
     device = timing.default_device()
@@ -61,7 +64,10 @@ def run(rounds: int = 9) -> dict[str, Any]:
 
 
 def count_operators(work: Any) -> int:
-    """Calls of torch's operators, ours and compiled kernels, without those that they make."""
+    """Count the calls that `work` makes to torch's operators, ours and compiled kernels.
+
+    The calls that those make in turn are not counted.
+    """
 
     def is_operator(event: Any) -> bool:
         return event.name.startswith(("aten::", "megatron_ext::", "triton_"))

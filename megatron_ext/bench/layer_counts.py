@@ -1,4 +1,4 @@
-"""The operators that one layer dispatches on a simulated V100 and H100, forward plus backward.
+"""Count the operators of one layer's forward and backward pass on a simulated V100 and H100.
 
 The simulation changes torch for good, so each GPU gets a process of its own. Views are not counted,
 a compiled call counts once, and a layer's size does not change the count.
@@ -13,7 +13,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-# The kernel that each GPU runs where the scores do not fit in memory.
+# Each GPU runs this kernel where the scores do not fit in memory.
 KERNELS = {"V100": "tiled", "H100": "triton"}
 BLOCK_SIZES = {"prefix": 1, "blocks": 4}
 LENGTH, PREFIXES = 32, [9, 20]  # two rows, since one row saves some gathers
@@ -26,7 +26,10 @@ LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER
 
 
 def run() -> list[dict[str, Any]]:
-    """Count for each GPU, model and mask, without and with the fast paths. Ready for JSON."""
+    """Count for each GPU, model and mask, without and with the fast paths.
+
+    The result is ready for JSON.
+    """
     with ThreadPoolExecutor() as threads:
         return [row for rows in threads.map(_count_in_a_child, KERNELS) for row in rows]
 

@@ -1,4 +1,4 @@
-"""The loader's tokens a second on one core, for each objective."""
+"""Measure the data loader's tokens per second on one core, for each objective."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ MICRO_BATCH, BATCHES_A_ROUND = 8, 16
 
 
 class HalfAndHalf:
-    """The least that a user's objective can do, which leaves the cost of checking its samples."""
+    """This is the simplest custom objective. Its time shows the cost of checking the samples."""
 
     name = "half-and-half"
 
@@ -74,6 +74,7 @@ def _prepare_pairs(text: Corpus, folder: Path) -> Corpus:
 
 
 def _ready(objective: Any, corpus: Corpus, length: int) -> Objective:
+    """Give an objective the corpus's end token, and ids for the special tokens that it needs."""
     ids = {name: corpus.vocab_size + at for at, name in enumerate(objective.special_tokens(length))}
     return replace(objective, eod_id=corpus.eod_id, **({"special_ids": ids} if ids else {}))
 
@@ -95,7 +96,10 @@ def _batches(corpus: Corpus, objective: Objective, length: int) -> Iterator[Batc
 
 
 def _time(batches: Iterator[Batch]) -> float:
-    """Count the thread's own time, so that other work on the machine counts less."""
+    """Time one round of batches.
+
+    Only this thread's CPU time counts, so other work on the machine matters less.
+    """
     start = time.thread_time()
     for _ in range(BATCHES_A_ROUND):
         next(batches)

@@ -24,6 +24,8 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
 
 
 class _Tracker(TorchDispatchMode):
+    """Tracks the CPU storages that operators allocate, and the peak of their total size."""
+
     def __init__(self) -> None:
         super().__init__()
         self._live: weakref.WeakSet[Any] = weakref.WeakSet()

@@ -1,6 +1,7 @@
-"""What one would write without this package: a compiled GPT with FlexAttention and fused AdamW.
+"""Define the baseline that one would write without this package.
 
-It has the trainer's precision: 16-bit weights, with fp32 master weights and gradient sums.
+It is a compiled GPT with FlexAttention and fused AdamW. It has the trainer's precision: 16-bit
+weights, with fp32 master weights and gradient accumulation.
 """
 
 from __future__ import annotations
@@ -20,7 +21,10 @@ UNSCORED = -100
 
 
 class _Block(nn.Module):
-    """Its parameters come in the order and layout of a Megatron layer's."""
+    """Computes one transformer layer.
+
+    Its parameters have the order and layout of a Megatron layer's.
+    """
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()

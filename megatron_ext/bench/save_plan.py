@@ -1,4 +1,4 @@
-"""The time that rank 0 takes to merge and check the plans of a save, for simulated ranks."""
+"""Time how long rank 0 takes to merge and check the plans of a save, for simulated ranks."""
 
 from __future__ import annotations
 
@@ -33,13 +33,15 @@ MATRICES = {  # rows, columns, and the axis that tensor parallelism splits
     "linear_fc1": (4 * WIDTH, WIDTH, 0),
     "linear_fc2": (WIDTH, 4 * WIDTH, 1),
 }
-BUCKET = 5  # matrices: as in Megatron, buckets do not line up with layers
-BIAS = WIDTH  # values after each matrix, which make the cuts fall inside rows
+# A bucket holds this many matrices. As in Megatron, buckets do not line up with layers.
+BUCKET = 5
+# This many values follow each matrix, which makes the cuts fall inside rows.
+BIAS = WIDTH
 FP32 = TensorProperties(torch.float32)
 
 
 def run(ranks: Sequence[int] = (64, 640), layers: int = 40, rounds: int = 3) -> dict[str, Any]:
-    """Time the planning for each number of ranks. Ready for JSON."""
+    """Time the planning for each number of ranks. The result is ready for JSON."""
     if min(rounds, layers) < 1:
         raise UsageError(f"--rounds and --num-layers must be at least 1, not {rounds} and {layers}")
     if any(count < TP or count % TP for count in ranks):
@@ -61,7 +63,7 @@ def _processor_seconds(plans: list[SavePlan]) -> float:
 
 
 def simulated_plans(ranks: int, layers: int) -> list[SavePlan]:
-    """Each rank's plan, where data-parallel ranks share each bucket of matrices evenly."""
+    """Build each rank's save plan. Data-parallel ranks share each bucket of matrices evenly."""
     buckets = list(itertools.batched(itertools.product(range(layers), MATRICES), BUCKET))
     plans = []
     for rank in range(ranks):
@@ -78,7 +80,7 @@ def simulated_plans(ranks: int, layers: int) -> list[SavePlan]:
 def _boxes(
     bucket: Sequence[tuple[int, str]], rank: int, ranks: int
 ) -> Iterator[tuple[str, list[int], list[int]]]:
-    """The key, corner and sizes of each of a rank's shards of one flattened bucket."""
+    """Yield the key, corner and sizes of each of a rank's shards of one flattened bucket."""
     (dp_rank, tp_rank), dp = divmod(rank, TP), ranks // TP
     total = sum(math.prod(MATRICES[key][:2]) // TP + BIAS for _, key in bucket)
     start, stop = total * dp_rank // dp, total * (dp_rank + 1) // dp

@@ -52,7 +52,7 @@ def run(shape: tuple[int, int, int, int] = (4, 12, 1024, 1024), rounds: int = 15
 
 
 def check_agreement(name: str, results: Results, expected: Results) -> None:
-    """Raise unless the two differ by rounding alone, which is judged a row at a time."""
+    """Raise unless `results` differ from `expected` by rounding alone, judged a row at a time."""
     for actual, wanted in zip(results, expected, strict=True):
         rounding = max(8 * torch.finfo(wanted.dtype).eps, 1e-4)
         # A gradient that cancels to nearly 0 keeps the rounding error of the probabilities.

@@ -38,7 +38,8 @@ def run(
     if min(length, rows, rounds) < 1:
         raise UsageError("the length, the batch size and the rounds must be positive")
     figures = {"preset": preset, "engine": engine, "prefix_length": prefix_length, "rounds": rounds}
-    if only != "passes":  # first, while this process holds none of the device's memory
+    # The whole step goes first, while this process holds none of the device's memory.
+    if only != "passes":
         sizes = {"micro": micro_batch_size, "global": global_batch_size}
         if device.type == "cpu":
             sizes = {"micro": rows, "global": global_batch_size or rows}
@@ -57,7 +58,7 @@ def _passes(
     """Time forward and backward without the optimizer: fp32 on a CPU, 16 bits on a GPU."""
     device = timing.default_device()
     dtype = timing.dtypes(device)[device.type == "cuda"]
-    # A vocabulary without padding, so that all contenders compute the same loss.
+    # The vocabulary has no padding, so that all contenders compute the same loss.
     vocab_size = find_preset(preset).shape().padded_vocab_size()
     batch = training_batch(prefix_length, rows, length, vocab_size)
     ours = build_model(

@@ -1,4 +1,4 @@
-"""The benchmarks' baselines: stock Megatron's GPT and transformers' GPT-2."""
+"""Build the benchmarks' baselines: stock Megatron's GPT and transformers' GPT-2."""
 
 from __future__ import annotations
 
@@ -43,5 +43,5 @@ def transformers_gpt2(ours: SemiAutoregressiveGPT) -> Any:
 
 
 def hidden_keys(spans: torch.Tensor) -> torch.Tensor:
-    """Megatron's dense mask, `[b, 1, s, s]`, True where hidden."""
+    """Build Megatron's dense mask `[b, 1, s, s]`, which is True where a key is hidden."""
     return ~visible_keys(spans, spans.shape[1])[:, None]

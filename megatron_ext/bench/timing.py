@@ -16,7 +16,7 @@ import torch
 
 from megatron_ext.models.build import default_device as default_device
 
-# mallopt's parameters, from glibc's malloc.h.
+# These are mallopt's parameters, from glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _NEVER = -1
 
@@ -35,6 +35,7 @@ def setting(device: torch.device) -> dict[str, Any]:
 
 
 def dtypes(device: torch.device) -> tuple[torch.dtype, torch.dtype]:
+    """Return fp32 and the device's 16-bit dtype, which is bf16 wherever the device has it."""
     has_bf16 = device.type == "cpu" or torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.float32, torch.bfloat16 if has_bf16 else torch.float16
 
@@ -42,7 +43,7 @@ def dtypes(device: torch.device) -> tuple[torch.dtype, torch.dtype]:
 def require_agreement(
     contenders: Mapping[str, Callable[[], list[torch.Tensor]]], tolerance: float
 ) -> None:
-    """Raise unless all results match Megatron's, within `tolerance` times its max."""
+    """Raise unless all results match Megatron's, within `tolerance` times its max magnitude."""
     expected = contenders["megatron"]()
     for name in contenders.keys() - {"megatron"}:
         for actual, wanted in zip(contenders[name](), expected, strict=True):
@@ -91,10 +92,10 @@ def product_rate(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def keep_freed_memory() -> bool:
-    """Make malloc reuse large blocks for the rest of the process. False where it cannot.
+    """Make malloc reuse large blocks for the rest of the process, and tell whether that worked.
 
-    By default each large tensor is mapped afresh, and the page faults outweigh the arithmetic,
-    to the harm of whichever contender allocates most.
+    By default each large tensor is mapped afresh, and the page faults outweigh the arithmetic, to
+    the harm of whichever contender allocates most.
     """
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     if mallopt is None:

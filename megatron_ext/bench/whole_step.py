@@ -1,4 +1,4 @@
-"""The real trainer's step, with its optimizer and default flags, against a compiled plain GPT.
+"""Time the real trainer's step, with its optimizer and default flags, against a plain GPT's.
 
 The two take turns in one child process, since a process can train only once.
 """
@@ -35,7 +35,10 @@ MOST_PLAIN_TOKENS = 2**16
 
 
 def run(preset: str, length: int, prefix: int | str, rounds: int, flags: list[str]) -> Any:
-    """`flags` go to the trainer. The result is ready for JSON."""
+    """Time both steps in a child process.
+
+    `flags` go to the trainer. The result is ready for JSON.
+    """
     with tempfile.TemporaryDirectory() as folder:
         request = json.dumps([folder, preset, length, prefix, rounds, flags])
         if status := subprocess.run([sys.executable, "-m", __name__, request]).returncode:

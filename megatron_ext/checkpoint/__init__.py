@@ -1,1 +1,1 @@
-"""Checkpoints: their manifest, shards, optimizer state and retention."""
+"""Store and read checkpoints: their manifest, shards and optimizer state, and which are kept."""

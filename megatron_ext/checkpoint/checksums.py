@@ -1,8 +1,8 @@
-"""Finding changed bytes in a checkpoint's files.
+"""Find changed bytes in a checkpoint's files.
 
-A `.distcp` file is a row of zip archives, one to a shard. The index holds a hash of each, so a rank
-checks just what it reads. Version 1 has only the archives' own CRCs, which `torch.load` never
-checks, and which take several times as long.
+A `.distcp` file is a sequence of zip archives, one for each shard. The index holds a hash of each,
+so a rank checks just what it reads. A checkpoint of version 1 has only the archives' own CRCs,
+which `torch.load` never checks, and which take several times as long to check.
 """
 
 from __future__ import annotations
@@ -62,6 +62,7 @@ def hash_shard(folder: Path, place: Any) -> str:
 
 
 def check_shard(folder: Path, place: Any) -> None:
+    """Raise `DamageError` unless the shard matches its hash or, if it has none, its CRCs."""
     stored = getattr(place, "xxh3", None)
     if not (stored == hash_shard(folder, place) if stored else _crcs_hold(folder, place)):
         problem = f"{CHANGED} (the shard at byte {place.offset} fails its checksum)"
@@ -89,7 +90,10 @@ def check_shard_files(folder: Path, names: Iterable[str]) -> None:
 
 
 class _Window(io.RawIOBase):
-    """A range of a file, as a file. torch's own view seeks from the end in the wrong direction."""
+    """Presents a range of a file as a file.
+
+    torch's own view will not do, since it seeks from the end in the wrong direction.
+    """
 
     def __init__(self, file: BinaryIO, start: int, length: int) -> None:
         self._file, self._start, self._stop = file, start, start + length

@@ -1,4 +1,4 @@
-"""Checking that a checkpoint's shards cover each tensor exactly once, in linear time."""
+"""Check that a checkpoint's shards cover each tensor exactly once, in linear time."""
 
 from __future__ import annotations
 

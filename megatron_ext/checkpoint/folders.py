@@ -1,4 +1,4 @@
-"""A run's checkpoints as folders: finding one, checking it, going back and pruning. No torch."""
+"""Find a run's checkpoint folders, mark them, set them aside and prune them, without torch."""
 
 from __future__ import annotations
 
@@ -28,11 +28,15 @@ def folder_step(folder: Path) -> int | None:
 
 
 def saved_steps(root: Path) -> list[int]:
-    """The steps of the complete checkpoints: a folder gets its name only once it is."""
+    """List the steps of the complete checkpoints.
+
+    A folder gets its name only once it is complete.
+    """
     return sorted(step for step in map(folder_step, root.glob("iter_*")) if step is not None)
 
 
 def latest_checkpoint(root: Path) -> Path | None:
+    """Return the checkpoint that the tracker file names or, without that file, the newest one."""
     tracker = root / TRACKER
     if not tracker.exists():
         steps = saved_steps(root)
@@ -80,6 +84,7 @@ def mark_suspect(path: Path) -> None:
 
 
 def suspects(folder: Path) -> list[str]:
+    """List the names of the files in `folder` that `mark_suspect` has marked."""
     return [mark.stem for mark in folder.glob(f"*{SUSPECT_SUFFIX}")]
 
 
@@ -113,6 +118,6 @@ def prune(root: Path, keep: int, milestone_interval: int | None) -> None:
     """Delete all but the last `keep` checkpoints and the milestones."""
     for step in saved_steps(root)[:-keep]:
         if not milestone_interval or step % milestone_interval:
-            # Renamed first, so that a half-deleted checkpoint never looks complete.
+            # The folder is renamed first, so that a half-deleted checkpoint never looks complete.
             step_folder(root, step).rename(draft_name(step_folder(root, step)))
     remove_drafts(root)

@@ -1,4 +1,4 @@
-"""Where an engine keeps this rank's fp32 master weights, its optimizer and its loss scale."""
+"""Locate this rank's fp32 master weights, optimizer and loss scale inside an engine."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from megatron_ext.checkpoint.shards import MasterShard, local_tensor, unreplicat
 
 
 class TrainingState(ABC):
+    """Gives checkpoints the same view of the training state under every engine."""
+
     masters: list[MasterShard]
     optimizer: Any  # an `OptimizerKind`, or None where a run only evaluates
 
@@ -22,7 +24,10 @@ class TrainingState(ABC):
         return [shard for each in self.masters for shard in each.cut(each.master)]
 
     def set_loss_scaler(self, stored: dict[str, Any]) -> None:
-        """Restore the loss scaler. The engines have the scale in common, and each its counters."""
+        """Restore the loss scaler.
+
+        All engines share the scale, but each has counters of its own.
+        """
         if state := self.loss_scaler():
             self._restore_loss_scaler({name: stored.get(name, state[name]) for name in state})
 
@@ -32,13 +37,15 @@ class TrainingState(ABC):
 
     @abstractmethod
     def loss_scaler(self) -> dict[str, Any]:
-        """The loss scaler's state. Empty unless the scale is dynamic."""
+        """Return the loss scaler's state, which is empty unless the scale is dynamic."""
 
     @abstractmethod
     def _restore_loss_scaler(self, state: dict[str, Any]) -> None: ...
 
 
 class MegatronState(TrainingState):
+    """Finds the training state in Megatron's optimizer, under any sharding."""
+
     def __init__(self, chunks: list[Any], optimizer: Any, kind: Any) -> None:
         (outer,) = getattr(optimizer, "chained_optimizers", [optimizer])
         self._chunks, self._outer = chunks, outer

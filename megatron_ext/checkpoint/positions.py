@@ -1,4 +1,4 @@
-"""Reading weights into a model that has more learned positions than the stored one."""
+"""Read weights into a model that has more learned positions than the stored one."""
 
 from __future__ import annotations
 
@@ -14,8 +14,11 @@ from megatron_ext.checkpoint.stock_shape import POSITIONS
 def read_repeating_positions(
     read: Callable[[list[ShardedTensor]], None], shards: list[ShardedTensor], stored_length: int
 ) -> None:
-    """Fill `shards` through `read`. Position p gets the stored embedding of p mod `stored_length`,
-    so the model computes what it did on rows of the old length."""
+    """Fill `shards` through `read`, repeating the stored position embeddings.
+
+    Position p gets the stored embedding of p mod `stored_length`, so the model computes what it did
+    on rows of the old length.
+    """
     longer = [shard for shard in shards if _is_longer(shard, stored_length)]
     others = [shard for shard in shards if not _is_longer(shard, stored_length)]
     if not longer:

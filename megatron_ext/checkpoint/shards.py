@@ -1,4 +1,4 @@
-"""Where the values that a rank holds lie in the whole, unsharded model.
+"""Locate the values that a rank holds within the whole, unsharded model.
 
 Initial weights and checkpoints both address a value by that place, so neither depends on the
 layout. A place is a Megatron `ShardedTensor`, and its key is Megatron's checkpoint key.
@@ -18,7 +18,7 @@ VOCABULARY_KEYS = ("embedding.word_embeddings.weight", "output_layer.weight")
 
 
 class MasterShard(NamedTuple):
-    """This rank's part of one parameter's fp32 master weights."""
+    """Describes this rank's shard of one parameter's fp32 master weights."""
 
     blocks: list[ShardedTensor]  # the parameter's places, from `locate_parameters`
     vocab_size: int
@@ -27,7 +27,7 @@ class MasterShard(NamedTuple):
     window: slice = slice(None)  # this parameter's part of `master`, where several share one
 
     def cut(self, values: torch.Tensor, prefix: str = "") -> Iterator[ShardedTensor]:
-        """Cut `values`, which lie as `master` does, into shards whose keys begin with `prefix`."""
+        """Cut `values`, laid out like `master`, into shards whose keys begin with `prefix`."""
         own = local_tensor(values).detach().view(-1)[self.window]
         for shard in cut_shards(self.blocks, own, self.start, self.vocab_size):
             yield replace(shard, key=prefix + shard.key)
@@ -43,7 +43,7 @@ def unreplicated(blocks: list[ShardedTensor]) -> list[ShardedTensor]:
 
 
 def locate_parameters(model: Any) -> dict[str, list[ShardedTensor]]:
-    """The places of each parameter's consecutive blocks of rows: two for SwiGLU, else one."""
+    """Return the places of each parameter's blocks of rows: two for SwiGLU, and else one."""
     state = model.sharded_state_dict(metadata={"dp_cp_group": model.pg_collection.dp_cp})
     placements = {}
     for name, _ in model.named_parameters():
@@ -56,9 +56,10 @@ def locate_parameters(model: Any) -> dict[str, list[ShardedTensor]]:
 def cut_shards(
     blocks: list[ShardedTensor], values: torch.Tensor, start: int, vocab_size: int
 ) -> Iterator[ShardedTensor]:
-    """Views of `values`, a run of a flattened parameter that begins at its element `start`.
+    """Yield views of `values` as shards.
 
-    The vocabulary's padding belongs to no shard, since its size depends on the layout.
+    `values` is the range of a flattened parameter that begins at its element `start`. The
+    vocabulary's padding belongs to no shard, since its size depends on the layout.
     """
     values = values.detach().view(-1)
     for block in blocks:
@@ -86,7 +87,10 @@ def cut_shards(
 
 
 def rectangles(start: int, stop: int, width: int) -> Iterator[tuple[int, int, int]]:
-    """Cover a flat range by a partial row, whole rows and a partial row: (start, rows, columns)."""
+    """Cover a flat range with a partial row, whole rows and another partial row.
+
+    Each rectangle is given as (start, rows, columns).
+    """
     while start < stop:
         if start % width or stop - start < width:
             rows, columns = 1, min(stop - start, width - start % width)
@@ -97,7 +101,7 @@ def rectangles(start: int, stop: int, width: int) -> Iterator[tuple[int, int, in
 
 
 def model_shards(model: Any) -> list[ShardedTensor]:
-    """The shards of a model that no optimizer shards."""
+    """List this rank's shards of a model whose parameters no optimizer has sharded further."""
     return [
         shard
         for name, parameter in model.named_parameters()

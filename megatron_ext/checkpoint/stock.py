@@ -1,4 +1,4 @@
-"""Finding a checkpoint of stock Megatron, and addressing its tensors by our shards."""
+"""Recognize a checkpoint of stock Megatron, and address its tensors by our shards."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ LOCAL_NAMES = {
     "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
     "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
 }
-# A file that gives each of the other formats away.
+# Each of Megatron's other formats is recognized by one of these files.
 OTHER_FORMATS = {
     "mp_rank_*": "older `torch` format (mp_rank_*/model_optim_rng.pt), which is a pickle",
     "*/.zarray": "older `zarr` format",
@@ -48,7 +48,7 @@ def is_stock(folder: Path) -> bool:
 
 
 class StockCheckpoint:
-    """One step's folder in the `torch_dist` format, of any TP and PP."""
+    """Reads one step's folder in the `torch_dist` format, whatever its TP and PP sizes."""
 
     def __init__(self, folder: Path) -> None:
         for pattern, name in OTHER_FORMATS.items():
@@ -80,7 +80,7 @@ class StockCheckpoint:
 
     @cached_property
     def sizes(self) -> dict[str, tuple[int, ...]]:
-        """The size of each weight by our key, without the axis of the layers."""
+        """Return the size of each weight by our key, without the axis of the layers."""
         sizes = {}
         for stored, size in self._sizes.items():
             key, is_numbered = re.subn(rf"^{LAYERS}\d+\.", LAYERS, stored)
@@ -94,7 +94,7 @@ class StockCheckpoint:
         return sizes
 
     def as_stored(self, shard: ShardedTensor) -> ShardedTensor:
-        """Give one of our shards, with the same data, the key and the place that it has here."""
+        """Return one of our shards with the key and place that this checkpoint stores it under."""
         if shard.key in VOCABULARY_KEYS:  # ours leaves out the padding
             shard = replace(shard, global_shape=self._sizes[shard.key])
         elif shard.prepend_axis_num and not self._stored_key(shard.key):
@@ -126,7 +126,7 @@ class StockCheckpoint:
         return next((name for name in names if name in self._sizes), None)
 
     def _model_tensors(self) -> tuple[str, dict[str, tuple[int, ...]]]:
-        """The prefix of the model's keys, such as NeMo's `module.`, and its tensors' sizes."""
+        """Return the prefix of the model's keys, such as NeMo's `module.`, and its tensor sizes."""
         tensors = {
             key: tuple(entry.size)
             for key, entry in self._index.state_dict_metadata.items()

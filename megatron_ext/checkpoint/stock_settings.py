@@ -1,4 +1,4 @@
-"""The settings that stock Megatron stores beside its tensors, and those we cannot honour."""
+"""Read the settings that stock Megatron stores with its tensors, and list the unsupported ones."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ FOREIGN_SETTINGS = """num_experts num_moe_experts multi_latent_attention hybrid_
     experimental_attention_variant window_size softmax_scale attn_logit_softcapping qk_l2_norm
     attention_output_gate no_rope_freq quick_geglu glu_linear_offset activation_func_clamp_value
     activation_func_tanh_clamp_scale use_mup enable_mhc_connections wide_residual"""
-# From the name in older arguments, or in a run configuration, to that of today's flag.
+# This maps a name in older arguments, or in a run configuration, to that of the current flag.
 RENAMED = {
     "norm_epsilon": "layernorm_epsilon",
     "apply_layernorm_1p": "layernorm_zero_centered_gamma",
@@ -59,7 +59,7 @@ def read_common_state(folder: Path, index: Any) -> dict[str, Any]:
 
 
 def read_settings(folder: Path, common: dict[str, Any]) -> dict[str, Any]:
-    """The stored settings under the names of Megatron's flags. Empty if there are none."""
+    """Return the stored settings, if there are any, under the names of Megatron's flags."""
     args = common.get("args") or {}
     settings = _renamed(args if isinstance(args, dict) else vars(args))
     if settings.get("use_rotary_position_embeddings"):
@@ -74,7 +74,10 @@ def read_settings(folder: Path, common: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_run_config(path: Path) -> dict[str, Any]:
-    """The model's section, which built the model and so wins over the arguments."""
+    """Read the model's section of a run configuration.
+
+    That section built the model, so it wins over the stored arguments.
+    """
     try:
         model = yaml.safe_load(path.read_bytes()).get("model") or {}
         settings = _renamed(model | (model.get("transformer") or {}))

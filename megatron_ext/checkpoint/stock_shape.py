@@ -1,4 +1,4 @@
-"""The manifest that a stock checkpoint would have: from its tensors, its settings and flags."""
+"""Work out a manifest for a stock checkpoint from its tensors, its settings and given flags."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from megatron_ext.config.shape import Shape
 from megatron_ext.objectives.base import find_objective
 from megatron_ext.util.errors import UsageError
 
-OWN_KEY = "megatron_ext"  # in the common state of an export, for what Megatron has no name
+# Under this key of its common state, an export stores what Megatron has no name for.
+OWN_KEY = "megatron_ext"
 POSITIONS = "embedding.position_embeddings.weight"
 KNOWN_TENSOR = re.compile(
     r"""(embedding\.(word|position)_embeddings|output_layer)\.weight
@@ -23,7 +24,7 @@ KNOWN_TENSOR = re.compile(
     )(weight|bias)""",
     re.VERBOSE,
 )
-# The fields of `Shape` that no tensor's size gives away.
+# These fields of `Shape` cannot be read from the size of any tensor.
 HIDDEN_FIELDS = """num_attention_heads max_position_embeddings position_embedding_type rotary_base
     rotary_percent rotary_interleaved rotary_seq_len_interpolation_factor use_rope_scaling
     rope_scaling_factor layernorm_epsilon squared_relu openai_gelu"""
@@ -73,6 +74,7 @@ def _shape(stock: StockCheckpoint, given: Mapping[str, Any]) -> Shape:
 
 
 def _visible_fields(stock: StockCheckpoint) -> dict[str, Any]:
+    """Read the fields of `Shape` that the tensors' names and sizes show."""
     sizes = stock.sizes
     hidden, ffn = sizes[f"{LAYERS}mlp.linear_fc2.weight"]
     fields = {
@@ -116,7 +118,10 @@ def _head_sizes(stock: StockCheckpoint, heads: int) -> dict[str, int]:
 
 
 def _vocab_size(stock: StockCheckpoint, given: int | None) -> int:
-    """The size without padding. Where only a tokenizer knew it, every row counts as a token."""
+    """Return the vocabulary size without padding.
+
+    Where only a tokenizer knew that size, every row of the embedding counts as a token.
+    """
     rows, settings = stock.sizes[EMBEDDING][0], stock.settings
     if given and given > rows:
         raise UsageError(f"{stock.folder} has embeddings for {rows} tokens, too few for {given}")

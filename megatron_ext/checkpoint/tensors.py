@@ -1,4 +1,4 @@
-"""Writing and reading shards in Megatron's `torch_dist` format."""
+"""Write and read shards in Megatron's `torch_dist` format."""
 
 from __future__ import annotations
 
@@ -32,7 +32,8 @@ UNFLATTENED = {"flatten_state_dict": False, "flatten_sharded_tensors": False}
 def write_tensors(folder: Path, shards: list[ShardedTensor], group: Any = None) -> None:
     """Write this rank's shards into an empty folder. Collective.
 
-    Rank 0 gathers the plans over `group`, of all ranks. A gloo group keeps them off its GPU.
+    Rank 0 gathers the plans over `group`, which must hold all ranks. A gloo group keeps the plans
+    off its GPU.
     """
     checkpoint_path.apply()
     try:
@@ -76,9 +77,10 @@ def _read(folder: Path, shards: list[ShardedTensor], marks_damage: bool) -> None
 
 
 class LinearSavePlanner(strategy.MCoreSavePlanner):
-    """Megatron's planner with another check of the plan.
+    """Plans a save as Megatron does, but checks the plan in linear time.
 
-    Megatron's compares every pair of shards that are irregular on two axes, as partial rows are.
+    Megatron's check compares every pair of shards that are irregular on two axes, as partial rows
+    are.
     """
 
     def __init__(self) -> None:
@@ -105,7 +107,7 @@ class _Saver(strategy.TorchDistSaveShardedStrategy):
 
 
 def _hashing_writer(folder: Path) -> Any:
-    """Megatron's writer, which then adds each shard's hash to its entry in the index."""
+    """Build Megatron's writer, and make it add each shard's hash to its entry in the index."""
     writer = strategy._get_filesystem_writer(folder)
     write = writer.write_data
 
@@ -123,7 +125,7 @@ def _hashing_writer(folder: Path) -> Any:
 
 
 class _CheckingReader(dcp.FileSystemReader):
-    """torch's reader, with threads that check each shard while it is read."""
+    """Reads as torch's reader does, while threads check each shard's hash."""
 
     def read_metadata(self, *_: Any, **__: Any) -> Any:
         return read_index(Path(self.path))

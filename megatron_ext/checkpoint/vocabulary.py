@@ -1,4 +1,4 @@
-"""Reading weights into a model whose vocabulary has gained special tokens."""
+"""Read weights into a model whose vocabulary has gained special tokens."""
 
 from __future__ import annotations
 
@@ -36,7 +36,10 @@ def read_with_added_rows(folder: Path, shards: list[ShardedTensor], added_rows: 
 
 
 def _mean_row(folder: Path, part: ShardedTensor) -> torch.Tensor:
-    """Read the whole of a tensor onto the host. Only ranks that hold added rows do."""
+    """Read a whole embedding onto the host, and return its mean row.
+
+    Only the ranks that hold added rows call this.
+    """
     whole = torch.empty(part.global_shape, dtype=torch.float32, device="cpu")
     place = {"local_shape": part.global_shape, "global_offset": (0, 0)}
     read_tensors(folder, [replace(part, data=whole, dtype=whole.dtype, **place)])

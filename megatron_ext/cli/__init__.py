@@ -1,4 +1,4 @@
-"""The `sagpt` command.
+"""Parse and run the `sagpt` command.
 
 Each command is a module with `add_parser(subparsers)` and `run(args)`. Heavy imports belong inside
 `run`, so that `sagpt --help` is instant.
@@ -65,7 +65,7 @@ class _StoreLast(argparse.Action):
 
 
 class _CommandParser(argparse.ArgumentParser):
-    """A parser whose flags, and those of its subcommands, default to `_StoreLast`."""
+    """Makes `_StoreLast` the default action of its flags, and of its subcommands' flags."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -116,6 +116,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _chosen(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.ArgumentParser:
+    """Return the parser of the innermost subcommand that `argv` names."""
     for action in parser._actions:
         if isinstance(action, argparse._SubParsersAction) and argv and argv[0] in action.choices:
             return _chosen(action.choices[argv[0]], argv[1:])

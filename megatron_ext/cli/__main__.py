@@ -1,4 +1,4 @@
-"""`python -m megatron_ext.cli`, the same as `sagpt`."""
+"""Run `sagpt` as `python -m megatron_ext.cli`."""
 
 from megatron_ext.cli import main
 

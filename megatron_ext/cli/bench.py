@@ -1,4 +1,4 @@
-"""`sagpt bench`: one subcommand for each benchmark."""
+"""`sagpt bench` has one subcommand for each benchmark."""
 
 from __future__ import annotations
 

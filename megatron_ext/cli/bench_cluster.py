@@ -1,4 +1,4 @@
-"""The flags of `sagpt bench allreduce`, `scaling`, `max-model` and `availability`."""
+"""Define the flags of `sagpt bench allreduce`, `scaling`, `max-model` and `availability`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`sagpt import` and `sagpt export`: from and to Hugging Face or stock Megatron."""
+"""`sagpt import` and `sagpt export` convert models from and to Hugging Face or stock Megatron."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The part of `sagpt import` and `sagpt export` that serves stock Megatron's checkpoints."""
+"""Handle stock Megatron's checkpoints for `sagpt import` and `sagpt export`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`sagpt demo`: prepare the built-in corpus, train on it, and print a sample."""
+"""`sagpt demo` prepares the built-in corpus, trains on it, and prints a sample."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`sagpt doctor`: what this machine has, and which paths will run."""
+"""`sagpt doctor` shows what this machine has, and which paths will run on it."""
 
 from __future__ import annotations
 

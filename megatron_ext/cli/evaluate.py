@@ -1,4 +1,4 @@
-"""`sagpt eval`: loss and perplexity, with the prefix read both ways and causally."""
+"""`sagpt eval` measures loss and perplexity, with the prefix read both ways and causally."""
 
 from __future__ import annotations
 
@@ -37,7 +37,8 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if not args.folder and len(args.corpus) > 1:  # `--corpus DIR RUN`
+    # In `--corpus DIR RUN`, argparse takes the run for one more corpus.
+    if not args.folder and len(args.corpus) > 1:
         args.folder = [str(args.corpus.pop())]
     if not args.folder:
         raise UsageError("name the RUN to evaluate: sagpt eval RUN... [--corpus DIR...]")

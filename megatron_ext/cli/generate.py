@@ -1,4 +1,4 @@
-"""`sagpt generate`: continue prompts with a trained model."""
+"""`sagpt generate` continues prompts with a trained model."""
 
 from __future__ import annotations
 
@@ -85,12 +85,13 @@ def _generate(args: argparse.Namespace) -> Figures:
                 f"{model.max_sequence_length} is full",
                 file=sys.stderr,
             )
-        # Decoded together, since a tokenizer may drop the space before its first token.
+        # The prompt and the continuation are decoded together, since a tokenizer may drop the space
+        # before its first token.
         prompt = [] if framed[-1:] == [model.end_token_id] else prompt  # then a new text begins
         whole, before = (decode_with(tokenizer, special, ids) for ids in (prompt + new, prompt))
         continuation = whole[len(before) :]
         samples.append({"prompt": text, "continuation": continuation, "token_ids": new})
-    # Such a model answers the prompt, and does not carry it on.
+    # A model with a chat template or special tokens answers the prompt, and does not carry it on.
     return {"samples": samples} | ({"answers": True} if is_chat or special else {})
 
 

@@ -1,4 +1,4 @@
-"""`sagpt launch`: train on every node of a Slurm job. An sbatch file calls it."""
+"""`sagpt launch` trains on every node of a Slurm job. An sbatch file calls it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The flags of commands that run a trained model."""
+"""Define the flags of the commands that run a trained model, and load the model by them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from megatron_ext.util.process import CUDA_QUEUES
 
 
 class _TensorParallelSize(argparse.Action):
-    """Store the size, and give CUDA one queue before a command imports Megatron and starts it."""
+    """Stores the size and, under tensor parallelism, gives CUDA one queue.
+
+    That must happen before a command imports Megatron, which starts CUDA.
+    """
 
     def __call__(self, parser: Any, namespace: Any, size: Any, flag: str | None = None) -> None:
         setattr(namespace, self.dest, size)

@@ -1,4 +1,4 @@
-"""argparse types for counts, rates, token budgets and byte sizes."""
+"""Parse counts, rates, token budgets and byte sizes for argparse."""
 
 import argparse
 import re

@@ -1,4 +1,4 @@
-"""`sagpt prepare`: text to a corpus."""
+"""`sagpt prepare` turns text into a corpus."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`sagpt report`: write an HTML page of training curves."""
+"""`sagpt report` writes an HTML page of training curves."""
 
 from __future__ import annotations
 

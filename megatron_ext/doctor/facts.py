@@ -1,4 +1,4 @@
-"""Plain records of what a machine has, so that it can be judged without being at hand."""
+"""Record what a machine has as plain data, so that it can be judged without being at hand."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class KernelCheck:
 
 @dataclass
 class Stack:
-    """What torch and the compiled kernels report about this machine."""
+    """Holds what torch and the compiled kernels report about this machine."""
 
     torch: str | None = None
     cuda: str | None = None

@@ -21,7 +21,7 @@ def probe() -> Stack:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "stack.json")
         _save(Stack(), path)
-        # -P: a checkout in the current folder must not stand in for the installed package.
+        # With -P, a checkout in the current folder cannot stand in for the installed package.
         code = f"import sys, {__name__} as probe; probe.examine(sys.argv[1])"
         try:
             child = subprocess.run(

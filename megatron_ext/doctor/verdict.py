@@ -38,7 +38,10 @@ def judge(facts: Facts) -> tuple[list[Diagnosis], list[str]]:
 
 
 def serves(sm: int, machine_code: Sequence[int], ptx: Sequence[int]) -> bool:
-    """Tell whether a build runs on `sm`: machine code within a generation, PTX on any later."""
+    """Tell whether a build runs on `sm`.
+
+    Machine code serves later GPUs of its own generation, and PTX serves any later GPU.
+    """
     return any(sm // 10 * 10 <= x <= sm for x in machine_code) or any(x <= sm for x in ptx)
 
 
@@ -104,6 +107,7 @@ def _torch_serves(targets: list[str], sm: int) -> bool:
 
 
 def _unseen_gpu(facts: Facts) -> Diagnosis:
+    """Explain why torch does not see a GPU that nvidia-smi shows."""
     what = f"nvidia-smi shows a {facts.gpus[0].name}, but torch sees no GPU"
     if not facts.stack.cuda:
         return Diagnosis(f"{what}: it was built without CUDA", _torch_fix(facts))

@@ -1,4 +1,4 @@
-"""Using a trained model under the mask that it was trained with."""
+"""Use a trained model under the mask that it was trained with."""
 
 from megatron_ext.patches import quiet_import
 

@@ -1,4 +1,4 @@
-"""Scoring one or several runs on the same targets, corpus by corpus."""
+"""Score one or several runs on the same targets, corpus by corpus."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def compare(
     max_tokens: int | None = None,
     **options: Any,
 ) -> list[dict[str, Any]]:
-    """Give each run's figures on `corpora`, or else on the first trained run's validation data.
+    """Score each run on `corpora`, or else on the first trained run's validation data.
 
     One model is in memory at a time. `options` go to `evaluate`.
     """
@@ -45,7 +45,7 @@ def compare(
 
 
 def common_objective(trained: Sequence[Objective], data: HeldOut, length: int) -> Objective:
-    """Choose samples that every model can read: the first one's, or else plain prefixes."""
+    """Choose an objective that every model can read: the first model's, or else prefix LM."""
     first = trained[0]
     blocks = {each.block_size for each in trained} | ({1} if data.corpus.has_pairs else set())
     if len(blocks) > 1:

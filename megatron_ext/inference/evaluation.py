@@ -1,4 +1,4 @@
-"""Loss on a corpus, with the prefix read both ways and causally, on the same targets."""
+"""Measure the loss on a corpus, with the prefix read both ways and causally on the same targets."""
 
 from __future__ import annotations
 

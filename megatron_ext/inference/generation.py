@@ -1,4 +1,4 @@
-"""Continuing prompts a block at a time, with a key-value cache."""
+"""Continue prompts a block at a time, with a key-value cache."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from megatron_ext.util.errors import UsageError
 
 @dataclass
 class _Row:
-    """One prompt's state during decoding."""
+    """Holds one prompt's state during decoding."""
 
     tokens: list[int]  # the prompt, then its continuation
     prompt_length: int
@@ -31,7 +31,10 @@ class _Row:
         return len(self.tokens) >= self.final_length
 
     def accept(self, block: list[int], start: int, stop_ids: set[int | None]) -> None:
-        """Append the block predicted for positions `start` on, less those that the prompt fills."""
+        """Append the block that was predicted for the positions from `start` on.
+
+        Positions that the prompt already fills are skipped.
+        """
         for token in block[len(self.tokens) - start :]:
             if token in stop_ids:
                 self.final_length = len(self.tokens)
@@ -97,6 +100,7 @@ def _token_ids(model: Architecture, prompt: Sequence[int]) -> list[int]:
 
 
 def _row(model: Architecture, prompt: list[int], max_new_tokens: int) -> _Row:
+    """Set up a prompt's row: fill the prompt up to a block, and find its prefix."""
     objective, block = model.objective, model.objective.block_size
     visible = len(prompt)
     if objective.splitting_id in prompt:

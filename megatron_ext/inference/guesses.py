@@ -1,4 +1,4 @@
-"""Which tokens of a passage a model predicts, for a reader to judge it by."""
+"""Show which tokens of a passage a model predicts, so that a reader can judge the model."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from megatron_ext.tokenizers.base import Tokenizer
 
 @torch.no_grad()
 def right_guesses(model: Architecture, passages: torch.Tensor, prefix: int) -> torch.Tensor:
-    """Whether each token after the prefix is the model's first choice: `[b, s - prefix]`."""
+    """Tell whether each token after the prefix is the model's first choice: `[b, s - prefix]`."""
     batch = build_batch(passages, [prefix] * len(passages))
     choices = model(batch.tokens, batch.position_ids, batch.spans).argmax(-1).cpu()
     return (choices == batch.labels)[:, prefix - 1 :]

@@ -1,4 +1,4 @@
-"""A model for lm-evaluation-harness that reads the context as the prefix. Needs the `eval` extra.
+"""Adapt a model to lm-evaluation-harness, with the context as the prefix. Needs the `eval` extra.
 
 python -m megatron_ext.inference.harness --model sagpt --model_args path=RUN --tasks ...
 
@@ -32,7 +32,10 @@ _SETTINGS = ("until", "max_gen_toks", "max_length", "do_sample", *_SAMPLING)
 
 @require("lm_eval.api.registry", "eval").register_model("sagpt")
 class SemiAutoregressiveLM(Base):
-    """An lm-eval model. `options` are those of `load_model`, and the harness's `add_bos_token`."""
+    """Presents a trained model to lm-eval.
+
+    `options` are those of `load_model`, and the harness's `add_bos_token`.
+    """
 
     def __init__(
         self, path: str, batch_size: Any = 1, max_batch_size: Any = None, **options: Any

@@ -1,4 +1,4 @@
-"""The documents that `sagpt eval` reads: whole corpora, or a run's validation data."""
+"""Open the documents that `sagpt eval` reads: whole corpora, or a run's validation data."""
 
 from __future__ import annotations
 
@@ -39,7 +39,10 @@ class HeldOut(NamedTuple):
 
 
 def held_out_sets(runs: Sequence[Path], corpora: Sequence[Path]) -> list[HeldOut]:
-    """Open `corpora`, or else the first trained run's validation data, if all `runs` read them."""
+    """Open `corpora`, or else the first trained run's validation data.
+
+    Data whose tokenizer or vocabulary does not suit all of `runs` is refused.
+    """
     folders = [find_checkpoint(run) for run in runs]
     manifests = [read_manifest(folder) for folder in folders]
     low, share = 0.0, 1.0
@@ -77,7 +80,10 @@ def _checked(folder: Path) -> Corpus:
 
 
 def _own_corpora(run: Path, base: Path, training: TrainingRecord) -> list[Corpus]:
-    """Open the corpora that a run was validated on. None if other tools made any of them."""
+    """Open the corpora that a run was validated on.
+
+    The list is empty if other tools made any of them.
+    """
     if training.corpus:
         return [_own_corpus(run, base / training.corpus, training.data_order["corpus"])]
     stored = {base / each["prefix"]: each["fingerprint"] for each in training.validation}

@@ -1,4 +1,4 @@
-"""From logits to tokens: greedy, temperature, top-k and top-p."""
+"""Pick tokens from logits: greedily, or with a temperature, top-k and top-p."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Sampler:
             raise UsageError("the model's logits are not finite: check its weights and its dtype")
         if self.temperature == 0:
             return logits.argmax(dim=-1).cpu()
-        # Stable, so that ties go to the same token as under argmax.
+        # The sort is stable, so that ties go to the same token as under argmax.
         ranked, ids = logits.double().sort(dim=-1, descending=True, stable=True)
         ranked = ranked[..., : self.top_k]
         cumulative = ((ranked - ranked[..., :1]) / self.temperature).softmax(dim=-1).cumsum(dim=-1)
@@ -40,7 +40,7 @@ class Sampler:
         if self.top_p is not None:
             last_kept = (cumulative < self.top_p * total).sum(dim=-1, keepdim=True)
             total = cumulative.gather(-1, last_kept)
-        # Drawn on the host, so that a seed means the same on every device.
+        # The draw is made on the host, so that a seed means the same on every device.
         draw = torch.rand(total.shape, dtype=total.dtype, generator=self.generator)
         rank = (cumulative < draw.to(total.device) * total).sum(dim=-1, keepdim=True)
         return ids.gather(-1, rank)[..., 0].cpu()

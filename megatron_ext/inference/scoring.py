@@ -1,4 +1,4 @@
-"""The log-likelihood of answers, each with its context as the prefix."""
+"""Compute the log-likelihood of answers, each with its context as the prefix."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A forward pass through all of a model's pipeline stages, one after the other."""
+"""Run a forward pass through all of a model's pipeline stages, one after the other."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from megatron_ext.models.architecture import Architecture
 def pipeline_forward(
     model: Architecture, tokens: torch.Tensor, *inputs: torch.Tensor, **options: Any
 ) -> torch.Tensor:
-    """Run the model's stages in turn. Collective: all ranks give the same inputs and get fp32."""
+    """Run the model's stages in turn, and return the last one's result in fp32. Collective.
+
+    All ranks must give the same inputs, and all get the result.
+    """
     stages = model.pg_collection.pp
     rows, length = tokens.shape
     if not model.pre_process:

@@ -1,3 +1,3 @@
-"""One self-contained HTML page about one or more runs. Needs no torch."""
+"""Write one self-contained HTML page about one or more runs, without torch."""
 
 from megatron_ext.report.page import write_report as write_report

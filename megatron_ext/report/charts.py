@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 from megatron_ext.report.runs import Curve, LoggedRun
 
-BINS = 400  # about one a pixel
+BINS = 400  # about one bin for each pixel
 WIDE_RANGE = 30  # beyond this ratio, one spike would flatten the rest of a linear axis
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")
 STYLE = {

@@ -1,4 +1,4 @@
-"""Telling when runs' losses are means over different targets, and so cannot be compared."""
+"""Tell when runs' losses are means over different targets, and so cannot be compared."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from megatron_ext.report.runs import LoggedRun, LoggedStart
 
-# What decides the targets: a line of the summary, and the part of it that matters.
+# These decide the targets. Each is a line of the summary, and a pattern for the part that matters.
 _DECIDING = {
     "objective": ("objective", r"^(.*?)(?:, the [a-z ]+ read (?:both ways|causally))?$"),
     "data": ("data", r"(.*)"),

@@ -60,7 +60,7 @@ class LoggedRun:
         return np.interp(steps, [0, *logged.steps], [0, *totals]) + beyond
 
     def by_scored_tokens(self) -> LoggedRun:
-        """The same run, with scored tokens in place of steps."""
+        """Return the same run with scored tokens in place of steps."""
         count = self.scored_tokens
         curves = {name: Curve(count(c.steps), c.values) for name, c in self.curves.items()}
         starts = [replace(each, step=int(count(np.array(each.step)))) for each in self.starts]

@@ -1,1 +1,1 @@
-"""Starting, supervising and requeueing ranks under Slurm."""
+"""Start, supervise and requeue ranks under Slurm."""

@@ -59,7 +59,8 @@ def start_ranks(
         "program": list(program),
         "outcome": outcome and str(outcome),
     }
-    # In hexadecimal, because torchrun expands `$` in arguments and claims some of them as its own.
+    # The plan is in hexadecimal, because torchrun expands `$` in arguments and claims some of them
+    # as its own.
     command = [*srun, sys.executable, "-m", __name__, "node", json.dumps(plan).encode().hex()]
     return subprocess.Popen(command, **popen)
 
@@ -72,6 +73,7 @@ def _free_port() -> int:
 
 
 def _run_node(plan: dict[str, Any], encoded: str) -> int:
+    """Run torchrun on this node, and return the exit status of the first rank that fails."""
     if plan["outcome"]:
         # torchrun kills its workers 30 s after a signal, and a large save takes longer. The ranks
         # inherit this mask, so a signal during start-up waits until they can act on it.
@@ -96,6 +98,7 @@ def _run_node(plan: dict[str, Any], encoded: str) -> int:
 
 
 def _run_rank(plan: dict[str, Any]) -> None:
+    """Run the program in this process, and note in the outcome file if it is refused."""
     is_module = plan["program"][0] == "-m"
     sys.argv = plan["program"][is_module:]
     try:

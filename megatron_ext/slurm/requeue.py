@@ -19,7 +19,7 @@ from megatron_ext.util.process import set_cuda_queues
 def supervise(
     flags: Sequence[str], script: Path | None, per_node: int | None, max_crashes: int
 ) -> int:
-    """Train under `flags`. Returns the exit status, unless the job is requeued first."""
+    """Train under `flags`, and return the exit status unless the job is requeued first."""
     if "SLURM_JOB_ID" not in os.environ:
         raise UsageError("this runs inside a Slurm job: see examples/slurm, or use torchrun")
     if script and not script.is_file():

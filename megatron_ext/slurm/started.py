@@ -8,7 +8,7 @@ from megatron_ext.slurm import commands as slurm
 from megatron_ext.util.errors import UsageError
 
 TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-# Where Open MPI, MVAPICH, MPICH and Intel MPI put the number of processes.
+# Open MPI, MVAPICH, MPICH and Intel MPI put the number of processes in these variables.
 MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "PMI_SIZE")
 LAUNCHERS = "start it with torchrun, srun or `sagpt launch`"
 
@@ -19,7 +19,10 @@ def as_rank() -> bool:
 
 
 def find_other_ranks() -> None:
-    """Leave torchrun's variables set in one of several processes, so that none works alone."""
+    """Make sure that a process that is one of several has torchrun's variables.
+
+    A process that could not find the others would train alone, so it is refused.
+    """
     env = os.environ
     if "RANK" not in env:
         _refuse_mpirun()

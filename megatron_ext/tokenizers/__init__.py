@@ -1,6 +1,6 @@
-"""Text to token ids and back."""
+"""Turn text into token ids and back."""
 
-# No `__all__`: that would make these names public. Users call `models.load_tokenizer`.
+# There is no `__all__`, which would make these names public. Users call `models.load_tokenizer`.
 from megatron_ext.tokenizers.base import Tokenizer as Tokenizer
 from megatron_ext.tokenizers.exporting import export_tokenizer as export_tokenizer
 from megatron_ext.tokenizers.loading import TOKENIZER_FILES as TOKENIZER_FILES

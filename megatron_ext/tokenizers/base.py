@@ -1,4 +1,4 @@
-"""What every kind of tokenizer offers."""
+"""Define what every kind of tokenizer offers."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ PROBES = (
 
 
 class Tokenizer(ABC):
-    """Text to token ids and back. It adds no special token, and text that spells one stays text."""
+    """Turns text into token ids and back.
+
+    It adds no special token, and text that spells one stays text.
+    """
 
     model: bytes  # the content of its main file
     vocab_size: int

@@ -1,4 +1,4 @@
-"""Chats to prompts and answers, through a tokenizer's chat template. Needs the `hf` extra."""
+"""Turn chats into prompts and answers through a chat template. Needs the `hf` extra."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from megatron_ext.util.errors import UsageError
 
 Messages = Sequence[Mapping[str, Any]]
 
-# A noncharacter. Put into a message's spelling of a special token, it keeps that spelling text.
+# This Unicode noncharacter goes into a message's spelling of a special token, so that the spelling
+# stays text.
 _BREAK = "\ufdd0"
 
 
@@ -63,6 +64,7 @@ class ChatTemplate:
             raise UsageError(f"the chat template refuses it ({error}): repair the chat") from None
 
     def _guarded(self, value: Any) -> Any:
+        """Break up every spelling of a special token in the strings of `value`."""
         if isinstance(value, str):
             return self._spelling.sub(lambda found: found[0][0] + _BREAK + found[0][1:], value)
         if isinstance(value, Mapping):  # Parquet fills the keys that a message lacks with nulls

@@ -1,4 +1,4 @@
-"""A SentencePiece model rebuilt from the tokenizers library's parts. Needs the `hf` extra.
+"""Rebuild a SentencePiece model from the tokenizers library's parts. Needs the `hf` extra.
 
 transformers' own conversions each assume one family's normalisation, and change others' ids.
 """
@@ -13,14 +13,16 @@ from megatron_ext.tokenizers.sentence_piece import SPACE_MARK
 from megatron_ext.tokenizers.special import text_vocab_size
 from megatron_ext.util.extras import require
 
-_NEVER = -1000.0  # a unigram score: text that spells such an entry goes by its characters
+# With this unigram score, text that spells an entry is encoded by its characters instead.
+_NEVER = -1000.0
 
 
 def rebuild(tokenizer: Tokenizer) -> tuple[bytes, dict[str, str]]:
-    """Give a SentencePiece model as the content of a `tokenizer.json`, and its special tokens."""
+    """Convert a SentencePiece model to the content of a `tokenizer.json` and its special tokens."""
     proto = require("sentencepiece.sentencepiece_model_pb2", "hf").ModelProto()
     proto.ParseFromString(tokenizer.model)
-    # Ours spell the space mark in bytes. So does a vocabulary that holds real spaces instead.
+    # A tokenizer trained here spells the space mark in bytes. The rebuilt one does the same if its
+    # vocabulary holds real spaces in place of the mark.
     space = " " if tokenizer.trained_here else SPACE_MARK
     for entry in proto.pieces:
         entry.piece = entry.piece.replace(SPACE_MARK, space)

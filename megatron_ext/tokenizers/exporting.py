@@ -1,4 +1,4 @@
-"""Writing a tokenizer for transformers, and checking what `AutoTokenizer` makes of it."""
+"""Write a tokenizer for transformers, and check what `AutoTokenizer` makes of it."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def export_tokenizer(tokenizer: Tokenizer, folder: Path) -> Any:
 
 
 def to_transformers(tokenizer: Tokenizer) -> Any:
-    """Give the tokenizer as `AutoTokenizer` would load it from an export."""
+    """Return the tokenizer as `AutoTokenizer` would load it from an export."""
     with tempfile.TemporaryDirectory() as folder:
         return export_tokenizer(tokenizer, Path(folder))
 

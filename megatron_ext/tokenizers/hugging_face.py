@@ -1,4 +1,4 @@
-"""Hugging Face's tokenizers behind the interface of ours. Needs the `hf` extra."""
+"""Put Hugging Face's tokenizers behind our interface. Needs the `hf` extra."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from megatron_ext.util.errors import UsageError
 from megatron_ext.util.extras import require
 
 HUGGING_FACE_FILES = (MODEL_FILE, SETTINGS_FILE) = ("tokenizer.json", "tokenizer_config.json")
-# It takes tokenizer.json as it is. A model's own class keeps only the vocabulary and merges.
+# This class takes tokenizer.json as it is. A model's own class keeps only the vocabulary and
+# merges.
 PLAIN_CLASS = "PreTrainedTokenizerFast"
 # A class's defaults for these are not saved with it.
 CLASS_SETTINGS = ("padding_side", "truncation_side", "model_input_names")
@@ -26,14 +27,14 @@ _PLACE_SETTINGS = ("auto_map", "is_local", "local_files_only", "name_or_path", "
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    """The content of a `tokenizer.json`, with transformers' settings for it."""
+    """Wraps the content of a `tokenizer.json`, with transformers' settings for it."""
 
     def __init__(self, model: bytes, settings: Mapping[str, Any]) -> None:
         self.model = model
         self._backend = backend = require("tokenizers", "hf").Tokenizer.from_buffer(model)
         backend.no_truncation()
         backend.no_padding()
-        backend.encode_special_tokens = True  # as text
+        backend.encode_special_tokens = True  # text that spells a special token stays text
         self.vocab_size = max(backend.get_vocab().values()) + 1
         self._eos_token = settings.get("eos_token") or self._usual_end_token()
         self.eod_id = backend.token_to_id(self._eos_token)
@@ -88,7 +89,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
 
 def convert(tokenizer: Tokenizer) -> HuggingFaceTokenizer:
-    """Give a tokenizer of any kind in Hugging Face's format."""
+    """Convert a tokenizer of any kind to Hugging Face's format."""
     if isinstance(tokenizer, HuggingFaceTokenizer):
         return tokenizer
     return HuggingFaceTokenizer(*rebuild(tokenizer))

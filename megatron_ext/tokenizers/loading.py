@@ -1,4 +1,4 @@
-"""Opening the tokenizer at a path, whatever its kind."""
+"""Open the tokenizer at a path, whatever its kind."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from megatron_ext.util.errors import UsageError
 TOKENIZER_FILES = (SENTENCEPIECE_FILE, *HUGGING_FACE_FILES)
 _BYTE_PAIR_FILES = ("vocab.json", "merges.txt")
 _MANIFESTS = ("corpus.json", "sagpt.json")
-# All that an export of a SentencePiece model sets.
+# An export of a SentencePiece model has no other settings than these.
 _BARE_SETTINGS = {"tokenizer_class", "auto_map", "eos_token", "bos_token", "unk_token", "pad_token"}
 
 
@@ -48,10 +48,11 @@ def require_same_tokenizer(paths: Sequence[Path]) -> None:
 
 
 def choose_tokenizer(tokenizers: Mapping[tuple[Path, ...], Tokenizer]) -> tuple[Path, ...]:
-    """Of tokenizers by their paths, pick the one with most settings that encodes as the first.
+    """Pick the tokenizer with the most settings that encodes as the first does, and return its key.
 
-    The first is that of the data. One with another vocabulary is refused, unless it only has
-    more special tokens at its end, or fewer: then the longest is picked.
+    The keys are the tokenizers' paths, and the first tokenizer is that of the data. One with
+    another vocabulary is refused, unless it only has more or fewer special tokens at its end. Then
+    the longest vocabulary is picked.
     """
     (first, *_), data = next(iter(tokenizers.items()))
     vocabulary, text_size = _vocabulary(data), text_vocab_size(data)
@@ -107,13 +108,13 @@ def _open_unconfigured(folder: Path, names: set[str]) -> Tokenizer:
 
 
 def _is_ours(folder: Path) -> bool:
-    """Whether this is a corpus or checkpoint, whose tokenizer `Tokenizer.save` wrote."""
+    """Tell whether this is a corpus or checkpoint, whose tokenizer `Tokenizer.save` wrote."""
     files = (folder / name for name in _MANIFESTS)
     return any(file.is_file() and b'"format_version"' in _head(file) for file in files)
 
 
 def _is_bare(folder: Path) -> bool:
-    """Whether the folder has only the files and settings of an exported SentencePiece model."""
+    """Tell whether a folder has only the files and settings of an exported SentencePiece model."""
     if any(folder.glob("*.jinja")) or not all((folder / n).is_file() for n in TOKENIZER_FILES):
         return False
     return json.loads((folder / SETTINGS_FILE).read_bytes()).keys() <= _BARE_SETTINGS

@@ -1,4 +1,4 @@
-"""SentencePiece tokenizers: opening one, and training one."""
+"""Open and train SentencePiece tokenizers."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from megatron_ext.util.errors import UsageError
 
 SENTENCEPIECE_FILE = "tokenizer.model"
 SPACE_MARK = "\u2581"
-# A control token that no text encodes to. It tells the models trained here from all others.
+# No text encodes to this control token. It tells the models trained here from all others.
 SIGNATURE = "<megatron-ext>"
 
 _FIXED_ENTRIES = 260  # the 256 bytes, <unk>, <s>, </s> and the signature
@@ -28,7 +28,7 @@ _WORD_END = re.compile("[^ ] ")
 
 
 class SentencePieceTokenizer(Tokenizer):
-    """A SentencePiece model.
+    """Wraps a SentencePiece model.
 
     With a model from `train_tokenizer`, `decode` gives back the exact text. Any other model
     encodes as SentencePiece does, with that model's own normalisation.

@@ -1,4 +1,4 @@
-"""Special tokens that an objective needs: finding them, adding them, and spelling them in text."""
+"""Find, add and spell the special tokens that an objective needs."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ def with_tokens(tokenizer: Tokenizer, names: Sequence[str]) -> Tokenizer:
 
 
 def text_vocab_size(tokenizer: Tokenizer) -> int:
-    """Count the entries, less the special tokens that follow all others and the end token."""
+    """Count the vocabulary's entries without the special tokens at its end.
+
+    The end token counts as an ordinary entry.
+    """
     special = set(tokenizer.special_ids().values()) - {tokenizer.eod_id}
     return next(size for size in range(tokenizer.vocab_size, 0, -1) if size - 1 not in special)
 
@@ -47,7 +50,8 @@ def decode_with(tokenizer: Tokenizer, ids: Mapping[str, int], tokens: Sequence[i
     for is_named, run in itertools.groupby(tokens, names.__contains__):
         if is_named:
             parts += [names[token] for token in run]
-        else:  # after the text before it, since a tokenizer may drop the space that it starts with
+        # Text is decoded after the text before it, since a tokenizer may drop a leading space.
+        else:
             before = tokenizer.decode(plain)
             plain += run
             parts.append(tokenizer.decode(plain)[len(before) :])

@@ -1,1 +1,1 @@
-"""Small utilities that every layer shares."""
+"""Hold the small utilities that every layer shares."""

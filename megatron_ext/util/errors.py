@@ -1,4 +1,4 @@
-"""Mistakes that the user can put right, and how they are worded."""
+"""Define the error for a mistake that the user can put right, and word its message."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from pathlib import Path
 
 
 class UsageError(ValueError):
-    """A user's mistake. Commands show it as one message, with exit status 2 and no traceback."""
+    """Reports a user's mistake.
+
+    Commands show it as one message, with exit status 2 and no traceback.
+    """
 
 
 def describe(error: Exception) -> str:

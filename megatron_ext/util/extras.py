@@ -1,4 +1,4 @@
-"""Optional dependencies."""
+"""Import optional dependencies."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Locking folders, writing so that a crash leaves the old or the new, and our versioned JSON."""
+"""Lock folders, write files atomically, and read and write our versioned JSON."""
 
 from __future__ import annotations
 
@@ -20,9 +20,10 @@ DRAFT_SUFFIX = ".partial"
 
 @contextmanager
 def locked(folder: Path, *, wait: bool = False, advice: str = "") -> Iterator[list[str]]:
-    """Create `folder`, and be its only writer. Gives a warning if its file system has no locks.
+    """Create `folder`, and lock it so that this process is its only writer.
 
-    The system frees the lock of a killed process. A marker file would stay, and block a requeue.
+    This yields a list of warnings, which has one if the file system has no locks. The system frees
+    the lock of a killed process, whereas a marker file would stay and block a requeue.
     """
     lock, warnings = filelock.FileLock(folder / ".lock", blocking=wait, fallback_to_soft=False), []
     try:
@@ -54,7 +55,7 @@ def draft_name(path: Path) -> Path:
 
 @contextmanager
 def drafted(path: Path, draft: Path | None = None) -> Iterator[Path]:
-    """Give a path to write a file or folder at, which becomes `path` only if all goes well."""
+    """Yield a path to write a file or folder at, which becomes `path` only if all goes well."""
     draft = draft or draft_name(path)
     try:
         yield draft

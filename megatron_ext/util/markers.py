@@ -1,4 +1,7 @@
-"""The files through which a user, a Slurm job and its ranks signal to each other. No torch."""
+"""Name the files through which a user, a Slurm job and its ranks signal to each other.
+
+This module does not import torch.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ def stop_file(run_dir: Path) -> Path | None:
 
 
 class JobMarkers:
-    """The marker files of this process's Slurm job. They exist only under `sagpt launch`."""
+    """Names the marker files of this process's Slurm job. They exist only under `sagpt launch`."""
 
     def __init__(self, run_dir: Path) -> None:
         self.folder = run_dir / "slurm" / os.environ.get("SLURM_JOB_ID", "none")

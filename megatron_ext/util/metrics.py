@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: one JSON object a line."""
+"""Read and write `metrics.jsonl`, which has one JSON object on each line."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def append_metrics(path: Path, record: Record) -> None:
 
 
 def cut_metrics(path: Path, step: int) -> list[Record]:
-    """Drop the steps after `step`, which are about to be run again. Returns what stays."""
+    """Drop the steps after `step`, which are about to be run again, and return what stays."""
     records = [record for record in read_metrics(path) if record["step"] <= step]
     write_atomically(path, "".join(map(_line, records)))
     return records

@@ -1,4 +1,4 @@
-"""Keeping a command's output from replacing a file of another kind."""
+"""Keep a command's output from replacing a file of another kind."""
 
 from __future__ import annotations
 

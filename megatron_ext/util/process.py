@@ -1,4 +1,4 @@
-"""Settings of a rank's process that must be made before CUDA starts or a socket opens."""
+"""Make the settings of a rank's process that must come before CUDA starts or a socket opens."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from megatron_ext.util.errors import UsageError
 
 CUDA_QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
 MAX_OPEN_FILES = 2**20  # Linux's usual ceiling
-# The least that a rank needs: a socket to each other rank in the world's gloo group and about as
-# many in Megatron's groups, and then the files of CUDA, NCCL and the data.
+# A rank needs at least a socket to each other rank in the world's gloo group, about as many in
+# Megatron's groups, and the files of CUDA, NCCL and the data.
 FILES_PER_RANK, OTHER_FILES = 2, 256
 
 

@@ -1,4 +1,4 @@
-"""Moving standard output and error by descriptor, so that native code follows too."""
+"""Redirect standard output and error by descriptor, so that native code follows too."""
 
 from __future__ import annotations
 

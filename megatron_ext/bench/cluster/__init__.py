@@ -1,1 +1,1 @@
-"""Benchmarks of a cluster: its network, scaling, largest model and queue."""
+"""Benchmark a cluster: its network, its scaling, its largest model and its queue."""

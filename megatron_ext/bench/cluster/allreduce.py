@@ -1,4 +1,7 @@
-"""Benchmark the network: start the ranks, and turn their times into link rates. No torch."""
+"""Benchmark the network: start the ranks, and turn their times into link rates.
+
+Importing this module does not import torch.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,10 @@ SLOW_SHARE = 0.8
 def run(
     config: SweepConfig, per_node: int | None, nominal_gbit: float | None
 ) -> dict[str, Any] | None:
-    """Measure as one of the ranks already started, or start them. None on all but rank 0."""
+    """Measure as one of the ranks already started, or start them.
+
+    Only rank 0 gets the figures; the others get None.
+    """
     if started.as_rank():
         if per_node:
             raise UsageError("torchrun or srun has started the ranks: leave out --nproc-per-node")
@@ -54,6 +60,7 @@ def _from_new_ranks(config: SweepConfig, per_node: int | None) -> dict[str, Any]
 
 
 def summarize(figures: dict[str, Any], nominal_gbit: float | None) -> dict[str, Any]:
+    """Add link rates, their share of the nominal rate, and the slow hosts to the figures."""
     for row in figures["rows"] + figures["pairs"]:
         scope = row.get("scope", "inter")
         # The groups between nodes all pass through each node's network at once.
@@ -71,7 +78,10 @@ def summarize(figures: dict[str, Any], nominal_gbit: float | None) -> dict[str, 
 
 
 def slow_hosts(pairs: Sequence[dict[str, Any]]) -> list[str] | None:
-    """List the nodes that are slow even with their best partner. None for fewer than three."""
+    """List the nodes that are slow even with their best partner.
+
+    With fewer than three nodes there is no telling, and the result is None.
+    """
     best: dict[str, float] = {}
     for pair in pairs:
         for host in pair["hosts"]:

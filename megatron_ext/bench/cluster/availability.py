@@ -46,6 +46,7 @@ def node_kind(state: str) -> str:
 
 
 def gpu_count(gres: str) -> int:
+    """Count the GPUs in one of sinfo's GRES strings, such as `gpu:v100:4(S:0-1)`."""
     without_places = re.sub(r"\([^)]*\)", "", gres)
     return sum(map(int, re.findall(r"(?:^|,)gpu:(?:[^,]*:)?(\d+)(?=,|$)", without_places)))
 
@@ -65,6 +66,7 @@ def _partitions(listing: str) -> list[dict[str, Any]]:
 
 
 def _start(nodes: int, flags: Sequence[str]) -> dict[str, Any]:
+    """Ask sbatch when a job of this many nodes would start, or why it would be refused."""
     # --test-only comes first, where no word of the user's can turn it into a script's argument.
     command = ["sbatch", "--test-only", "--exclusive", *flags, f"--nodes={nodes}", "--wrap=true"]
     environment = os.environ | {"SLURM_TIME_FORMAT": "%s"}

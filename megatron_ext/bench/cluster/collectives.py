@@ -31,7 +31,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 
 def measure(config: sweep.SweepConfig) -> dict[str, Any] | None:
-    """Time the collectives. Returns the figures on rank 0, and None elsewhere."""
+    """Time the collectives. Return the figures on rank 0, and None elsewhere."""
     ranks = Ranks(TIMEOUT)
     try:
         figures = _CollectiveTimer(config, ranks).run()
@@ -97,7 +97,10 @@ class _CollectiveTimer:
     def _time(
         self, name: str, size: int, group: Any, groups: list[list[int]], *timed: list[int]
     ) -> list[dict[str, Any]]:
-        """Time a collective, with a row for each set in `timed`. The slowest rank counts."""
+        """Time a collective, and return a row for each list of ranks in `timed`.
+
+        A round takes as long as its slowest rank.
+        """
         count = len(groups[0])
         shard_size = max(1, size // 4 // count)
         call = self.ranks.together(

@@ -50,7 +50,11 @@ def ladder(flags: Sequence[str], max_layers: int) -> list[dict[str, int]]:
 
 
 def next_rung(fits: int, too_large: int, rungs: int) -> int | None:
-    """Double until one is too large, then bisect. The bounds start just outside the ladder."""
+    """Choose the next size to try, by its index in the ladder, or None if the search is over.
+
+    The index doubles until a size is too large, and then the search bisects. The two bounds start
+    just outside the ladder.
+    """
     if too_large - fits == 1:
         return None
     if too_large == rungs:

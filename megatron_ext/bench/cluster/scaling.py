@@ -15,6 +15,7 @@ FORMAT_VERSION = 1
 
 
 def doublings(most: int) -> list[int]:
+    """List the powers of two below `most`, and then `most` itself."""
     return sorted({most, *(2**power for power in range(most.bit_length()))})
 
 

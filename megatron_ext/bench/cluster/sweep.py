@@ -1,4 +1,4 @@
-"""Choose the message sizes and process groups that the network benchmark times. No torch."""
+"""Choose the message sizes and process groups that the network benchmark times, without torch."""
 
 from __future__ import annotations
 
@@ -9,13 +9,14 @@ from typing import Any
 from megatron_ext.util.errors import UsageError
 
 ANSWER = "figures: "
-PASSES = {"all-reduce": 2, "all-gather": 1, "reduce-scatter": 1}  # of the data around a ring
+# This is how many times each collective passes the data around a ring.
+PASSES = {"all-reduce": 2, "all-gather": 1, "reduce-scatter": 1}
 MOST_PARTNERS = 7
 
 
 @dataclass(frozen=True)
 class SweepConfig:
-    """The collectives and message sizes to time."""
+    """Holds the collectives and message sizes to time."""
 
     collectives: Sequence[str] = tuple(PASSES)
     min_bytes: int | None = None

@@ -36,6 +36,8 @@ SETTINGS = """preset seq_length micro_batch_size global_batch_size tensor_model_
 
 
 class _TrialCallback(Callback):
+    """Records the trial's settings, and switches off saving."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 

@@ -1,4 +1,4 @@
-"""Run the real trainer briefly in child processes, and tell how it ended. No torch."""
+"""Run the real trainer briefly in child processes, and tell how it ended, without torch."""
 
 from __future__ import annotations
 
@@ -50,6 +50,8 @@ def parse_size_flags(flags: Sequence[str]) -> argparse.Namespace:
 
 @dataclass
 class Trials:
+    """Runs short training jobs that share the user's flags."""
+
     flags: Sequence[str]
     work_dir: Path
     steps: int
@@ -117,7 +119,10 @@ class Trials:
 
 
 def _ending(folder: Path, status: int) -> tuple[str, str | None]:
-    """Return the outcome and its reason. Out of memory comes first: it fails other ranks too."""
+    """Return a trial's outcome and its reason.
+
+    Running out of memory is looked for first, since it makes other ranks fail too.
+    """
     if note := min(folder.glob("memory-*"), default=None):
         return OUT_OF_MEMORY, note.read_text()
     output = (folder / "output.log").read_text(errors="replace")
