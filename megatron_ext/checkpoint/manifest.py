@@ -27,6 +27,11 @@ from megatron_ext.checkpoint.folders import (
     step_folder,
     suspects,
 )
+from megatron_ext.config.architectures import (
+    BUILT_IN_ARCHITECTURES,
+    ArchitectureFacts,
+    find_architecture,
+)
 from megatron_ext.config.shape import Shape
 from megatron_ext.objectives.base import Objective, find_objective
 from megatron_ext.util.errors import UsageError
@@ -36,29 +41,20 @@ FORMAT_VERSION = 2
 WHOLE_CHECK_BYTES = 2 << 30  # what one process checks in a few seconds
 
 
-def _schema(keys: str, **renamed: str) -> dict[str, str]:
-    """From each stored key to its field, which has the same name unless `renamed` says so."""
-    return {key: renamed.get(key, key) for key in keys.split()}
-
-
-_SHAPE = _schema(
-    """num_layers hidden_size num_attention_heads vocab_size max_position_embeddings ffn_hidden_size
-    kv_channels num_query_groups position_embedding_type rotary_base rotary_percent
-    rotary_interleaved rotary_seq_len_interpolation_factor use_rope_scaling rope_scaling_factor
-    normalization layernorm_epsilon add_bias_linear add_qkv_bias qk_layernorm
-    apply_residual_connection_post_layernorm untie_embeddings_and_output_weights swiglu squared_relu
-    openai_gelu"""
-)
-_ENCODER_DECODER_SHAPE = _SHAPE | _schema(
-    """encoder_num_layers relative_attention_num_buckets relative_attention_max_distance relu geglu
-    scale_attention scale_output decoder_start_token_id"""
-)
-_SHAPES = {"encoder-decoder": _ENCODER_DECODER_SHAPE}
-_TRAINING = _schema(
-    """preset data_order corpus global_batch_size consumed_samples scheduled_samples optimizer
-    updates loss_scaler choices settings mixture validation"""
-)
-_LINEAGE = _schema("origin origin_step back_to")
+# Each key is stored from the field of the same name. An architecture adds its own to the shape's.
+_SHAPE = (
+    "num_layers", "hidden_size", "num_attention_heads", "vocab_size", "max_position_embeddings",
+    "ffn_hidden_size", "kv_channels", "num_query_groups", "position_embedding_type", "rotary_base",
+    "rotary_percent", "rotary_interleaved", "rotary_seq_len_interpolation_factor",
+    "use_rope_scaling", "rope_scaling_factor", "normalization", "layernorm_epsilon",
+    "add_bias_linear", "add_qkv_bias", "qk_layernorm", "apply_residual_connection_post_layernorm",
+    "untie_embeddings_and_output_weights", "swiglu", "squared_relu", "openai_gelu",
+)  # fmt: skip
+_TRAINING = (
+    "preset", "data_order", "corpus", "global_batch_size", "consumed_samples", "scheduled_samples",
+    "optimizer", "updates", "loss_scaler", "choices", "settings", "mixture", "validation",
+)  # fmt: skip
+_LINEAGE = ("origin", "origin_step", "back_to")
 
 
 class Lineage(NamedTuple):
@@ -107,7 +103,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     training = manifest.training
     content = {
         "architecture": manifest.shape.architecture,
-        "shape": _stored(manifest.shape, _SHAPES.get(manifest.shape.architecture, _SHAPE)),
+        "shape": _stored(manifest.shape, _shape_keys(manifest.shape.facts)),
         "objective": {"name": manifest.objective.name} | manifest.objective.record(),
         "end_token_id": manifest.end_token_id,
         "step": manifest.step,
@@ -134,9 +130,8 @@ def read_manifest(folder: Path) -> Manifest:
         if training := content["training"]:
             lineage = Lineage(**_fields(training, _LINEAGE))
             training = TrainingRecord(**_fields(training, _TRAINING), lineage=lineage)
-        shape = _fields(content["shape"], _SHAPES.get(architecture, _SHAPE))
         return Manifest(
-            Shape(**shape, architecture=architecture),
+            _read_shape(folder, architecture, content["shape"]),
             find_objective(objective.get("name", "prefix")).from_record(objective),
             content["end_token_id"],
             content["step"],
@@ -146,6 +141,28 @@ def read_manifest(folder: Path) -> Manifest:
         )
     except (KeyError, TypeError, AttributeError) as error:
         raise UsageError(f"{folder / MANIFEST} is damaged: {error!r}") from None
+
+
+def _shape_keys(facts: type[ArchitectureFacts]) -> tuple[str, ...]:
+    return (*_SHAPE, *facts.optional_fields, *facts.own_fields())
+
+
+def _read_shape(folder: Path, architecture: str, stored: dict[str, Any]) -> Shape:
+    """Rebuild the stored shape. An own field that was not stored takes its default."""
+    advice = "add the file that it was trained with to megatron_ext/models"
+    try:
+        keys = _shape_keys(find_architecture(architecture))
+    except UsageError:
+        raise UsageError(
+            f"{folder} holds a model of the unknown architecture {architecture!r}: {advice}"
+        ) from None
+    lost = [key for key in stored if key not in keys]
+    if lost and architecture not in BUILT_IN_ARCHITECTURES:
+        raise UsageError(
+            f"{folder} stores {', '.join(lost)}, which the architecture {architecture!r} "
+            f"does not declare: {advice}"
+        )
+    return Shape.from_fields(_fields(stored, keys) | {"architecture": architecture})
 
 
 def open_checkpoint(path: str | Path) -> tuple[Path, Manifest]:
@@ -218,14 +235,14 @@ def _check_files(folder: Path, manifest: Manifest) -> None:
 
 
 def _own_checksum(content: dict[str, Any]) -> str:
-    """The checksum of a manifest's values, however they are spaced."""
+    """Return the checksum of a manifest's values, however they are spaced."""
     values = {key: content[key] for key in content if key not in ("format_version", "checksum")}
     return checksum(json.dumps(values).encode())
 
 
-def _stored(value: Any, schema: dict[str, str]) -> dict[str, Any]:
-    return {key: getattr(value, name) for key, name in schema.items()}
+def _stored(value: Any, keys: tuple[str, ...]) -> dict[str, Any]:
+    return {key: getattr(value, key) for key in keys}
 
 
-def _fields(stored: dict[str, Any], schema: dict[str, str]) -> dict[str, Any]:
-    return {name: stored[key] for key, name in schema.items() if key in stored}
+def _fields(stored: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+    return {key: stored[key] for key in keys if key in stored}

@@ -12,7 +12,7 @@ from megatron_ext.config.layout import Layout
 from megatron_ext.config.optimizers import find_optimizer
 from megatron_ext.config.presets import Preset
 from megatron_ext.config.run import Run
-from megatron_ext.config.shape import SHAPE_OPTIONS, Shape
+from megatron_ext.config.shape import Shape, shape_options
 
 # With one of these, Megatron places the layers on the pipeline's stages by hand.
 UNEVEN_STAGE_FLAGS = (
@@ -25,8 +25,8 @@ UNEVEN_STAGE_FLAGS = (
 
 
 def asked_shape(flags: Flags) -> dict[str, Any]:
-    """Return the fields of `Shape` that the given flags set."""
-    asked = flags.chosen(*SHAPE_OPTIONS)
+    """Return the fields of a shape that the given flags set, with an architecture's own."""
+    asked = flags.chosen(*shape_options())
     if flags.group_query_attention:
         asked["num_query_groups"] = flags.num_query_groups
     if flags.use_rotary_position_embeddings:

@@ -24,6 +24,8 @@ class OptimizerFacts:
     engines: ClassVar[Sequence[str]] = ("megatron",)
     # Whether an update without the `optimizer` fast path takes a copy of the weights on a GPU.
     needs_scratch: ClassVar[bool] = True
+    # Read or written for each parameter by unscaling, clipping and the update. This is Adam's.
+    update_bytes: ClassVar[int] = 60
 
     @staticmethod
     def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -76,6 +78,7 @@ ADAFACTOR_NUMBERS: dict[str, tuple[float, str, str, Callable[[float], bool]]] = 
 class AdafactorFacts(OptimizerFacts):
     name = "adafactor"
     needs_scratch = False
+    update_bytes = 100
 
     @staticmethod
     def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from megatron_ext.config.shape import GPT2_VOCAB_SIZE, Shape, with_stack_sizes
+from megatron_ext.config.architectures import find_architecture
+from megatron_ext.config.shape import DEFAULT_ARCHITECTURE, GPT2_VOCAB_SIZE, Shape
 from megatron_ext.util.errors import UsageError
 
 
@@ -33,6 +34,7 @@ class Preset:
         return self.global_batch_size * self.seq_length
 
     def shape(self, **overrides: Any) -> Shape:
+        """Return the preset's shape with `overrides`, which may be an architecture's own fields."""
         sizes: dict[str, Any] = {
             "num_layers": self.num_layers,
             "hidden_size": self.hidden_size,
@@ -40,11 +42,13 @@ class Preset:
             "vocab_size": self.vocab_size,
             "max_position_embeddings": self.seq_length,
         }
-        return Shape(**{**sizes, **self.options, **with_stack_sizes(overrides, self.num_layers)})
+        facts = find_architecture(overrides.get("architecture", DEFAULT_ARCHITECTURE))
+        asked = facts.fields_from_options(overrides, self.num_layers)
+        return Shape.from_fields({**sizes, **self.options, **asked})
 
 
 def _llama3(layers: int, width: int, heads: int, mlp_width: int, lr: float) -> Preset:
-    """A published Llama 3 shape, with 4M tokens a step and 15T in all."""
+    """Return a published Llama 3 shape, with 4M tokens a step and 15T in all."""
     options = {
         "ffn_hidden_size": mlp_width,
         "num_query_groups": 8,
@@ -91,7 +95,7 @@ def find_preset(name: str) -> Preset:
 
 
 def nearest_preset(shape: Shape) -> str:
-    """The preset nearest in size, whose batch and learning rate suit a shape that has none."""
+    """Name the preset nearest in size, whose batch and learning rate suit a shape that has none."""
     size = shape.parameter_count()
     plain = (name for name, preset in PRESETS.items() if not preset.options)  # they suit any shape
     return min(plain, key=lambda n: abs(math.log(PRESETS[n].shape().parameter_count() / size)))

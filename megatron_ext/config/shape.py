@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, NoReturn, Self
 
-from megatron_ext.util.errors import UsageError
+from megatron_ext.config.architectures import (
+    BUILT_IN_ARCHITECTURES,
+    ArchitectureFacts,
+    Stack,
+    find_architecture,
+)
+from megatron_ext.util.errors import UsageError, did_you_mean
 
 GPT2_VOCAB_SIZE = 50257
-ENCODER_DECODER = "encoder-decoder"
+DEFAULT_ARCHITECTURE = "decoder"
 
 
 @dataclass(frozen=True)
 class Shape:
     """Everything that decides which function a set of weights computes.
 
-    The names are those of Megatron's flags. A size of 0 is derived as Megatron derives it.
+    The names are those of Megatron's flags. A size of 0 is derived as Megatron derives it. An
+    architecture with fields of its own extends this class, and `from_fields` builds either kind.
     """
 
     num_layers: int
@@ -43,8 +52,8 @@ class Shape:
     swiglu: bool = False
     squared_relu: bool = False
     openai_gelu: bool = False
-    architecture: str = "decoder"
-    # From here on, only an encoder-decoder's. All but the first are there for T5.
+    architecture: str = DEFAULT_ARCHITECTURE
+    # The rest keep their defaults, unless the architecture lists them in its `optional_fields`.
     encoder_num_layers: int = 0  # of `num_layers`, which counts both stacks; by default half
     relative_attention_num_buckets: int = 32
     relative_attention_max_distance: int = 128
@@ -53,6 +62,44 @@ class Shape:
     scale_attention: bool = True  # the scores, by kv_channels ** -0.5
     scale_output: bool = False  # the output layer's input, by hidden_size ** -0.5
     decoder_start_token_id: int | None = None  # None starts from the prefix's last token
+
+    @staticmethod
+    def from_fields(values: Mapping[str, Any]) -> Shape:
+        """Build the shape of any architecture from its fields, as `as_fields` gives them."""
+        facts = find_architecture(values.get("architecture", DEFAULT_ARCHITECTURE))
+        kind = facts.shape_class or Shape
+        known = kind.__dataclass_fields__
+        for name in values:
+            if name not in known and values[name] is not None:
+                _refuse_foreign_field(name, values[name], facts)
+        return kind(**{name: value for name, value in values.items() if name in known})
+
+    @classmethod
+    def own_names(cls) -> tuple[str, ...]:
+        """Name the fields that this class adds to those of `Shape`."""
+        return tuple(each.name for each in fields(cls) if each.name not in SHAPE_FIELDS)
+
+    def as_fields(self) -> dict[str, Any]:
+        """Return every field by name, with the architecture's own."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
+    def fields_in_use(self) -> dict[str, Any]:
+        """Return the fields, without the optional ones that this architecture does not read."""
+        unread = set(OPTIONAL_FIELDS).difference(self.facts.optional_fields)
+        return {name: value for name, value in self.as_fields().items() if name not in unread}
+
+    def resized(self, **sizes: Any) -> Self:
+        """Return a copy with other sizes, in which the fields that depend on them start anew."""
+        stale = [name for name, size in self.facts.depends_on.items() if size in sizes]
+        return replace(self, **{name: getattr(type(self), name) for name in stale} | sizes)
+
+    @property
+    def facts(self) -> type[ArchitectureFacts]:
+        return find_architecture(self.architecture)
+
+    @cached_property
+    def stacks(self) -> tuple[Stack, ...]:
+        return self.facts.layer_stacks(self)
 
     def __post_init__(self) -> None:
         self._require_positive("num_layers", "hidden_size", "num_attention_heads", "vocab_size")
@@ -82,38 +129,26 @@ class Shape:
                 f"position_embedding_type {self.position_embedding_type!r} is not supported: "
                 "use learned_absolute, rope or none, or in an encoder-decoder relative"
             )
-        if self.architecture == ENCODER_DECODER:
-            self._settle_stacks()
-        else:
-            self._refuse_encoder_decoder_fields()
+        self._settle_architecture()
 
-    def _settle_stacks(self) -> None:
-        layers = self.encoder_num_layers or self.num_layers // 2
-        object.__setattr__(self, "encoder_num_layers", layers)
-        if not 1 <= layers < self.num_layers:
+    def _settle_architecture(self) -> None:
+        """Refuse the fields that the architecture does not read, and let it derive its own."""
+        facts = self.facts
+        if type(self) is not (facts.shape_class or Shape):
+            raise TypeError(f"build the shape of {facts.name} with Shape.from_fields")
+        for name in OPTIONAL_FIELDS:
+            if name not in facts.optional_fields and getattr(self, name) != getattr(Shape, name):
+                _refuse_foreign_field(name, getattr(self, name), facts)
+        if self.has_relative_bias and not facts.has_relative_bias:
+            able = [name for name, each in BUILT_IN_ARCHITECTURES.items() if each.has_relative_bias]
             raise UsageError(
-                f"--num-layers {self.num_layers} counts both stacks, and leaves {layers} to the "
-                f"encoder and {self.decoder_num_layers} to the decoder: give each at least 1"
+                f"position-embedding-type relative needs --architecture {' or '.join(able)}"
             )
-        if self.swiglu + self.squared_relu + self.relu + (self.geglu or self.openai_gelu) > 1:
-            raise UsageError("choose one of swiglu, squared_relu, relu and a form of GELU")
-        buckets, far = self.relative_attention_num_buckets, self.relative_attention_max_distance
-        if buckets < 4 or far <= buckets // 2:
-            raise UsageError(
-                f"--relative-attention-num-buckets {buckets} must be at least 4, and under twice "
-                f"--relative-attention-max-distance {far}"
-            )
-        if not 0 <= (self.decoder_start_token_id or 0) < self.vocab_size:
-            raise UsageError(f"decoder_start_token_id must lie in [0, {self.vocab_size})")
-
-    def _refuse_encoder_decoder_fields(self) -> None:
-        names = [n for n in ENCODER_DECODER_FIELDS if getattr(self, n) != getattr(Shape, n)]
-        names += ["position_embedding_type"] * self.has_relative_bias
-        if names:
-            raise UsageError(
-                f"{names[0].replace('_', '-')} {getattr(self, names[0])} needs "
-                f"--architecture {ENCODER_DECODER}"
-            )
+        for name, value in facts.derived_fields(self).items():
+            object.__setattr__(self, name, value)
+        for name in self.own_names():  # anything else would come back from a manifest changed
+            if not isinstance(value := getattr(self, name), int | float | str | None):
+                raise UsageError(f"{name} must be a number, a string or a bool, not {value!r}")
 
     def _require_positive(self, *names: str) -> None:
         for name in names:
@@ -123,7 +158,7 @@ class Shape:
 
     @property
     def decoder_num_layers(self) -> int:
-        return self.num_layers - self.encoder_num_layers
+        return self.stacks[-1].layers
 
     @property
     def is_gated(self) -> bool:
@@ -139,71 +174,83 @@ class Shape:
 
     @property
     def layer_matrix_parameters(self) -> int:
-        """The weights of one layer's four matmuls."""
+        """Count the weights of a standard layer's four matmuls."""
         attention = self._qkv_width + self.num_attention_heads * self.kv_channels
         return self.hidden_size * (attention + self._fc1_width + self.ffn_hidden_size)
 
     @property
     def layer_parameters(self) -> int:
-        biases = self.add_qkv_bias * self._qkv_width
-        biases += self.add_bias_linear * (self._fc1_width + 2 * self.hidden_size)
-        norms = 2 * self._norm(self.hidden_size + self.qk_layernorm * self.kv_channels)
+        """Count a standard layer's parameters."""
+        biases = self._qkv_width if self.add_qkv_bias else 0
+        if self.add_bias_linear:
+            biases += self._fc1_width + 2 * self.hidden_size
+        norms = 2 * self._norm(self.hidden_size + self._qk_norm_width)
         return self.layer_matrix_parameters + biases + norms
 
-    @property
-    def cross_query_parameters(self) -> int:
-        """The weights of a cross-attention's query and output matmuls, on decoder positions."""
-        width = self.num_attention_heads * self.kv_channels
-        return 2 * width * self.hidden_size if self.encoder_num_layers else 0
-
-    @property
-    def cross_key_parameters(self) -> int:
-        """The weights of its key and value matmul, which runs on the encoder's positions."""
-        width = self.num_query_groups * self.kv_channels
-        return 2 * width * self.hidden_size if self.encoder_num_layers else 0
-
-    @property
-    def cross_attention_parameters(self) -> int:
-        """What a decoder layer has beyond `layer_parameters`: 0 where there is no encoder."""
-        if not self.encoder_num_layers:
-            return 0
-        biases = self.add_qkv_bias * self._qkv_width + self.add_bias_linear * self.hidden_size
-        norms = self._norm(self.hidden_size + 2 * self.qk_layernorm * self.kv_channels)
-        return self.cross_query_parameters + self.cross_key_parameters + biases + norms
+    def added_parameters(self, stack: Stack) -> int:
+        """Count what a layer of this stack has beyond `layer_parameters`."""
+        if not stack.has_cross_attention:
+            return stack.extra_weights
+        biases = self._qkv_width if self.add_qkv_bias else 0
+        if self.add_bias_linear:
+            biases += self.hidden_size
+        norms = self._norm(self.hidden_size + 2 * self._qk_norm_width)
+        return stack.extra_weights + self._query_weights + self._key_weights + biases + norms
 
     def parameter_count(self, vocab_rows: int | None = None) -> int:
         """Count the weights, tied embeddings once. `vocab_rows` counts a padded vocabulary."""
-        rows = (vocab_rows or self.vocab_size) * (1 + self.untie_embeddings_and_output_weights)
+        rows = vocab_rows or self.vocab_size
+        if self.untie_embeddings_and_output_weights:
+            rows *= 2
         if self.position_embedding_type == "learned_absolute":
             rows += self.max_position_embeddings
-        layers = self.num_layers * self.layer_parameters
-        layers += self.decoder_num_layers * self.cross_attention_parameters
-        buckets = self.has_relative_bias * self.relative_attention_num_buckets
-        per_stack = self._norm(self.hidden_size) + buckets * self.num_attention_heads
-        return rows * self.hidden_size + layers + (2 if self.encoder_num_layers else 1) * per_stack
+        count = rows * self.hidden_size + self.facts.extra_parameters(self)
+        for stack in self.stacks:
+            count += stack.layers * (self.layer_parameters + self.added_parameters(stack))
+            count += self._norm(self.hidden_size)
+            if self.has_relative_bias:
+                count += self.relative_attention_num_buckets * self.num_attention_heads
+        return count
 
     def training_flops(
         self,
         tokens: int,
         targets: int,
         visible_pairs: int,
-        encoder_tokens: int = 0,
-        encoder_pairs: int = 0,
+        context_tokens: int | None = None,
+        context_pairs: int | None = None,
     ) -> int:
-        """FLOPs of forward plus backward, on visible query-key pairs and scored positions only.
+        """Count the FLOPs of forward plus backward, on visible pairs and scored positions only.
 
-        `tokens` and `visible_pairs` are the decoder's, with the pairs of its cross-attention. A
-        document with a prefix of p among n positions gives the encoder p and the decoder n - p + 1.
+        `tokens` and `visible_pairs` are the last stack's, with the pairs of its cross-attention.
+        The stacks before it have as many, unless `context_tokens` and `context_pairs` are given.
         """
-        per_pair, matrices = (
-            2 * self.num_attention_heads * self.kv_channels,
-            self.layer_matrix_parameters,
-        )
-        encoder = encoder_tokens * matrices + encoder_pairs * per_pair
-        decoder = tokens * (matrices + self.cross_query_parameters) + visible_pairs * per_pair
-        decoder += encoder_tokens * self.cross_key_parameters
-        layers = self.encoder_num_layers * encoder + self.decoder_num_layers * decoder
-        return 6 * (layers + targets * self.vocab_size * self.hidden_size)
+        context_tokens = tokens if context_tokens is None else context_tokens
+        context_pairs = visible_pairs if context_pairs is None else context_pairs
+        work = [(context_tokens, context_pairs)] * (len(self.stacks) - 1)
+        work.append((tokens, visible_pairs))
+        total = targets * self.vocab_size * self.hidden_size
+        for stack, (positions, pairs) in zip(self.stacks, work, strict=True):
+            layer = positions * (self.layer_matrix_parameters + stack.extra_weights)
+            layer += pairs * 2 * self.num_attention_heads * self.kv_channels
+            if stack.has_cross_attention:
+                layer += positions * self._query_weights + context_tokens * self._key_weights
+            total += stack.layers * layer
+        return 6 * total
+
+    @property
+    def _query_weights(self) -> int:
+        """Count the weights of an attention's query and output matmuls."""
+        return 2 * self.num_attention_heads * self.kv_channels * self.hidden_size
+
+    @property
+    def _key_weights(self) -> int:
+        """Count the weights of an attention's key and value matmuls."""
+        return 2 * self.num_query_groups * self.kv_channels * self.hidden_size
+
+    @property
+    def _qk_norm_width(self) -> int:
+        return self.kv_channels if self.qk_layernorm else 0
 
     @property
     def _qkv_width(self) -> int:
@@ -211,33 +258,42 @@ class Shape:
 
     @property
     def _fc1_width(self) -> int:
-        return self.ffn_hidden_size * (1 + self.is_gated)
+        return self.ffn_hidden_size * (2 if self.is_gated else 1)
 
     def _norm(self, width: int) -> int:
         return width * (2 if self.normalization == "LayerNorm" else 1)
 
 
 SHAPE_FIELDS = tuple(field.name for field in fields(Shape))
-SHAPE_OPTIONS = (*SHAPE_FIELDS, "decoder_num_layers")  # what a user may ask for
-ENCODER_DECODER_FIELDS = SHAPE_FIELDS[SHAPE_FIELDS.index("encoder_num_layers") :]
+OPTIONAL_FIELDS = SHAPE_FIELDS[SHAPE_FIELDS.index("architecture") + 1 :]
+SHAPE_OPTIONS = (*SHAPE_FIELDS, "decoder_num_layers")  # what a user may ask of any architecture
 
 
-def with_stack_sizes(asked: dict[str, Any], usual_layers: int) -> dict[str, Any]:
-    """Turn `decoder_num_layers` among the `asked` fields into those that a `Shape` has.
+def shape_options() -> tuple[str, ...]:
+    """Name all that a user may ask for, with the own fields of each architecture that is loaded.
 
-    The sizes of both stacks decide `num_layers`. One alone leaves the other stack the rest of
-    `num_layers`, or else of `usual_layers`.
+    So a flag of one architecture reaches the shape of another, which refuses it by name.
     """
-    asked = dict(asked)
-    if (decoder := asked.pop("decoder_num_layers", None)) is None:
-        return asked
-    if asked.get("architecture") != ENCODER_DECODER:
-        raise UsageError(f"--decoder-num-layers needs --architecture {ENCODER_DECODER}")
-    encoder = asked.get("encoder_num_layers") or 0
-    total = asked.get("num_layers", encoder + decoder if encoder else usual_layers)
-    if total <= decoder or encoder not in (0, total - decoder):
-        raise UsageError(
-            f"--num-layers {total} counts both stacks, so it must be --decoder-num-layers "
-            f"{decoder} plus the encoder's {encoder or 'one or more'}: change or drop one of them"
-        )
-    return asked | {"num_layers": total, "encoder_num_layers": total - decoder}
+    own = [name for facts in _loaded(ArchitectureFacts) for name in facts.own_fields()]
+    return tuple(dict.fromkeys([*SHAPE_OPTIONS, *own]))
+
+
+def _loaded(base: type[ArchitectureFacts]) -> list[type[ArchitectureFacts]]:
+    """List the subclasses of `base`, at any depth."""
+    return [each for child in base.__subclasses__() for each in (child, *_loaded(child))]
+
+
+def _refuse_foreign_field(name: str, value: Any, facts: type[ArchitectureFacts]) -> NoReturn:
+    """Say which architecture reads a field that the one with these `facts` does not."""
+    spelt, field = f"{name.replace('_', '-')} {value}", name
+    if name == "decoder_num_layers":
+        spelt, field = "--decoder-num-layers", "encoder_num_layers"
+    owners = dict.fromkeys(
+        each.name
+        for each in _loaded(ArchitectureFacts)
+        if "name" in vars(each) and field in (*each.optional_fields, *each.own_fields())
+    )
+    if owners:
+        raise UsageError(f"{spelt} needs --architecture {' or '.join(owners)}")
+    hint = did_you_mean(name, [*SHAPE_FIELDS, *facts.own_fields()])
+    raise UsageError(f"--architecture {facts.name} has no field {name!r}{hint}")

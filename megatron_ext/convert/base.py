@@ -83,12 +83,13 @@ class Converter(ABC):
     def unexpressed(self) -> list[str]:
         """The shape's settings that a round trip through the configuration loses."""
         try:
-            kept = vars(self.to_shape(self.to_config()))
+            kept = self.to_shape(self.to_config()).as_fields()
         except UsageError as error:
             return [f"this shape: {error}"]
         if not self.shape.use_rope_scaling:  # then the factor has no effect
             kept = kept | {"rope_scaling_factor": self.shape.rope_scaling_factor}
-        return [f"{key}={value}" for key, value in vars(self.shape).items() if value != kept[key]]
+        fields = self.shape.as_fields()
+        return [f"{key}={value}" for key, value in fields.items() if value != kept[key]]
 
     def export_weights(self, shards: list[ShardedTensor]) -> dict[str, torch.Tensor]:
         """One process's shards under the family's names. Some are views of the shards."""

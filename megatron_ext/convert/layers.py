@@ -29,9 +29,8 @@ class OneLayerModel:
 
     def __init__(self, shape: Shape) -> None:
         gc.collect()  # an earlier model is held by cycles, and as large as this one
-        counts = {"encoder": shape.encoder_num_layers, "decoder": shape.decoder_num_layers}
-        self.stacks = {stack: count for stack, count in counts.items() if count}
-        short = replace(shape, num_layers=len(self.stacks), encoder_num_layers=len(self.stacks) - 1)
+        self.stacks = {stack.name: stack.layers for stack in shape.stacks}
+        short = shape.resized(num_layers=len(self.stacks))
         self.model = empty_model(short, "cpu").eval()
         self.outer = [shard for shard in model_shards(self.model) if not shard.prepend_axis_num]
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from megatron_ext.checkpoint.shards import model_shards
 from megatron_ext.checkpoint.stock import StockCheckpoint, is_stock
 from megatron_ext.checkpoint.stock_shape import HIDDEN_FIELDS, OWN_KEY, flag_name, stock_manifest
 from megatron_ext.checkpoint.tensors import read_tensors, write_tensors
-from megatron_ext.config.shape import ENCODER_DECODER_FIELDS, Shape
+from megatron_ext.config.shape import Shape
 from megatron_ext.models.build import empty_model
 from megatron_ext.models.load import load_model, load_tokenizer
 from megatron_ext.models.save import describe_weights
@@ -75,7 +74,7 @@ def megatron_flags(shape: Shape) -> list[str]:
         sizes += " rotary_base rotary_percent rotary_seq_len_interpolation_factor"
         sizes += " rope_scaling_factor" * shape.use_rope_scaling
         switches += " rotary_interleaved use_rope_scaling"
-    flags, fields = [], asdict(shape)
+    flags, fields = [], shape.as_fields()
     if shape.num_query_groups != shape.num_attention_heads:
         flags, sizes = ["--group-query-attention"], f"{sizes} num_query_groups"
     for name in sizes.split():
@@ -94,7 +93,7 @@ def _common_state(model: Any) -> dict[str, Any]:
     if shape.openai_gelu and not shape.add_bias_linear:
         raise UsageError("Megatron cannot express openai_gelu without biases: it fuses the two")
     args = Namespace(
-        **{k: v for k, v in asdict(shape).items() if k not in ENCODER_DECODER_FIELDS},
+        **shape.fields_in_use(),
         group_query_attention=shape.num_query_groups != shape.num_attention_heads,
         bias_gelu_fusion=shape.openai_gelu,
         padded_vocab_size=model.vocab_size,
@@ -116,7 +115,7 @@ def _tokenizer(folder: Path, given: Path | None) -> Tokenizer | None:
 def _refuse_contradictions(
     folder: Path, shape: Shape, given: dict[str, Any], tokenizer: Tokenizer | None
 ) -> None:
-    fields = asdict(shape)
+    fields = shape.as_fields()
     if wrong := [name for name in given if given[name] != fields[name]]:
         stored = ", ".join(f"{flag_name(name)} is {fields[name]}" for name in wrong)
         raise UsageError(f"{folder} says that {stored}: drop the flag")

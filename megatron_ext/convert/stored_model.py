@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,7 @@ def plan_defaults(path: Path, length: int | None) -> dict[str, Any]:
     longest = shape.max_position_embeddings
     usual = training.data_order["seq_length"] if training else min(longest, LONGEST_DEFAULT)
     length = length or usual
-    sizes = asdict(shape) | {"max_position_embeddings": max(length, longest)}
+    sizes = shape.as_fields() | {"max_position_embeddings": max(length, longest)}
     fields = {"preset": nearest_preset(shape), "sizes": sizes, "seq_length": length}
     if training:
         rows = max(1, round(training.global_batch_size * usual / length))

@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from megatron_ext.config.shape import ENCODER_DECODER, Shape
+from megatron_ext.config.architectures import EncoderDecoderFacts
+from megatron_ext.config.shape import Shape
 from megatron_ext.convert.base import Converter, Weight
 from megatron_ext.util.errors import UsageError
 
@@ -33,7 +34,7 @@ ACTIVATIONS = {
     ("gelu", False): (),
 }
 FIXED: dict[str, Any] = {
-    "architecture": ENCODER_DECODER,
+    "architecture": EncoderDecoderFacts.name,
     "position_embedding_type": "relative",
     "normalization": "RMSNorm",
     "add_bias_linear": False,
@@ -57,7 +58,7 @@ class KeysAndValues(Weight):
 
 class T5(Converter):
     name = "t5"
-    architecture = ENCODER_DECODER
+    architecture = EncoderDecoderFacts.name
     layers = "decoder.block"
     weights: ClassVar = {
         "embedding.word_embeddings.": Weight("shared"),

@@ -1,4 +1,4 @@
-"""The architecture seam."""
+"""The base class of every model. A subclass in a new file of this package is a new architecture."""
 
 from __future__ import annotations
 
@@ -11,23 +11,23 @@ from typing import Any, ClassVar, Self
 import torch
 from torch.distributed import distributed_c10d
 
+from megatron_ext.config.architectures import ArchitectureFacts
 from megatron_ext.config.shape import Shape
 from megatron_ext.models.attention import KeyValueCache, SpanAttention
 from megatron_ext.objectives.base import Objective
 from megatron_ext.objectives.prefix import PrefixLM
-from megatron_ext.util.errors import UsageError
 from megatron_ext.util.registry import members
 
 
-class Architecture(torch.nn.Module, ABC):
+class Architecture(torch.nn.Module, ArchitectureFacts, ABC):
     """One pipeline chunk of a model, or the whole of it, with its weights not filled yet.
 
     A subclass is also one of Megatron's models. It is built as `(config, shape, attention_kernel,
     make_vocab_size_divisible_by, **stage)` and called as `(tokens, position_ids, spans, labels=,
-    loss_mask=)`, and sets `shape`, and `placements` from `locate_parameters`.
+    loss_mask=)`, and sets `shape`, and `placements` from `locate_parameters`. It overrides those of
+    the `ArchitectureFacts` in which it differs from the decoder.
     """
 
-    name: ClassVar[str]
     any_length: ClassVar[bool] = False  # whether its layers' inputs differ in size between batches
     shape: Shape
     placements: dict[str, Any]
@@ -46,16 +46,17 @@ class Architecture(torch.nn.Module, ABC):
 
     @staticmethod
     def parameter_count(shape: Shape) -> int:
+        """Count the parameters for the run's summary. The planner counts from the facts alone."""
         return shape.parameter_count()
 
     @staticmethod
     @abstractmethod
     def training_flops(shape: Shape, spans: torch.Tensor, loss_mask: torch.Tensor) -> int:
-        """A micro-batch's FLOPs of forward plus backward, of the work that is really done."""
+        """Count a micro-batch's FLOPs of forward plus backward, of the work that is really done."""
 
     @staticmethod
     def attention_spans(spans: torch.Tensor) -> list[torch.Tensor]:
-        """The masks, each `[b, s, 2]`, that its kernels meet in a batch. Start-up times those."""
+        """Return the masks, each `[b, s, 2]`, that its kernels meet. Start-up times those."""
         return [spans]
 
     @staticmethod
@@ -94,11 +95,10 @@ class Architecture(torch.nn.Module, ABC):
 
 
 def architectures() -> dict[str, Any]:
+    """Return every model class of this package, by its name."""
     return members(Architecture)
 
 
 def model_class(shape: Shape) -> Any:
-    if shape.architecture not in architectures():
-        known = ", ".join(architectures())
-        raise UsageError(f"unknown architecture {shape.architecture!r}: this release has {known}")
+    """Return the class that builds a model of this shape."""
     return architectures()[shape.architecture]

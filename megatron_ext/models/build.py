@@ -16,8 +16,8 @@ from megatron.core.transformer import TransformerConfig
 
 from megatron_ext.checkpoint.shards import model_shards
 from megatron_ext.config.presets import find_preset
-from megatron_ext.config.shape import SHAPE_FIELDS, SHAPE_OPTIONS, Shape
-from megatron_ext.models.architecture import model_class
+from megatron_ext.config.shape import SHAPE_FIELDS, Shape, shape_options
+from megatron_ext.models.architecture import architectures, model_class
 from megatron_ext.models.initialize import initialize
 from megatron_ext.models.spec import refuse_context_parallelism, refuse_mask_breaking_options
 from megatron_ext.patches import cpu_device, cpu_training
@@ -37,12 +37,12 @@ Device = torch.device | str | None
 
 
 def build_model(preset: str, *, device: Device = None, **overrides: Any) -> Any:
-    """A new model, called as `model(tokens, position_ids, spans)`.
+    """Build a new model, which is called as `model(tokens, position_ids, spans)`.
 
     Overrides are fields of Megatron's `TransformerConfig` and `GPTModel`, plus `vocab_size`,
-    `seq_length`, `architecture`, `encoder_num_layers`, `decoder_num_layers`, `attention_kernel`
-    and `seed`. The seed decides the weights, and is by default the last one given to
-    `torch.manual_seed`.
+    `seq_length`, `attention_kernel`, `seed`, `architecture` and that architecture's own fields,
+    such as `encoder_num_layers` and `decoder_num_layers`. The seed decides the weights, and is by
+    default the last one given to `torch.manual_seed`.
 
     Logits are padded with `-inf` to a multiple of 128 x TP columns. For label smoothing or a KL
     term, call the model with `unpadded=True`.
@@ -54,7 +54,7 @@ def build_model(preset: str, *, device: Device = None, **overrides: Any) -> Any:
     if "share_embeddings_and_output_weights" in overrides:
         tied = overrides.pop("share_embeddings_and_output_weights")
         overrides["untie_embeddings_and_output_weights"] = not tied
-    sizes = {name: overrides.pop(name) for name in SHAPE_OPTIONS if name in overrides}
+    sizes = {name: overrides.pop(name) for name in known_shape_options() if name in overrides}
     shape = find_preset(preset).shape(**{k: v for k, v in sizes.items() if v is not None})
     model = empty_model(shape, device, **overrides)
     if model.device.type != "meta":
@@ -63,8 +63,14 @@ def build_model(preset: str, *, device: Device = None, **overrides: Any) -> Any:
     return model
 
 
+def known_shape_options() -> tuple[str, ...]:
+    """Name the options that decide a shape, with the own fields of every architecture."""
+    architectures()  # loads them
+    return shape_options()
+
+
 def empty_model(shape: Shape, device: Device, **options: Any) -> Any:
-    """This rank's part of a model, with all weights zero."""
+    """Build this rank's part of a model, with all weights zero."""
     _refuse_unknown(options)
     refuse_mask_breaking_options(options)
     refuse_context_parallelism(options)
@@ -100,7 +106,7 @@ def default_device() -> torch.device:
 
 
 def activation_fields(shape: Shape) -> dict[str, Any]:
-    """The activation's fields of `TransformerConfig`, from the shape alone.
+    """Return the activation's fields of `TransformerConfig`, from the shape alone.
 
     Megatron's fused GELU is the tanh form and its unfused one is exact. Left to a fusion switch,
     the same weights would compute different functions on different machines.
@@ -151,7 +157,7 @@ def _transformer_config(shape: Shape, options: dict[str, Any]) -> TransformerCon
 
 
 def _refuse_unknown(options: dict[str, Any]) -> None:
-    known = {*CONFIG_FIELDS, *MODEL_OPTIONS, *SHAPE_OPTIONS, "seq_length", "seed"}
+    known = {*CONFIG_FIELDS, *MODEL_OPTIONS, *known_shape_options(), "seq_length", "seed"}
     for name in options.keys() - known:
         raise UsageError(f"unknown model option {name!r}{did_you_mean(name, known)}")
 
@@ -203,7 +209,7 @@ def _join_or_create_group() -> None:
 
 
 def _common_seed(model: Any) -> int:
-    """The first rank's seed, since ranks that hold parts of one model must draw from one."""
+    """Return the first rank's seed, since ranks that hold parts of one model must draw from one."""
     seed = [torch.initial_seed()]
     if model.pg_collection.mp.size() > 1:
         dist.broadcast_object_list(seed, group=model.pg_collection.mp, group_src=0)

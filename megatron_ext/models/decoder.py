@@ -10,6 +10,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 
 from megatron_ext.checkpoint.shards import locate_parameters
+from megatron_ext.config.architectures import DecoderFacts
 from megatron_ext.config.shape import Shape
 from megatron_ext.models.architecture import Architecture
 from megatron_ext.models.head import Head, check_token_ids
@@ -17,10 +18,10 @@ from megatron_ext.models.spec import short_layer_spec
 from megatron_ext.ops.plan import freeze, send
 
 
-class SemiAutoregressiveGPT(GPTModel, Architecture):
+class SemiAutoregressiveGPT(GPTModel, DecoderFacts, Architecture):
     """The decoder: one stack of layers, which reads the prefix and predicts the rest."""
 
-    name = "decoder"
+    name = DecoderFacts.name
 
     def __init__(
         self,
@@ -93,7 +94,7 @@ class SemiAutoregressiveGPT(GPTModel, Architecture):
 
 
 def gpt_arguments(config: TransformerConfig, shape: Shape, divisible_by: int) -> dict[str, Any]:
-    """The arguments of `GPTModel` that a shape decides."""
+    """Return the arguments of `GPTModel` that a shape decides."""
     return {
         "vocab_size": shape.padded_vocab_size(config.tensor_model_parallel_size, divisible_by),
         "max_sequence_length": shape.max_position_embeddings,

@@ -21,7 +21,8 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 from torch import Tensor
 
 from megatron_ext.checkpoint.shards import locate_parameters
-from megatron_ext.config.shape import ENCODER_DECODER, Shape
+from megatron_ext.config.architectures import EncoderDecoderFacts
+from megatron_ext.config.shape import Shape
 from megatron_ext.masks import causal_spans
 from megatron_ext.models import layer
 from megatron_ext.models.architecture import Architecture
@@ -37,10 +38,10 @@ from megatron_ext.ops.spans import check_span_layout
 from megatron_ext.util.errors import UsageError
 
 
-class EncoderDecoder(GPTModel, Architecture):
+class EncoderDecoder(GPTModel, EncoderDecoderFacts, Architecture):
     """Two stacks, called like the decoder and on the same batches. `streams.py` divides those."""
 
-    name = ENCODER_DECODER
+    name = EncoderDecoderFacts.name
     any_length = True
     embedding: Any
     decoder: Any
@@ -130,17 +131,18 @@ class EncoderDecoder(GPTModel, Architecture):
         if objective.block_size > 1:
             raise UsageError(
                 f"--block-size {objective.block_size} is not supported with --architecture "
-                f"{ENCODER_DECODER}, which predicts one token a step: drop one of them"
+                f"{EncoderDecoder.name}, which predicts one token a step: drop one of them"
             )
 
     @staticmethod
     def check_config(config: TransformerConfig) -> None:
         names = layer.uncommon_options(config)
-        names += ["context_parallel_size"] * (config.context_parallel_size > 1)
+        if config.context_parallel_size > 1:
+            names.append("context_parallel_size")
         if names:
             raise UsageError(
                 f"--{names[0].replace('_', '-')} {getattr(config, names[0])} is not supported with "
-                f"--architecture {ENCODER_DECODER}: drop one of them"
+                f"--architecture {EncoderDecoder.name}: drop one of them"
             )
 
     def set_input_tensor(self, input_tensor: Any) -> None:

@@ -10,19 +10,18 @@ from megatron_ext.checkpoint.manifest import open_checkpoint
 from megatron_ext.checkpoint.shards import model_shards
 from megatron_ext.checkpoint.tensors import read_tensors
 from megatron_ext.config.layout import Layout
-from megatron_ext.config.shape import SHAPE_OPTIONS
-from megatron_ext.models.build import Device, empty_model
+from megatron_ext.models.build import Device, empty_model, known_shape_options
 from megatron_ext.tokenizers import Tokenizer, has_tokenizer, read_tokenizer
 from megatron_ext.util.errors import UsageError
 
 
 def load_model(path: str | Path, *, device: Device = None, **options: Any) -> Any:
-    """The latest weights under `path`, whatever layout wrote them, in evaluation mode.
+    """Load the latest weights under `path`, whatever layout wrote them, in evaluation mode.
 
     `options` say how to run the model, such as `bf16`, `attention_kernel` or
     `tensor_model_parallel_size`. `model.objective` holds what it was trained with.
     """
-    if fixed := sorted(options.keys() & {*SHAPE_OPTIONS, "seq_length", "seed"}):
+    if fixed := sorted(options.keys() & {*known_shape_options(), "seq_length", "seed"}):
         raise UsageError(f"the checkpoint decides {', '.join(fixed)}")
     folder, manifest = open_checkpoint(path)
     tp, pp = (options.get(f"{kind}_model_parallel_size", 1) for kind in ("tensor", "pipeline"))
@@ -37,7 +36,7 @@ def load_model(path: str | Path, *, device: Device = None, **options: Any) -> An
 
 
 def load_tokenizer(path: str | Path) -> Tokenizer:
-    """The tokenizer of a run, an imported model or a prepared corpus."""
+    """Load the tokenizer of a run, an imported model or a prepared corpus."""
     folder = Path(path) if has_tokenizer(Path(path)) else find_checkpoint(path)
     if (folder / MANIFEST).exists():
         open_checkpoint(folder)  # checks the tokenizer's files

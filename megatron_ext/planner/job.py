@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import NamedTuple
@@ -30,9 +31,9 @@ KEPT_LOGITS_SHARE, KEPT_LOGITS_ON_A_CPU = 1 / 8, 2**32
 class PipelineStage(NamedTuple):
     position: int
     layers: int
-    embeddings: int  # parameters of embeddings and the output layer on one of its ranks
+    embeddings: int  # parameters outside the layers, on one of its ranks
     has_head: bool
-    cross_layers: int = 0  # of `layers`, those of an encoder's decoder
+    by_stack: tuple[int, ...]  # how many of its `layers` belong to each stack
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,7 +138,7 @@ class Job(Run):
         """The attention scores that one layer holds at a time on one rank, for a micro-batch."""
         heads = self.shape.num_attention_heads / self.layout.tp
         queries = BAND if self.is_banded else self.seq_length
-        return self.keeps_scores * self.tokens * queries * heads
+        return self.tokens * queries * heads if self.keeps_scores else 0.0
 
     @cached_property
     def vocab_rows(self) -> int:
@@ -157,9 +158,9 @@ class Job(Run):
         return self.shape.layer_parameters / self.layout.tp
 
     @cached_property
-    def cross_parameters(self) -> float:
-        """What a layer with cross-attention has beyond those."""
-        return self.shape.cross_attention_parameters / self.layout.tp
+    def added_parameters(self) -> list[float]:
+        """What a layer of each stack has beyond those."""
+        return [self.shape.added_parameters(stack) / self.layout.tp for stack in self.shape.stacks]
 
     @cached_property
     def widths(self) -> tuple[float, float, float, float]:
@@ -168,39 +169,39 @@ class Job(Run):
         attended = shape.num_attention_heads * shape.kv_channels / tp
         qkv = attended + 2 * shape.num_query_groups * shape.kv_channels / tp
         ffn = shape.ffn_hidden_size / tp
-        return qkv, attended, ffn * (1 + shape.is_gated), ffn
+        return qkv, attended, 2 * ffn if shape.is_gated else ffn, ffn
 
     @cached_property
     def stages(self) -> list[PipelineStage]:
         """The pipeline's ends, and the first other stage of each kind. No other is fuller."""
         shape, pp = self.shape, self.layout.pp
         vocab = self.vocab_rows * shape.hidden_size
-        is_learned = shape.position_embedding_type == "learned_absolute"
-        first = vocab + is_learned * shape.max_position_embeddings * shape.hidden_size
+        first, extra = vocab, shape.facts.extra_parameters(shape)
+        if shape.position_embedding_type == "learned_absolute":
+            first += shape.max_position_embeddings * shape.hidden_size
         if pp == 1:
-            embeddings = first + shape.untie_embeddings_and_output_weights * vocab
-            return [PipelineStage(0, shape.num_layers, embeddings, True, self._cross_layers(0))]
+            head = vocab if shape.untie_embeddings_and_output_weights else 0
+            return [self._stage(0, shape.num_layers, first + head + extra)]
         layers = at_ends = -(-shape.num_layers // pp)
         if self.framework.embeddings_take_layer_slots and layers * pp == shape.num_layers + 2:
             at_ends -= 1
-        middle = range(1, pp - 1) if shape.encoder_num_layers else range(1, min(2, pp - 1))
-        kinds = {self._cross_layers(position): position for position in reversed(middle)}
-        return [
-            PipelineStage(0, at_ends, first, False, self._cross_layers(0)),
-            *(PipelineStage(position, layers, 0, False, n) for n, position in kinds.items()),
-            PipelineStage(pp - 1, at_ends, vocab, True, self._cross_layers(pp - 1)),
-        ]
+        positions = range(1, pp - 1 if len(shape.stacks) > 1 else min(2, pp - 1))
+        middle = (self._stage(position, layers, 0) for position in reversed(positions))
+        kinds = {stage.by_stack: stage for stage in middle}.values()
+        return [self._stage(0, at_ends, first), *kinds, self._stage(pp - 1, at_ends, vocab + extra)]
 
-    def _cross_layers(self, position: int) -> int:
-        """Count a stage's layers after the encoder's. Chunks go to the stages in turn."""
-        shape, pp, chunks = self.shape, self.layout.pp, self.layout.chunks
-        if not shape.encoder_num_layers:
-            return 0
-        size = shape.num_layers // (pp * chunks)
-        ends = (size * (chunk * pp + position + 1) for chunk in range(chunks))
-        return sum(min(size, max(0, end - shape.encoder_num_layers)) for end in ends)
+    def _stage(self, position: int, layers: int, embeddings: int) -> PipelineStage:
+        """Divide a stage's layers among the stacks. Chunks go to the stages in turn."""
+        stacks, pp, chunks = self.shape.stacks, self.layout.pp, self.layout.chunks
+        size, boundary, counts = self.shape.num_layers // (pp * chunks), 0, [layers]
+        for stack in stacks[:-1]:
+            boundary += stack.layers
+            ends = (size * (chunk * pp + position + 1) for chunk in range(chunks))
+            later = sum(min(size, max(0, end - boundary)) for end in ends)
+            counts[-1:] = counts[-1] - later, later
+        return PipelineStage(position, layers, embeddings, position == pp - 1, tuple(counts))
 
     def parameters(self, stage: PipelineStage) -> float:
         """Count a stage's parameters on one rank, before data-parallel sharding."""
-        layers = stage.layers * self.layer_parameters + stage.cross_layers * self.cross_parameters
-        return layers + stage.embeddings
+        added = math.sumprod(stage.by_stack, self.added_parameters)
+        return stage.layers * self.layer_parameters + added + stage.embeddings

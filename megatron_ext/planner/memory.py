@@ -6,7 +6,8 @@ import itertools
 from dataclasses import replace
 from typing import NamedTuple
 
-from megatron_ext.planner.activations import Part, activation_bytes, divisions, logit_bytes
+from megatron_ext.config.architectures import Share
+from megatron_ext.planner.activations import activation_bytes, logit_bytes
 from megatron_ext.planner.hardware import GIB
 from megatron_ext.planner.job import Job, PipelineStage
 
@@ -16,7 +17,7 @@ GATHERED_LAYERS = 2  # the one in use and the one being fetched
 BUCKET_PARAMETERS = 40e6  # Megatron's default
 FITS, TIGHT, DOES_NOT_FIT = "fits", "tight", "does not fit"
 PEAK_ERROR = 0.08  # the most by which an allocated peak has been missed on a GPU
-WORST_FRAGMENTATION = 0.2  # what published runs that filled their cards reserved beyond their peak
+WORST_FRAGMENTATION = 0.2  # what published runs that filled their GPUs reserved beyond their peak
 WORST_MARGIN = (1 + PEAK_ERROR) * (1 + WORST_FRAGMENTATION) - 1
 
 
@@ -42,8 +43,9 @@ class Memory(NamedTuple):
 
 
 def peak_memory(job: Job) -> Memory:
-    cases = itertools.product(job.stages, divisions(job))
-    return max((_stage_memory(job, stage, *parts) for stage, parts in cases), key=sum)
+    divisions = job.shape.facts.extreme_shares(job.shape, job.layout.micro_batch_size)
+    cases = itertools.product(job.stages, divisions)
+    return max((_stage_memory(job, stage, shares) for stage, shares in cases), key=sum)
 
 
 def likely_need(job: Job, memory: Memory) -> float:
@@ -69,16 +71,16 @@ def verdict(job: Job, memory: Memory) -> str:
     return TIGHT if memory.needed <= (1 + PEAK_ERROR) * job.cluster.capacity else DOES_NOT_FIT
 
 
-def _stage_memory(job: Job, stage: PipelineStage, encoder: Part, decoder: Part) -> Memory:
+def _stage_memory(job: Job, stage: PipelineStage, shares: tuple[Share, ...]) -> Memory:
     layout, state, on_gpu = job.layout, job.state, job.cluster.has_gpus
     whole = job.parameters(stage)
     held = whole / layout.dp_cp if layout.sharding == "full" else whole
     updated = whole if layout.sharding == "none" else whole / layout.dp_cp
-    kept, working = activation_bytes(job, stage, encoder, decoder)
-    logits = stage.has_head * logit_bytes(job, decoder)
+    kept, working = activation_bytes(job, stage, shares)
+    logits = logit_bytes(job, shares[-1]) if stage.has_head else 0.0
     activations = kept + max(0, working - logits)  # the logits are gone before a layer needs that
     is_untied = layout.pp == 1 and job.shape.untie_embeddings_and_output_weights
-    embedding = stage.embeddings - is_untied * job.vocab_rows * job.shape.hidden_size
+    embedding = stage.embeddings - (job.vocab_rows * job.shape.hidden_size if is_untied else 0)
     largest = max(embedding, job.shape.hidden_size * job.widths[2])
     gathered = _gathered(job, stage, largest) if layout.sharding == "full" else 0
 
@@ -90,16 +92,17 @@ def _stage_memory(job: Job, stage: PipelineStage, encoder: Part, decoder: Part) 
     scratch += max(0, update - activations - logits)
     parts = (held * job.element, held * state.gradient, updated * state.optimizer)
     passing = (activations, gathered, logits, scratch)
-    headroom = on_gpu * CONTEXT_BYTES + job.framework.fragmentation * sum(parts + passing)
+    headroom = (CONTEXT_BYTES if on_gpu else 0) + job.framework.fragmentation * sum(parts + passing)
     return Memory(*parts, *passing, headroom + job.cluster.extra_headroom)
 
 
 def _gloo_copies(job: Job, whole: float) -> float:
     """Count the bytes of the buckets that gloo copies to reduce-scatter them."""
+    layer = job.layer_parameters + max(job.added_parameters)
     in_flight = {
         "none": 0,
         "optimizer": BUCKET_PARAMETERS if job.layout.dp_cp > 1 else whole,
-        "full": job.framework.gradient_buckets * (job.layer_parameters + job.cross_parameters),
+        "full": job.framework.gradient_buckets * layer,
     }
     return min(whole, in_flight[job.layout.sharding]) * job.state.reduced
 
@@ -108,7 +111,8 @@ def _gathered(job: Job, stage: PipelineStage, largest_tensor: float) -> float:
     if job.framework.gathers_by_tensor:
         return (GATHERED_LAYERS + 1) * largest_tensor * job.element
     # The embeddings belong to no layer, so they and their gradients stay whole throughout.
-    layer = job.layer_parameters + bool(stage.cross_layers) * job.cross_parameters
+    added = itertools.compress(job.added_parameters, stage.by_stack)
+    layer = job.layer_parameters + max(added, default=0)
     weights = min(GATHERED_LAYERS, stage.layers) * layer + stage.embeddings
     waiting = min(job.framework.gradient_buckets, stage.layers) * layer
     return weights * job.element + (waiting + stage.embeddings) * job.state.gradient

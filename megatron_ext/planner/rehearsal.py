@@ -68,8 +68,7 @@ def _split(job: Job, outermost: str) -> dict[str, int]:
 def _tiny(shape: Shape, layers: int) -> Shape:
     """Keep the kinds of layer, norm and position, and take new sizes."""
     preset = PRESETS[PRESET]
-    return replace(
-        shape,
+    return shape.resized(
         num_layers=layers,
         hidden_size=preset.hidden_size,
         num_attention_heads=HEADS,
@@ -78,8 +77,6 @@ def _tiny(shape: Shape, layers: int) -> Shape:
         max_position_embeddings=LENGTH,
         ffn_hidden_size=0,
         kv_channels=0,
-        encoder_num_layers=0,
-        decoder_start_token_id=None,
     )
 
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from megatron_ext.config.architectures import Stack, Work
+from megatron_ext.config.optimizers import find_optimizer
 from megatron_ext.planner.hardware import BYTES_PER_GBIT
 from megatron_ext.planner.job import Job, PipelineStage
 
@@ -13,8 +16,6 @@ LINK_LATENCY, NETWORK_LATENCY = 3e-6, 1e-5  # seconds for each hop of a ring
 HOST_BYTES_PER_SECOND = 6e9  # to pageable memory over a PCIe link that two GPUs share
 MISALIGNED = 1.25  # BLOOM's authors got 20% less at a width of 14400 than at 13824
 WITHOUT_TENSOR_CORES = 3
-# Read or written for each parameter by unscaling, clipping and the optimizer.
-UPDATE_BYTES = {"adam": 60, "adafactor": 100}
 # On an H200: our `triton` kernel against matmuls of its sizes, and `tiled` against `softmax`.
 TRITON_SLOWDOWN, TILED_SLOWDOWN = 1.2, 1.3
 
@@ -53,13 +54,13 @@ def step_time(job: Job) -> StepTime:
     times = (*_layers(job), _head(job))
 
     def work(stage: PipelineStage) -> MicroBatchTime:
-        counts = (stage.layers - stage.cross_layers, stage.cross_layers, stage.has_head)
+        counts = (*stage.by_stack, stage.has_head)
         return MicroBatchTime(*(math.sumprod(counts, each) for each in zip(*times, strict=True)))
 
     slowest = max(map(work, stages), key=sum)
     count = layout.micro_batches
     # One micro-batch passes through all the other stages while the slowest one waits.
-    everywhere = _all_layers(job, *times[:2]) + sum(times[2])
+    everywhere = _all_layers(job, times[:-1]) + sum(times[-1])
     bubble = max(0.0, everywhere - sum(slowest)) / layout.chunks
     fullest = max(map(job.parameters, stages))
     exposed, hidden = _data_parallel(job, fullest, sum(slowest))
@@ -73,7 +74,7 @@ def step_time(job: Job) -> StepTime:
         bubble,
         _pipeline_transfers(job),
         exposed,
-        _streaming(job, updated * UPDATE_BYTES[job.optimizer]),
+        _streaming(job, updated * find_optimizer(job.optimizer).update_bytes),
         hidden,
     )
 
@@ -81,12 +82,15 @@ def step_time(job: Job) -> StepTime:
 def speed_limit(job: Job) -> float:
     """Bound the tokens a second of this job, and of any smaller micro-batch, from above."""
     layout = job.layout
-    return layout.dp_cp * layout.pp * job.tokens / _all_layers(job, *_layers(job))
+    return layout.dp_cp * layout.pp * job.tokens / _all_layers(job, _layers(job))
 
 
-def _all_layers(job: Job, plain: MicroBatchTime, with_cross: MicroBatchTime) -> float:
-    first = job.shape.encoder_num_layers or job.shape.num_layers
-    return first * sum(plain) + (job.shape.num_layers - first) * sum(with_cross)
+def _all_layers(job: Job, times: Sequence[MicroBatchTime]) -> float:
+    """Time all layers of the model, from the `times` of one layer of each stack."""
+    seconds = 0.0
+    for stack, time in zip(job.shape.stacks, times, strict=True):
+        seconds += stack.layers * sum(time)
+    return seconds
 
 
 def _matmul(job: Job, m: float, n: float, k: float) -> float:
@@ -101,29 +105,23 @@ def _streaming(job: Job, size: float) -> float:
     return size / (1e9 * gpu.memory_gb_per_second * gpu.memory_share) * gpu.slowdown
 
 
-def _layers(job: Job) -> tuple[MicroBatchTime, MicroBatchTime]:
-    """Time a layer without cross-attention, and one with it.
-
-    Under a uniform prefix each of two stacks has half of the positions and of the visible pairs.
-    """
-    if not job.shape.encoder_num_layers:
-        return (_layer(job),) * 2
-    if job.chosen_kernel == "triton":
-        return _layer(job, 1 / 2, 1 / 2), _layer(job, 1 / 2, 1 / 2, branches=3)
-    rows = job.layout.micro_batch_size
-    padded = rows / (rows + 2)  # the mean square of the longest of that many uniform lengths
-    return _layer(job, 1 / 2, padded), _layer(job, 1 / 2, 2 * padded, branches=3)
+def _layers(job: Job) -> list[MicroBatchTime]:
+    """Time one layer of each stack."""
+    shape, rows = job.shape, job.layout.micro_batch_size
+    works = shape.facts.mean_work(shape, rows, job.kernel_facts.reads_streams)
+    return [_layer(job, stack, work) for stack, work in zip(shape.stacks, works, strict=True)]
 
 
-def _layer(job: Job, share: float = 1, pairs: float = 1, branches: int = 2) -> MicroBatchTime:
-    """Time one layer, on a `share` of the positions and on `pairs` times the usual attention.
-
-    Backward counts as two forward passes, and recomputation as one more.
-    """
-    shape, framework, layout = job.shape, job.framework, job.layout
-    passes = 3 + (job.recompute == "full")
-    attention_passes = 3 + (job.recompute != "none")
-    widths = job.widths + job.widths[:2] * (branches - 2)
+def _layer(job: Job, stack: Stack, work: Work) -> MicroBatchTime:
+    """Time one layer. Backward counts as two forward passes, and recomputation as one more."""
+    shape, framework, layout, (share, pairs) = job.shape, job.framework, job.layout, work
+    passes = 4 if job.recompute == "full" else 3
+    attention_passes = 3 if job.recompute == "none" else 4
+    branches, widths = 2, list(job.widths)
+    if stack.has_cross_attention:
+        branches, widths = 3, [*widths, *job.widths[:2]]
+    if stack.extra_weights:
+        widths.append(stack.extra_weights / shape.hidden_size / layout.tp)
     dense = sum(_matmul(job, share * job.tokens, shape.hidden_size, width) for width in widths)
     if any(width % job.cluster.gpu.alignment for width in widths):
         dense *= MISALIGNED
@@ -135,7 +133,7 @@ def _layer(job: Job, share: float = 1, pairs: float = 1, branches: int = 2) -> M
         streaming += 2 * job.hidden_bytes / layout.tp / HOST_BYTES_PER_SECOND
 
     # Two all-reduces in each direction, each twice around the ring.
-    rings: float = 4 * (passes - 1) + 2 * layout.sequence_parallel
+    rings: float = 4 * (passes - 1) + (2 if layout.sequence_parallel else 0)
     if framework.overlaps_tensor_parallel:
         rings *= 1 - job.cluster.network.overlap
     reduced = rings * _ring(job, size * job.hidden_bytes, layout.tp, stride=1)
@@ -156,7 +154,7 @@ def _attention(job: Job, passes: int) -> tuple[float, float]:
     if not (job.keeps_scores or is_tiled):  # its backward pass computes the scores again
         slowdown = TRITON_SLOWDOWN if job.is_ours else 1
         return matmuls * job.framework.visible_share * (passes + 0.5) * slowdown, 0.0
-    moved = heads * length**2 * job.element * (2 + 2.5 * job.keeps_dropout_masks)
+    moved = heads * length**2 * job.element * (4.5 if job.keeps_dropout_masks else 2)
     scale = passes * (TILED_SLOWDOWN if is_tiled else 1)
     return scale * matmuls, scale * _streaming(job, moved)
 
@@ -172,7 +170,7 @@ def _element_wise_bytes(job: Job, passes: float) -> float:
     if job.shape.position_embedding_type == "rope":
         width += (qkv + attended) * (1 if "rotary" in job.paths else 5)
     norms = (9 if "norm" in job.paths else 11) * job.hidden_bytes / job.sequence_shards
-    fresh = job.element * ("weight-gradients" not in job.paths)
+    fresh = 0 if "weight-gradients" in job.paths else job.element
     accumulated = job.layer_parameters * (fresh + 2 * job.state.gradient)
     return passes * (norms + width * job.tokens * job.element) + accumulated
 
@@ -190,7 +188,8 @@ def _head(job: Job) -> MicroBatchTime:
     # Prefixes come first, so the last context-parallel rank has the most targets.
     scored = job.tokens * (1 - (1 - job.framework.scored_share) / job.layout.cp)
     logit_bytes = scored * job.vocab_rows * job.element
-    passes = 3 + job.is_ours * max(0.0, 1 - job.kept_logit_bytes / max(1, logit_bytes))
+    recomputed = max(0.0, 1 - job.kept_logit_bytes / max(1, logit_bytes))
+    passes = 3 + recomputed if job.is_ours else 3
     matmuls = passes * _matmul(job, scored, job.vocab_rows, job.shape.hidden_size)
     # Three passes over the logits if compiled, and otherwise ten over an fp32 copy.
     moved = 3 * logit_bytes if "loss" in job.paths else 40 * scored * job.vocab_rows
@@ -257,5 +256,5 @@ def _data_parallel(job: Job, parameters: float, micro_batch_seconds: float) -> t
         repeats = 1
         traffic = sum(_ring(job, parameters * n, layout.dp_cp, stride) for n in (reduced, returned))
     tries = layout.sharding == "full" or framework.overlaps_gradients
-    hidden = tries * job.cluster.network.overlap * min(traffic, micro_batch_seconds)
+    hidden = job.cluster.network.overlap * min(traffic, micro_batch_seconds) if tries else 0.0
     return repeats * (traffic - hidden), repeats * hidden

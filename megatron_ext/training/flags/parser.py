@@ -57,6 +57,8 @@ def own_parser() -> FlagParser:
     add("--run-dir", type=Path, metavar="DIR", help="resumed if used again (default: runs/PRESET)")
     members = {"--architecture": architectures(), "--attention-kernel": ("auto", *kernel_facts())}
     add_flags(parser, OWN_FLAGS, members)
+    for architecture in architectures().values():
+        architecture.add_flags(parser)
     add_objective_flags(parser)
     for kind in optimizer_kinds().values():
         kind.add_flags(parser)

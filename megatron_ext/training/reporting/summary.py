@@ -21,16 +21,12 @@ from megatron_ext.training.resolving.source import Source
 def summarize(
     settings: Settings, ranks: Ranks, tuned: dict[str, str], corpora: dict[str, str]
 ) -> dict[str, str]:
+    """Return the lines that a run prints before its first step, by their labels."""
     flags, layout, start = settings.flags, settings.run.layout, settings.start
     shape, folder = settings.saving.manifest.shape, settings.folder
     device = (
         torch.cuda.get_device_name() if ranks.on_gpu else f"CPU ({native.cpu_instruction_set()})"
     )
-    extras = [f"sharding {layout.sharding}"]
-    extras += ["under DeepSpeed"] * (flags.engine == "deepspeed")
-    extras += [f"{layout.chunks} chunks a stage"] * (layout.chunks > 1)
-    extras += ["sequence parallel"] * (layout.sequence_parallel and layout.tp > 1)
-    context = f" x CP {layout.cp}" * (layout.cp > 1)
     origin = f"new weights, seed {flags.seed}"
     if "load" in flags.given:
         origin += f", as {folder.checkpoints} holds no checkpoint yet"
@@ -40,8 +36,8 @@ def summarize(
     changes = describe_changes(start, flags) if start and start.resumes else ""
     family, defaults = export_family(shape), describe_defaults(flags)
     layers = str(shape.num_layers)
-    if shape.encoder_num_layers:
-        layers = f"{shape.encoder_num_layers} encoder and {shape.decoder_num_layers} decoder"
+    if len(shape.stacks) > 1:
+        layers = " and ".join(f"{stack.layers} {stack.name}" for stack in shape.stacks)
     return {
         "model": f"{flags.preset}: {model_class(shape).parameter_count(shape):,} parameters, "
         f"{layers} layers of width {shape.hidden_size}, vocabulary {shape.vocab_size}",
@@ -54,7 +50,7 @@ def summarize(
         "batch": f"{settings.schedule.batches} x {flags.seq_length} tokens a step, "
         f"in micro-batches of {layout.micro_batch_size}{settings.choices.micro_batch_reason}",
         **describe_sums(flags, layout, start),
-        "layout": f"TP {layout.tp}{context} x PP {layout.pp} x DP {layout.dp}, {', '.join(extras)}",
+        "layout": _describe_layout(layout, flags.engine),
         "placement": _placement(layout, ranks),
         "device": f"{ranks.size} x {device}, {flags.precision}, {ranks.backend}",
         **tuned,
@@ -65,11 +61,24 @@ def summarize(
     }
 
 
+def _describe_layout(layout: Layout, engine: str) -> str:
+    context = f" x CP {layout.cp}" if layout.cp > 1 else ""
+    parts = [f"TP {layout.tp}{context} x PP {layout.pp} x DP {layout.dp}"]
+    parts.append(f"sharding {layout.sharding}")
+    if engine == "deepspeed":
+        parts.append("under DeepSpeed")
+    if layout.chunks > 1:
+        parts.append(f"{layout.chunks} chunks a stage")
+    if layout.sequence_parallel and layout.tp > 1:
+        parts.append("sequence parallel")
+    return ", ".join(parts)
+
+
 def _special_tokens(source: Source) -> dict[str, str]:
     if not (names := list(source.special_ids)):
         return {}
     listed = ", ".join(names if len(names) < 7 else [*names[:4], "...", names[-1]])
-    grown = f"; the vocabulary grows by {source.added_rows}" * bool(source.added_rows)
+    grown = f"; the vocabulary grows by {source.added_rows}" if source.added_rows else ""
     return {"tokens": listed + grown}
 
 
@@ -91,7 +100,7 @@ def _placement(layout: Layout, ranks: Ranks) -> str:
         "DP": (layout.dp, lambda rank: rank % (tp * cp * pp)),
     }
     count = len(set(ranks.nodes))
-    parts = [f"{count} node{'s' * (count > 1)}"]
+    parts = [f"{count} nodes" if count > 1 else "1 node"]
     for name, (size, group_of) in groups.items():
         if size > 1:
             where = "across nodes" if _crosses_nodes(ranks, group_of) else "inside a node"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from megatron_ext.config.shape import Shape
@@ -18,7 +18,7 @@ ROTARY_SCALING = (
 
 
 def lengthened(start: StartingPoint, asked: Mapping[str, Any], seq_length: int | None) -> Shape:
-    """The starting weights' shape, with room for the length and with the scaling that is asked."""
+    """Return the starting weights' shape, with room for the length and with the asked scaling."""
     shape, training = start.manifest.shape, start.manifest.training
     room = shape.max_position_embeddings
     trained = training.data_order["seq_length"] if training else room
@@ -27,12 +27,12 @@ def lengthened(start: StartingPoint, asked: Mapping[str, Any], seq_length: int |
     scaling = {name: asked[name] for name in names if name in asked}
     if longest == room and (seq_length or room) <= trained:  # then another value is a slip
         advice = f", or go on at a --seq-length above {trained}"
-        refuse_differences(start, asdict(shape), scaling, advice)
+        refuse_differences(start, shape.as_fields(), scaling, advice)
     return replace(shape, max_position_embeddings=longest, **scaling)
 
 
 def describe_lengthening(start: StartingPoint | None, shape: Shape) -> dict[str, str]:
-    """The summary's line on how `shape` differs from that of the starting weights, if it does."""
+    """Return the summary's line on how `shape` differs from the starting weights', if it does."""
     if start is None or (old := start.manifest.shape) == shape:
         return {}
     changes = {

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -89,7 +89,7 @@ def _on_the_device(
 
 
 def mistakes_of_a_new_run(flags: Flags, ranks: int) -> list[str]:
-    """What `resolve` would refuse whatever the data is."""
+    """List what `resolve` would refuse whatever the data is."""
     try:
         return _mistakes(*_fill(flags, None, flags.vocab_size or 1, ranks), start=None)
     except UsageError as error:
@@ -107,8 +107,7 @@ def _fill(
     layout = describe_layout(flags, ranks, PRESETS[name], shape, stored_rows)
     batches = BatchSchedule.from_flags(flags, length, layout.global_batch_size)
     layout = replace(layout, global_batch_size=batches.full_size)
-    decided = asdict(shape) | {"preset": name, "seq_length": length}
-    decided["encoder_num_layers"] = shape.encoder_num_layers or None
+    decided = shape.fields_in_use() | {"preset": name, "seq_length": length}
     decided["group_query_attention"] = shape.num_query_groups != shape.num_attention_heads
     decided |= {"sharding": layout.sharding, "global_batch_size": layout.global_batch_size}
     step_tokens = layout.global_batch_size * length
@@ -146,7 +145,7 @@ def _mistakes(flags: Flags, shape: Shape, layout: Layout, start: StartingPoint |
 def _shape(
     flags: Flags, preset_name: str, start: StartingPoint | None, vocab_size: int
 ) -> tuple[Shape, int]:
-    """The model's shape, and the length of a sample."""
+    """Return the model's shape, and the length of a sample."""
     preset = PRESETS[preset_name]
     if start is None:
         return new_shape(flags, preset, vocab_size=vocab_size)
@@ -160,13 +159,13 @@ def _shape(
     else:
         shape = lengthened(start, asked, flags.seq_length)
     usual = stored.data_order["seq_length"] if stored else shape.max_position_embeddings
-    there = {name: getattr(shape, name) for name in SHAPE_OPTIONS}
+    there = {name: getattr(shape, name) for name in (*SHAPE_OPTIONS, *shape.own_names())}
     refuse_differences(start, there | {"seq_length": usual}, asked)
     return shape, flags.seq_length or usual
 
 
 def _recipe(flags: Flags, preset: Preset, step_tokens: int) -> dict[str, Any]:
-    """Defaults that differ from Megatron's: Appendix B of the GPT-3 paper, at the preset's rate."""
+    """Return the defaults that differ from Megatron's. They follow Appendix B of GPT-3's paper."""
     recipe = {
         "lr": preset.lr,
         "min_lr": flags.chosen("lr").get("lr", preset.lr) / 10,
@@ -243,13 +242,13 @@ def _missing_state(flags: Flags, stored: TrainingRecord) -> str | None:
 
 
 def _corpus_path(source: Source, folder: RunFolder) -> str | None:
-    """The corpus, for `sagpt eval`, if there is only one."""
+    """Return the corpus's path for `sagpt eval`, if there is only one."""
     words = source.flags.get("data_path", ())
     return stored_path(Path(words[0]).parent, folder) if len(words) == 1 else None
 
 
 def _refuse_another_run(start: StartingPoint, saving: Saving, reweights: bool) -> None:
-    """A resume must draw the samples that the stored run would have."""
+    """Refuse a resume that would draw other samples than the stored run would have."""
     there, here = (
         each.training.data_order for each in (start.manifest, saving.manifest) if each.training
     )

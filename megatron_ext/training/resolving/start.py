@@ -85,7 +85,7 @@ def find_start(flags: Flags, own: Path) -> StartingPoint | None:
 
 
 def _asked(flags: Flags, own: Path) -> tuple[str | None, int | None]:
-    """The other run that the flags start from, if any, and the step."""
+    """Return the other run that the flags start from, if any, and the step."""
     source = flags.load or flags.pretrained_checkpoint
     if source is None:
         return None, flags.ckpt_step
@@ -98,10 +98,11 @@ def _asked(flags: Flags, own: Path) -> tuple[str | None, int | None]:
 def refuse_differences(
     start: StartingPoint, stored: dict[str, Any], asked: dict[str, Any], advice: str = ""
 ) -> None:
+    """Raise one error that lists each `asked` value which differs from the `stored` one."""
     differences = [
-        f"{name.replace('_', '-')} is {stored[name]} there and {value} here"
+        f"{name.replace('_', '-')} is {stored.get(name, 'not set')} there and {value} here"
         for name, value in asked.items()
-        if stored[name] != value
+        if stored.get(name) != value
     ]
     if differences:
         fix = "repeat its flags" + advice
@@ -122,7 +123,7 @@ def _is_way_back(latest: Path, step: int) -> bool:
 
 
 def _lineage(folder: Path) -> Lineage:
-    """The newest readable lineage up to this step: damage must not block going back."""
+    """Return the newest readable lineage up to this step. Damage must not block going back."""
     own = folder_step(folder) or 0
     for step in reversed([step for step in saved_steps(folder.parent) if step <= own]):
         with contextlib.suppress(UsageError):
