@@ -21,13 +21,23 @@ from megatron.training.callbacks import Callback
 from megatron_ext.pretrain import main as pretrain
 
 LENGTH = 32
-MODEL = f"""--num-layers 2 --hidden-size 64 --num-attention-heads 2 --seq-length {LENGTH}
-    --vocab-size 512 --micro-batch-size 1 --sharding none --lr 0 --clip-grad 0 --eval-iters 0"""
+MODEL = (
+    "--num-layers=2",
+    "--hidden-size=64",
+    "--num-attention-heads=2",
+    f"--seq-length={LENGTH}",
+    "--vocab-size=512",
+    "--micro-batch-size=1",
+    "--sharding=none",
+    "--lr=0",
+    "--clip-grad=0",
+    "--eval-iters=0",
+)
 # At this scale no step overflows, and the smallest gradients stay far from underflow.
 PRECISIONS = {
-    "fp32": "",
-    "summed in fp16": "--fp16 --loss-scale 4096 --no-accumulate-allreduce-grads-in-fp32",
-    "summed in fp32": "--fp16 --loss-scale 4096 --accumulate-allreduce-grads-in-fp32",
+    "fp32": (),
+    "summed in fp16": ("--fp16", "--loss-scale=4096", "--no-accumulate-allreduce-grads-in-fp32"),
+    "summed in fp32": ("--fp16", "--loss-scale=4096", "--accumulate-allreduce-grads-in-fp32"),
 }
 
 
@@ -41,16 +51,16 @@ class SaveGradients(Callback):
         torch.save(torch.stack(self._gradients), self._path)
 
 
-def _train(flags: str, path: Path) -> None:
-    sys.exit(pretrain(flags.split(), callbacks=[SaveGradients(path)]))
+def _train(flags: list[str], path: Path) -> None:
+    sys.exit(pretrain(flags, callbacks=[SaveGradients(path)]))
 
 
-def gradients(counts: list[int], precision: str, folder: Path) -> torch.Tensor:
+def gradients(counts: list[int], precision: tuple[str, ...], folder: Path) -> torch.Tensor:
     """Train, and return the unscaled gradient of each step as `[steps, parameters]`."""
     starts = itertools.accumulate(counts, initial=0)
     schedule = ",".join(f"{LENGTH * at}:{n}" for at, n in zip(starts, counts, strict=False))
-    flags = f"{MODEL} {precision} --run-dir {folder} --train-iters {len(counts)}"
-    arguments = (f"{flags} --step-batch-size-schedule {schedule}", folder / "gradients.pt")
+    flags = [*MODEL, *precision, f"--run-dir={folder}", f"--train-iters={len(counts)}"]
+    arguments = ([*flags, f"--step-batch-size-schedule={schedule}"], folder / "gradients.pt")
     process = multiprocessing.get_context("spawn").Process(target=_train, args=arguments)
     process.start()
     process.join()

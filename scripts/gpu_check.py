@@ -20,20 +20,32 @@ from check_runner import Check, Commands, Runner, Verdicts, exit_on_signals
 from megatron_ext.util.metrics import FILE, Record, read_metrics
 
 LATER_SECONDS = 1800  # for each check after the first five minutes
-TORCHRUN = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=1"
+TORCHRUN = (
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node=1",
+)
 # This is the README's model at its real widths. All of its layers and rows would take minutes to
 # save and to step, and the built-in text has a small vocabulary of its own.
-MODEL = "--preset=gpt3-1.3b --num-layers=2 --global-batch-size=16 --vocab-size=50257"
-SMALL_MODEL = "--num-layers=2 --global-batch-size=4 --fast-paths=all"
-STEPS = "--train-iters=4 --save-interval=2 --eval-iters=1"
-REFERENCE = "--attention-kernel=reference --fast-paths=none --micro-batch-size=2 --no-save-optim"
+MODEL = ("--preset=gpt3-1.3b", "--num-layers=2", "--global-batch-size=16", "--vocab-size=50257")
+SMALL_MODEL = ("--num-layers=2", "--global-batch-size=4", "--fast-paths=all")
+STEPS = ("--train-iters=4", "--save-interval=2", "--eval-iters=1")
+REFERENCE = (
+    "--attention-kernel=reference",
+    "--fast-paths=none",
+    "--micro-batch-size=2",
+    "--no-save-optim",
+)
 FAST_PATHS = ("optimizer", "weight-gradients", "loss", "activation", "norm")  # GPT-3 has no rotary
 COMPARED = ("loss", "grad_norm", "valid_loss")
-FLEX_TARGETS = {"32 12 1024 64": 1.4, "16 16 1024 128": 1.4, "2 16 8192 128": 1.0}
+# For each (batch, heads, length, head size), triton must be this many times as fast as flex.
+FLEX_TARGETS = {(32, 12, 1024, 64): 1.4, (16, 16, 1024, 128): 1.4, (2, 16, 8192, 128): 1.0}
 
 
 @dataclass(frozen=True)
-class Run:
+class FinishedRun:
     """Holds what a training run left behind."""
 
     folder: Path
@@ -42,7 +54,7 @@ class Run:
     metrics: list[Record]
 
 
-def judge_start_up(run: Run) -> Verdicts:
+def judge_start_up(run: FinishedRun) -> Verdicts:
     """Require every fast path, and that no kernel or fast path has failed its check."""
     paths = run.summary["fast paths"]
     missing = [name for name in FAST_PATHS if name not in paths.split(", ")]
@@ -63,19 +75,21 @@ def largest_error(actual: list[Record], expected: list[Record]) -> float:
     return max(abs(found[key] / wanted[key] - 1) for key in wanted)
 
 
-def judge_against_fp32(name: str, run: Run, reference: Run, bound: float) -> Verdicts:
+def judge_against_fp32(
+    name: str, run: FinishedRun, reference: FinishedRun, bound: float
+) -> Verdicts:
     error = largest_error(run.metrics, reference.metrics)
     yield error <= bound, f"{name}: loss and gradient norm within {error:.1e} (bound {bound:.0e})"
 
 
-class Checks:
+class GpuSuite:
     """Defines the checks, each a method that yields verdicts. With `small`, any device will do."""
 
     def __init__(self, commands: Commands, folder: Path, precision: str, small: bool) -> None:
         self._python, self._folder = commands.python, folder
         self._precision, self._small = f"--{precision}", small
-        self._model = f"{SMALL_MODEL if small else MODEL} {STEPS}"
-        self._tuned: Run | None = None
+        self._model = [*(SMALL_MODEL if small else MODEL), *STEPS]
+        self._tuned: FinishedRun | None = None
 
     def first(self) -> list[Check]:
         """List the checks that matter most.
@@ -106,12 +120,12 @@ class Checks:
 
     def against_reference(self) -> Verdicts:
         tuned = self._train_tuned()
-        reference = self._train(f"{self._model} {REFERENCE}")
+        reference = self._train([*self._model, *REFERENCE])
         return judge_against_fp32("the tuned run", tuned, reference, 2e-2)
 
     def resume(self) -> Verdicts:
         tuned = self._train_tuned()
-        resumed = self._train(f"{self._model} {self._precision} --ckpt-step=2", tuned.folder)
+        resumed = self._train([*self._model, self._precision, "--ckpt-step=2"], tuned.folder)
         yield resumed.summary["start"].startswith("resuming at step 2"), resumed.summary["start"]
         error = largest_error(resumed.metrics, tuned.metrics)
         yield error == 0, f"loss and gradient norm differ by {error:.1e} (must be exact)"
@@ -144,27 +158,28 @@ class Checks:
 
         device = timing.default_device()
         work = Workload(device, timing.dtypes(device)[1], 32, queries=512)
-        flags = f"""--seq-length=512 --global-batch-size=2 --eval-iters=0 --fast-paths=none
-            --reset-attention-mask --train-iters={2 if self._small else 10}"""
-        reference = self._train(f"{flags} --attention-kernel=reference")
+        flags = ["--seq-length=512", "--global-batch-size=2", "--eval-iters=0", "--fast-paths=none"]
+        flags += ["--reset-attention-mask", f"--train-iters={2 if self._small else 10}"]
+        reference = self._train([*flags, "--attention-kernel=reference"])
         for kernel, _ in rank_kernels("auto", work):
-            run = self._train(f"{flags} {self._precision} --attention-kernel={kernel}")
+            run = self._train([*flags, self._precision, f"--attention-kernel={kernel}"])
             yield from judge_against_fp32(kernel, run, reference, 5e-2)
 
     def softmax(self) -> Verdicts:
-        shape = "1 2 64 64" if self._small else "16 12 1024 1024"
-        for row in self._bench("softmax", "--shape", *shape.split())["rows"]:
+        shape = (1, 2, 64, 64) if self._small else (16, 12, 1024, 1024)
+        for row in self._bench("softmax", "--shape", *map(str, shape))["rows"]:
             share, case = row["copy_bandwidth_share"], f"{row['mask']}, {row['dtype']}"
             yield share >= 0.85, f"{case}: {share:.0%} of copy bandwidth (target 85%)"
 
     def attention(self) -> Verdicts:
-        for shape, target in ({"1 2 64 16": 1.0} if self._small else FLEX_TARGETS).items():
-            for row in self._bench("attention", "--shape", *shape.split())["rows"]:
-                times, case = row["milliseconds"], f"{shape}, {row['mask']}, {row['dtype']}"
+        for shape, target in ({(1, 2, 64, 16): 1.0} if self._small else FLEX_TARGETS).items():
+            length, label = shape[2], " ".join(map(str, shape))
+            for row in self._bench("attention", "--shape", *map(str, shape))["rows"]:
+                times, case = row["milliseconds"], f"{label}, {row['mask']}, {row['dtype']}"
                 if "flex" in times:
                     ratio = times["flex"] / times["triton"]
                     yield ratio >= target, f"{case}: triton is {ratio:.2f}x flex (target {target}x)"
-                if row["mask"] == "four documents" and " 1024 " in shape:
+                if row["mask"] == "four documents" and length == 1024:
                     ratio = times["tiled"] / times["softmax"]
                     text = f"{case}: tiled takes {ratio:.2f}x softmax's time (at most 2x)"
                     yield ratio <= 2, text
@@ -173,19 +188,19 @@ class Checks:
         for preset in ["tiny"] if self._small else ["gpt3-125m", "gpt3-1.3b"]:
             yield from self._whole_step(preset)
 
-    def _train_tuned(self) -> Run:
+    def _train_tuned(self) -> FinishedRun:
         """Return the tuned run. If an earlier check could not finish it, it starts again."""
         if self._tuned is None:
-            self._tuned = self._train(f"{self._model} {self._precision}")
+            self._tuned = self._train([*self._model, self._precision])
         return self._tuned
 
-    def _train(self, flags: str, folder: Path | None = None) -> Run:
+    def _train(self, flags: list[str], folder: Path | None = None) -> FinishedRun:
         folder = folder or Path(tempfile.mkdtemp(dir=self._folder))
-        command = f"{TORCHRUN} examples/pretrain_sagpt.py {flags}".split()
+        command = [*TORCHRUN, "examples/pretrain_sagpt.py", *flags]
         lines = "\n".join(self._python(*command, f"--run-dir={folder}")).splitlines()
         warnings = [line for line in lines if line.startswith("warning: ")]
         summary = json.loads((folder / "run.json").read_text())["starts"][-1]["summary"]
-        return Run(folder, summary, warnings, read_metrics(folder / FILE))
+        return FinishedRun(folder, summary, warnings, read_metrics(folder / FILE))
 
     def _whole_step(self, preset: str, *flags: str) -> Verdicts:
         whole = self._bench("step", "--preset", preset, "--only=whole-step", *flags)["whole_step"]
@@ -221,8 +236,8 @@ def main() -> int:
     precision = timing.DTYPE_NAMES[timing.dtypes(device)[1]]
     with tempfile.TemporaryDirectory(prefix="gpu-check-", ignore_cleanup_errors=True) as folder:
         commands = Commands()
-        checks = Checks(commands, Path(folder), precision, args.rehearse)
-        first, later = checks.first(), [] if args.quick else checks.later()
+        suite = GpuSuite(commands, Path(folder), precision, args.rehearse)
+        first, later = suite.first(), [] if args.quick else suite.later()
         try:
             runner = Runner([*first, *later], commands, args.output, heading)
         except OSError as error:

@@ -117,7 +117,7 @@ def test_a_failed_command_and_a_broken_check_are_reported(tmp_path):
 
 
 def test_the_first_part_has_less_than_five_minutes(tmp_path):
-    checks = gpu_check.Checks(check_runner.Commands(), tmp_path, "fp16", small=False)
+    checks = gpu_check.GpuSuite(check_runner.Commands(), tmp_path, "fp16", small=False)
     assert sum(check.seconds for check in checks.first()) < 300
 
 
@@ -131,7 +131,7 @@ def test_the_first_part_has_less_than_five_minutes(tmp_path):
 )
 def test_a_run_off_its_tuned_path_is_a_miss(tmp_path, paths, warning, passes):
     summary = {"fast paths": ", ".join(paths), "kernel": "tiled", "batch": "16 x 1024"}
-    verdicts = gpu_check.judge_start_up(gpu_check.Run(tmp_path, summary, [warning], []))
+    verdicts = gpu_check.judge_start_up(gpu_check.FinishedRun(tmp_path, summary, [warning], []))
     assert all(met for met, _ in verdicts) == passes
 
 

@@ -81,14 +81,15 @@ def _measure(
         "speedups": {
             name: time / times[chosen] for name, time in times.items() if name not in KERNELS
         },
-        "product_rate_share": flops / (times[chosen] / 1000) / timing.product_rate(device, dtype),
+        "product_rate_share": flops / (times[chosen] / 1000) / timing.matmul_rate(device, dtype),
     }
 
 
 def _contenders(spans: torch.Tensor, heads: int, work: Workload) -> dict[str, Attend]:
     """Build each attention function: our kernels that can run here, and the baselines."""
     names = [name for name, _ in rank_kernels("auto", work)]
-    names += ["flex"] * (work.dtype.itemsize == 2 and not KERNELS["flex"].obstacle(work))
+    if work.dtype.itemsize == 2 and not KERNELS["flex"].obstacle(work):
+        names.append("flex")
     contenders: dict[str, Attend] = {
         name: functools.partial(attention, spans=freeze(spans), kernel=name) for name in names
     }

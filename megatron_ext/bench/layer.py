@@ -36,7 +36,7 @@ def run(rounds: int = 9) -> dict[str, Any]:
     if rounds < 1:
         raise UsageError(f"rounds must be at least 1, not {rounds}")
     device = timing.default_device()
-    dtype = timing.dtypes(device)[device.type == "cuda"]
+    dtype = timing.training_dtype(device)
     sizes: dict[str, Any] = {"num_layers": 1, "hidden_size": WIDTH, "num_attention_heads": 1}
     short, fast = (build_model("tiny", **sizes, params_dtype=dtype, seed=0) for _ in range(2))
     spec = get_gpt_layer_local_spec()

@@ -61,10 +61,8 @@ def _count_here(name: str) -> list[dict[str, Any]]:
     def count(model: Any, block_size: int, paths: list[str]) -> int:
         use_fast_paths(model, frozenset(paths))
         tokens = torch.zeros(len(PREFIXES), LENGTH + 1, dtype=torch.int64)
-        spans, layer = (
-            freeze(build_batch(tokens, PREFIXES, block_size).spans),
-            model.decoder.layers[0],
-        )
+        spans = freeze(build_batch(tokens, PREFIXES, block_size).spans)
+        layer = model.decoder.layers[0]
         shape = (LENGTH, len(PREFIXES), SIZES["hidden_size"])
         x = torch.ones(shape, device=gpu.device, dtype=torch.float16, requires_grad=True)
         angles = model.rotary_pos_emb(LENGTH) if model.position_embedding_type == "rope" else None

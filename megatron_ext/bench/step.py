@@ -57,7 +57,7 @@ def _passes(
 ) -> dict[str, Any]:
     """Time forward and backward without the optimizer: fp32 on a CPU, 16 bits on a GPU."""
     device = timing.default_device()
-    dtype = timing.dtypes(device)[device.type == "cuda"]
+    dtype = timing.training_dtype(device)
     # The vocabulary has no padding, so that all contenders compute the same loss.
     vocab_size = find_preset(preset).shape().padded_vocab_size()
     batch = training_batch(prefix_length, rows, length, vocab_size)
@@ -82,7 +82,7 @@ def _passes(
         "speedups": {name: time / times["ours"] for name, time in times.items() if name != "ours"},
         "peak_mib": memory,
         "tflops": flops / times["ours"] / 1e9,
-        "product_rate_share": flops / (times["ours"] / 1000) / timing.product_rate(device, dtype),
+        "product_rate_share": flops / (times["ours"] / 1000) / timing.matmul_rate(device, dtype),
     }
 
 

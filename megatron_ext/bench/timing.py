@@ -40,6 +40,12 @@ def dtypes(device: torch.device) -> tuple[torch.dtype, torch.dtype]:
     return torch.float32, torch.bfloat16 if has_bf16 else torch.float16
 
 
+def training_dtype(device: torch.device) -> torch.dtype:
+    """Return the dtype that models are timed in: 16 bits on a GPU, and fp32 on a CPU."""
+    full, half = dtypes(device)
+    return half if device.type == "cuda" else full
+
+
 def require_agreement(
     contenders: Mapping[str, Callable[[], list[torch.Tensor]]], tolerance: float
 ) -> None:
@@ -83,7 +89,7 @@ def copy_bandwidth(device: torch.device, size: int, rounds: int, calls: int = 1)
 
 
 @functools.cache
-def product_rate(device: torch.device, dtype: torch.dtype) -> float:
+def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     """Measure the FLOP/s of a large square matmul. A CPU's is always taken in fp32."""
     size, dtype = (8192, dtype) if device.type == "cuda" else (2048, torch.float32)
     matrix = torch.randn(size, size, device=device, dtype=dtype)

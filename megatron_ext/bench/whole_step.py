@@ -66,10 +66,8 @@ class _Turns(Callback):
             losses = model(*batch[:2], batch.spans, labels=batch.labels, loss_mask=batch.loss_mask)
         if args.engine == "megatron":  # DeepSpeed's parameters may be partitioned
             self._plain.copy_weights(model)
-            expected, loss = (
-                losses.sum() / batch.loss_mask.sum(),
-                self._plain.step(self._batches[:1]),
-            )
+            expected = losses.sum() / batch.loss_mask.sum()
+            loss = self._plain.step(self._batches[:1])
             if not abs(loss - expected) < 2e-3 * expected:
                 raise RuntimeError("the plain model disagrees with ours, so nothing was timed")
 
@@ -91,12 +89,13 @@ def _measure(
 ) -> int:
     device = timing.default_device()
     timing.keep_freed_memory()
-    dtype = timing.dtypes(device)[device.type == "cuda"]
+    dtype = timing.training_dtype(device)
     shape = find_preset(preset).shape(max_position_embeddings=length)
     turns = _Turns(PlainGPT(shape, device, dtype), prefix)
-    flags += [f"--{timing.DTYPE_NAMES[dtype]}"] * (dtype != torch.float32)
-    flags += f"""--preset {preset} --seq-length {length} --prefix-length {prefix} --mock-data
-        --train-iters {rounds + 1} --eval-iters 0""".split()
+    if dtype != torch.float32:
+        flags.append(f"--{timing.DTYPE_NAMES[dtype]}")
+    flags += ["--preset", preset, "--seq-length", str(length), "--prefix-length", str(prefix)]
+    flags += ["--mock-data", "--train-iters", str(rounds + 1), "--eval-iters", "0"]
     if status := pretrain.main([*flags, "--run-dir", folder], callbacks=[turns]):
         return status
     tokens = turns.step_rows * length

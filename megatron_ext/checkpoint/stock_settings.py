@@ -17,11 +17,30 @@ COMMON_FILE = "common.pt"  # where releases before 0.21 may have put the common 
 COMMON_KEY = "common_state/shard_0_1"
 
 # Each changes the model's function when it is set, and `Shape` has no field for it.
-FOREIGN_SETTINGS = """num_experts num_moe_experts multi_latent_attention hybrid_layer_pattern
-    hybrid_override_pattern is_hybrid_model heterogeneous_layers_config_path mtp_num_layers
-    experimental_attention_variant window_size softmax_scale attn_logit_softcapping qk_l2_norm
-    attention_output_gate no_rope_freq quick_geglu glu_linear_offset activation_func_clamp_value
-    activation_func_tanh_clamp_scale use_mup enable_mhc_connections wide_residual"""
+FOREIGN_SETTINGS = (
+    "num_experts",
+    "num_moe_experts",
+    "multi_latent_attention",
+    "hybrid_layer_pattern",
+    "hybrid_override_pattern",
+    "is_hybrid_model",
+    "heterogeneous_layers_config_path",
+    "mtp_num_layers",
+    "experimental_attention_variant",
+    "window_size",
+    "softmax_scale",
+    "attn_logit_softcapping",
+    "qk_l2_norm",
+    "attention_output_gate",
+    "no_rope_freq",
+    "quick_geglu",
+    "glu_linear_offset",
+    "activation_func_clamp_value",
+    "activation_func_tanh_clamp_scale",
+    "use_mup",
+    "enable_mhc_connections",
+    "wide_residual",
+)
 # This maps a name in older arguments, or in a run configuration, to that of the current flag.
 RENAMED = {
     "norm_epsilon": "layernorm_epsilon",
@@ -41,8 +60,9 @@ class _Inert:
 
 def foreign_settings(settings: Mapping[str, Any]) -> list[str]:
     """List the settings that no checkpoint of ours can record, as `name=value`."""
-    names = [name for name in FOREIGN_SETTINGS.split() if settings.get(name)]
-    names += ["softmax_type"] * (settings.get("softmax_type", "vanilla") != "vanilla")
+    names = [name for name in FOREIGN_SETTINGS if settings.get(name)]
+    if settings.get("softmax_type", "vanilla") != "vanilla":
+        names.append("softmax_type")
     return [f"{name}={settings[name]}" for name in names]
 
 
@@ -90,7 +110,7 @@ def _from_run_config(path: Path) -> dict[str, Any]:
     if activation:
         known = ("silu",) if settings.get("gated_linear_unit") else ("gelu", "squared_relu")
         if activation not in known:
-            gated = "gated " * bool(settings.get("gated_linear_unit"))
+            gated = "gated " if settings.get("gated_linear_unit") else ""
             raise UsageError(
                 f"{path}: this model cannot compute the activation {gated}{activation}"
             )

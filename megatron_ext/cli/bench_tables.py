@@ -69,16 +69,12 @@ def attention(figures: Figures) -> str:
 
 def layer(figures: Figures) -> str:
     columns = {"layer": "{layer}", "operators": "{operators}", "host ms": "{host_ms:.2f}"}
-    body, footer = (
-        figure_table(columns, figures["rows"]),
-        "The kernel is that of `auto` in every row.",
-    )
     cases = {"GPU": "{gpu}", "kernel": "{kernel}", "model": "{model}", "mask": "{mask}"}
     counts = {"no fast paths": "{plain_operators}", "fast paths": "{operators}"}
     return paragraphs(
         _heading("One layer's", figures),
-        body,
-        footer,
+        figure_table(columns, figures["rows"]),
+        "The kernel is that of `auto` in every row.",
         "Operators on simulated GPUs, without views. A compiled call counts as one.",
         figure_table(cases | counts, figures["simulated_gpus"], left=len(cases)),
     )

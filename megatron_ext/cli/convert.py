@@ -59,5 +59,6 @@ def _describe(figures: Figures) -> str:
         text += f", with the weights of both rounded to {figures['dtype']}"
     if unused := figures.get("unused_weights"):
         text += f".\nLeft out {len(unused)} tensors that config.json has no use for: {unused[0]}"
-        text += " and others" * (len(unused) > 1)
+        if len(unused) > 1:
+            text += " and others"
     return text + "."

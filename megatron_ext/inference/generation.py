@@ -17,7 +17,7 @@ from megatron_ext.util.errors import UsageError
 
 
 @dataclass
-class _Row:
+class _PromptState:
     """Holds one prompt's state during decoding."""
 
     tokens: list[int]  # the prompt, then its continuation
@@ -75,7 +75,7 @@ def generate(
     rows = []
     for number, prompt in enumerate(prompts, 1):
         try:
-            rows.append(_row(model, _token_ids(model, prompt), max_new_tokens))
+            rows.append(_initial_state(model, _token_ids(model, prompt), max_new_tokens))
         except UsageError as error:
             raise UsageError(f"prompt {number}: {error}" if len(prompts) > 1 else error) from None
     if not all(row.done for row in rows):
@@ -99,8 +99,8 @@ def _token_ids(model: Architecture, prompt: Sequence[int]) -> list[int]:
     return ids
 
 
-def _row(model: Architecture, prompt: list[int], max_new_tokens: int) -> _Row:
-    """Set up a prompt's row: fill the prompt up to a block, and find its prefix."""
+def _initial_state(model: Architecture, prompt: list[int], max_new_tokens: int) -> _PromptState:
+    """Prepare a prompt for decoding: fill it up to a block, and find its prefix."""
     objective, block = model.objective, model.objective.block_size
     visible = len(prompt)
     if objective.splitting_id in prompt:
@@ -115,7 +115,7 @@ def _row(model: Architecture, prompt: list[int], max_new_tokens: int) -> _Row:
     prefix = objective.prompt_prefix(visible)
     # The last whole block ends where the span of the position one block from the end does.
     boundary = int(visible_length(torch.tensor(visible - block), torch.tensor(prefix), block))
-    return _Row(
+    return _PromptState(
         tokens=prompt,
         prompt_length=len(prompt),
         prefix=prefix,
@@ -126,7 +126,7 @@ def _row(model: Architecture, prompt: list[int], max_new_tokens: int) -> _Row:
 
 def _decode(
     model: Architecture,
-    rows: list[_Row],
+    rows: list[_PromptState],
     sample: Callable[[torch.Tensor], torch.Tensor],
     until: Callable[[list[int]], bool] | None,
 ) -> None:
@@ -157,7 +157,7 @@ def _decode(
 
 
 def _training_mask(
-    model: Architecture, rows: list[_Row], width: int, columns: int
+    model: Architecture, rows: list[_PromptState], width: int, columns: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Build position ids and spans for all steps. Padding and overflow get empty spans."""
     position_ids = torch.zeros(len(rows), columns, dtype=torch.int64)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ext.inference import generate
-from megatron_ext.inference.scoring import Question, cut_prompt, score_answers
+from megatron_ext.inference.scoring import QuestionAndAnswer, cut_prompt, score_answers
 from megatron_ext.models import load_model, load_tokenizer
 from megatron_ext.tokenizers.exporting import to_transformers
 from megatron_ext.util.errors import UsageError
@@ -88,7 +88,7 @@ class SemiAutoregressiveLM(Base):
         )
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
-        return self._score([Question(context, answer) for _, context, answer in requests])
+        return self._score([QuestionAndAnswer(context, answer) for _, context, answer in requests])
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         texts = [self._windows(self.tok_encode(request.args[0])) for request in requests]
@@ -102,20 +102,24 @@ class SemiAutoregressiveLM(Base):
         items = [request.args for request in requests]
         return self._in_batches(continue_batch, items, lambda item: len(item[0]), "gen_kwargs")
 
-    def _windows(self, ids: list[int]) -> list[Question]:
+    def _windows(self, ids: list[int]) -> list[QuestionAndAnswer]:
         """Cut a text as the harness does, or for a prefix model into halves of a context."""
         if self.model.objective.prompt_prefix(self.max_length) == 1:
             windows = harness_utils.get_rolling_token_windows(
                 ids, self.prefix_token_id, self.max_length, context_len=1
             )
-            return [Question(*harness_utils.make_disjoint_window(window)) for window in windows]
+            return [
+                QuestionAndAnswer(*harness_utils.make_disjoint_window(window)) for window in windows
+            ]
         half = self.max_length // 2
         return [
-            Question(ids[max(0, at - half) : at] or [self.prefix_token_id], ids[at : at + half])
+            QuestionAndAnswer(
+                ids[max(0, at - half) : at] or [self.prefix_token_id], ids[at : at + half]
+            )
             for at in range(0, len(ids), half)
         ]
 
-    def _score(self, questions: list[Question]) -> list[tuple[float, bool]]:
+    def _score(self, questions: list[QuestionAndAnswer]) -> list[tuple[float, bool]]:
         return self._in_batches(
             lambda batch: score_answers(self.model, batch, self.eot_token_id),
             questions,

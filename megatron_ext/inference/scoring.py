@@ -14,14 +14,14 @@ from megatron_ext.objectives.base import Objective
 from megatron_ext.util.errors import UsageError
 
 
-class Question(NamedTuple):
+class QuestionAndAnswer(NamedTuple):
     context: list[int]
     answer: list[int]
 
 
 @torch.no_grad()
 def score_answers(
-    model: Architecture, questions: Sequence[Question], eod_id: int
+    model: Architecture, questions: Sequence[QuestionAndAnswer], eod_id: int
 ) -> list[tuple[float, bool]]:
     """Return each answer's log-likelihood and whether it is greedy, from one forward pass."""
     objective = replace(model.objective, eod_id=None)  # a question is one document
@@ -52,7 +52,7 @@ def cut_prompt(objective: Objective, ids: list[int], room: int) -> list[int]:
     return ids
 
 
-def _fit_context(model: Architecture, question: Question, eod_id: int) -> list[int]:
+def _fit_context(model: Architecture, question: QuestionAndAnswer, eod_id: int) -> list[int]:
     """Frame a context. Fill a short one up to a block, and cut off the beginning of a long one."""
     (context, answer), objective, block = question, model.objective, model.objective.block_size
     room = model.max_sequence_length + 1 - len(objective.answer_start) - len(answer)

@@ -23,7 +23,9 @@ def comparison_warnings(runs: Sequence[LoggedRun], axis: str) -> list[str]:
     differences = [f"{name} ({' | '.join(each)})" for name, each in values.items() if len(each) > 1]
     if not differences:
         return []
-    offer = ", and --x-axis scored-tokens draws them by what they have scored" * (axis == "step")
+    offer = ""
+    if axis == "step":
+        offer = ", and --x-axis scored-tokens draws them by what they have scored"
     return [
         f"these runs score different targets, so their losses cannot be compared. They differ in "
         f"{'; '.join(differences)}. `sagpt eval RUN RUN` scores runs on the same targets{offer}"

@@ -100,7 +100,7 @@ def _run_node(plan: dict[str, Any], encoded: str) -> int:
 def _run_rank(plan: dict[str, Any]) -> None:
     """Run the program in this process, and note in the outcome file if it is refused."""
     is_module = plan["program"][0] == "-m"
-    sys.argv = plan["program"][is_module:]
+    sys.argv = plan["program"][1:] if is_module else list(plan["program"])
     try:
         if is_module:
             runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

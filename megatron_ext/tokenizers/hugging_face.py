@@ -60,11 +60,11 @@ class HuggingFaceTokenizer(Tokenizer):
         if self.eod_id in ids and len(self._eos_token) > 1:
             ids, parts = [], text.split(self._eos_token)
             for index, part in enumerate(parts):
-                part = (
-                    self._eos_token[1:] * (index > 0)
-                    + part
-                    + self._eos_token[0] * (index < len(parts) - 1)
-                )
+                # Each spelling of the end token is cut after its first character.
+                if index > 0:
+                    part = self._eos_token[1:] + part
+                if index < len(parts) - 1:
+                    part += self._eos_token[0]
                 ids += self._backend.encode(part, add_special_tokens=False).ids
         return np.array(ids, np.int32)
 

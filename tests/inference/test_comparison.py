@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from megatron_ext import cli
-from megatron_ext.inference.scoring import Question, score_answers
+from megatron_ext.inference.scoring import QuestionAndAnswer, score_answers
 from megatron_ext.models import build_model, load_model, load_tokenizer, save_model
 from megatron_ext.objectives.pairs import Pairs
 from megatron_ext.objectives.prefix import PrefixLM
@@ -37,7 +37,9 @@ def test_packed_pairs_score_as_each_does_alone(capfd, models, pairs):
     model, tokenizer = load_model(models / "pairs"), load_tokenizer(pairs)
     lines = map(json.loads, (pairs.parent / "pairs.jsonl").read_text().splitlines())
     encoded = [[tokenizer.encode(line[key]) for key in "qa"] for line in lines]
-    questions = [Question(q, [*a, tokenizer.eod_id]) for q, a in encoded if len(q + a) <= 16]
+    questions = [
+        QuestionAndAnswer(q, [*a, tokenizer.eod_id]) for q, a in encoded if len(q + a) <= 16
+    ]
     targets = sum(len(answer) for _, answer in questions)
     result = figures(capfd, "--corpus", pairs, models / "pairs")
     assert (result["target_tokens"], result["pairs_left_out"]) == (targets, 150 - len(questions))

@@ -64,7 +64,9 @@ def scopes(nodes: Sequence[list[int]]) -> dict[str, list[list[int]]]:
 
 def pairings(hosts: Sequence[str]) -> list[list[tuple[str, str]]]:
     """Pair the nodes in rounds, so that a node has at most one partner in each."""
-    seats = [*hosts, *[""] * (len(hosts) % 2)]
+    seats = list(hosts)
+    if len(seats) % 2:
+        seats.append("")  # the node that faces this empty seat sits the round out
     rounds = []
     for _ in range(min(len(seats) - 1, MOST_PARTNERS)):
         facing = zip(seats[: len(seats) // 2], reversed(seats), strict=False)

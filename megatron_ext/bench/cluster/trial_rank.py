@@ -29,10 +29,24 @@ from megatron_ext.patches import checkpoint_hook
 from megatron_ext.training.processes.out_of_memory import is_out_of_memory
 from megatron_ext.util.files import write_atomically
 
-SETTINGS = """preset seq_length micro_batch_size global_batch_size tensor_model_parallel_size
-    pipeline_model_parallel_size virtual_pipeline_model_parallel_size sharding sequence_parallel
-    recompute_granularity attention_kernel prefix_length block_size engine context_parallel_size
-    accumulate_allreduce_grads_in_fp32"""
+SETTINGS = (
+    "preset",
+    "seq_length",
+    "micro_batch_size",
+    "global_batch_size",
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+    "virtual_pipeline_model_parallel_size",
+    "sharding",
+    "sequence_parallel",
+    "recompute_granularity",
+    "attention_kernel",
+    "prefix_length",
+    "block_size",
+    "engine",
+    "context_parallel_size",
+    "accumulate_allreduce_grads_in_fp32",
+)
 
 
 class _TrialCallback(Callback):
@@ -55,7 +69,7 @@ class _TrialCallback(Callback):
             "dtype": "fp16" if args.fp16 else "bf16" if args.bf16 else "fp32",
             "parameters": shape.parameter_count(),
             "shape": asdict(shape),
-        } | {name: getattr(args, name) for name in SETTINGS.split()}
+        } | {name: getattr(args, name) for name in SETTINGS}
         write_atomically(self._folder / "setting.json", json.dumps(setting))
 
     def on_data_init_start(self, context: CallbackContext) -> None:

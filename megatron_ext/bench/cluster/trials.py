@@ -23,21 +23,45 @@ from megatron_ext.util.process import set_cuda_queues
 
 TRAINED, OUT_OF_MEMORY, REFUSED, FAILED = "trained", "out of memory", "refused", "failed"
 DEFAULT_PRESET = "gpt3-125m"
-OWN_FLAGS = """--run-dir --save --load --pretrained-checkpoint --train-iters --train-samples
-    --exit-interval --log-interval --skip-train"""
-DATA_FLAGS = """--corpus --data-path --data-args-path --train-data-path --per-split-data-args-path
-    --mock-data"""
-SIZE_FLAGS = """tensor-model-parallel-size pipeline-model-parallel-size micro-batch-size
-    global-batch-size num-virtual-stages-per-pipeline-rank num-layers-per-virtual-pipeline-stage
-    num-layers hidden-size num-attention-heads"""
+# The benchmark decides these flags, so the user may not give them.
+RESERVED_FLAGS = (
+    "--run-dir",
+    "--save",
+    "--load",
+    "--pretrained-checkpoint",
+    "--train-iters",
+    "--train-samples",
+    "--exit-interval",
+    "--log-interval",
+    "--skip-train",
+)
+DATA_FLAGS = (
+    "--corpus",
+    "--data-path",
+    "--data-args-path",
+    "--train-data-path",
+    "--per-split-data-args-path",
+    "--mock-data",
+)
+SIZE_FLAGS = (
+    "--tensor-model-parallel-size",
+    "--pipeline-model-parallel-size",
+    "--micro-batch-size",
+    "--global-batch-size",
+    "--num-virtual-stages-per-pipeline-rank",
+    "--num-layers-per-virtual-pipeline-stage",
+    "--num-layers",
+    "--hidden-size",
+    "--num-attention-heads",
+)
 
 
 def parse_size_flags(flags: Sequence[str]) -> argparse.Namespace:
     """Parse the few training flags that decide the trials, without importing Megatron."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--preset", default=DEFAULT_PRESET)
-    for name in SIZE_FLAGS.split():
-        parser.add_argument(f"--{name}", type=int)
+    for flag in SIZE_FLAGS:
+        parser.add_argument(flag, type=int)
     try:
         given = parser.parse_known_args(flags)[0]
     except argparse.ArgumentError as error:
@@ -64,9 +88,9 @@ class Trials:
         if started.as_rank():
             raise UsageError("this benchmark starts its own ranks: run it without torchrun or srun")
         typed = {word.partition("=")[0] for word in self.flags}
-        if taken := sorted(typed & set(OWN_FLAGS.split())):
+        if taken := sorted(typed & set(RESERVED_FLAGS)):
             raise UsageError(f"the benchmark decides {taken[0]}: see --steps and --work-dir")
-        self._data = [] if typed & set(DATA_FLAGS.split()) else ["--mock-data"]
+        self._data = [] if typed & set(DATA_FLAGS) else ["--mock-data"]
 
     def run(
         self, defaults: Sequence[str], *, nodes: int | None = None, needs_cap: bool = False
@@ -133,9 +157,11 @@ def _ending(folder: Path, status: int) -> tuple[str, str | None]:
         return REFUSED, message[1]
     if note := min(folder.glob("error-*"), key=lambda path: path.stat().st_mtime, default=None):
         return FAILED, note.read_text()
+    if status and message:
+        return FAILED, message[1]
     if status:
         ended = re.search(r"^rank \d+ on .* ended with .*", output, re.M)
-        return FAILED, message[1] if message else ended[0] if ended else f"exit status {status}"
+        return FAILED, ended[0] if ended else f"exit status {status}"
     return TRAINED, None
 
 
