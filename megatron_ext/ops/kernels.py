@@ -1,4 +1,11 @@
-"""The attention kernels, what each supports, and the rule by which `auto` picks one."""
+"""The table of attention kernels, and the choice of those that can serve a workload.
+
+A new kernel is one file in this folder, `NAME_kernel.py`:
+
+    def attend(q, k, v, plan, scale, dropout_p): ...
+
+    KERNEL = make_kernel(KernelFacts(has_dropout=False), attend)
+"""
 
 from __future__ import annotations
 
@@ -7,21 +14,25 @@ import importlib.metadata
 import importlib.util
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from megatron_ext.config.kernels import BUILT_IN_KERNELS, LONG, KernelFacts
+from megatron_ext.config.kernels import (
+    BUILT_IN_KERNELS,
+    KernelFacts,
+    find_kernel,
+    import_kernel,
+    kernel_names,
+    preferred_kernels,
+)
 from megatron_ext.ops import flash, flex, native, unfused
 from megatron_ext.ops.attention_op import fused_attention
 from megatron_ext.ops.plan import plan_spans
 from megatron_ext.util.errors import UsageError
-
-_NO_SCORES = "it skips hidden tiles and keeps no scores"
-_NO_BIAS = "only softmax and reference add a relative position bias"
 
 
 @dataclass(frozen=True)
@@ -38,46 +49,91 @@ class Workload:
     any_length: bool = False  # the numbers of queries and keys differ between micro-batches
 
 
+# Says why a kernel cannot serve a workload, or returns None if it can.
+Obstacle = Callable[[Workload], str | None]
+
+
 @dataclass(frozen=True)
 class Kernel:
+    """An attention kernel, with the test of whether it can serve a workload."""
+
     run: Callable[..., torch.Tensor]  # takes q, k, v, the spans, the scale and dropout_p
-    obstacle: Callable[[Workload], str | None]  # why it cannot serve a workload, if it cannot
-    keeps_scores: bool = False  # `[s, s]` of them. Then it also takes a bias to add to them
+    obstacle: Obstacle
+    facts: KernelFacts = KernelFacts()  # noqa: RUF009 (it is frozen)
+
+    @property
+    def keeps_scores(self) -> bool:
+        """Tell whether it keeps `[s, s]` scores. If so, `run` also takes a bias to add to them."""
+        return self.facts.keeps_scores
 
 
-def _softmax_obstacle(work: Workload) -> str | None:
+def make_kernel(
+    facts: KernelFacts, attend: Callable[..., torch.Tensor], obstacle: Obstacle = lambda _: None
+) -> Kernel:
+    """Make a kernel of a differentiable function `attend(q, k, v, plan, scale, dropout_p)`.
+
+    Tensors are `[b, heads, s, head_dim]`, and `plan` is the `SpanPlan` of the checked spans. A
+    kernel that keeps its scores may get a bias as a seventh argument. Workloads that `facts` rule
+    out are refused here, so `obstacle` needs to test only what they cannot express.
+    """
+
+    def run(
+        q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, spans: torch.Tensor, *options: Any
+    ) -> torch.Tensor:
+        if facts.repeats_keys and k.shape[1] != q.shape[1]:
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        return attend(q, k, v, plan_spans(spans, q, k), *options)
+
+    return _with_facts(facts, run, obstacle)
+
+
+def _with_facts(facts: KernelFacts, run: Callable[..., torch.Tensor], obstacle: Obstacle) -> Kernel:
+    return Kernel(run, lambda work: _declared_obstacle(facts, work) or obstacle(work), facts)
+
+
+def _declared_obstacle(facts: KernelFacts, work: Workload) -> str | None:
+    """Say which of a kernel's facts rules out a workload, if one does."""
+    if work.bias and not facts.keeps_scores:
+        able = (name for name, each in BUILT_IN_KERNELS.items() if each.keeps_scores)
+        return f"only {' and '.join(able)} add a relative position bias"
+    if work.dropout and not facts.has_dropout:
+        return "it has no dropout"
+    if work.dtype == torch.float64 and not facts.has_float64:
+        return "it has no float64"
+    if work.any_length and facts.compiles_for_each_length:
+        return "it compiles for each length, and an encoder-decoder's differ in every micro-batch"
+    if facts.needs_ampere and work.device.type == "cuda" and not _is_ampere(work.device):
+        return "it needs an A100 or newer"
+    return None
+
+
+def _native_obstacle(work: Workload) -> str | None:
     try:
         native.require_kernel(work.device)
     except native.KernelUnavailableError as error:
         return str(error)
-    return "it has no float64" if work.dtype == torch.float64 else None
+    return None
 
 
 def _tiled_obstacle(work: Workload) -> str | None:
-    if work.dropout or work.dtype == torch.float64:
-        return "it has neither dropout nor float64"
     if work.device.type != "cuda":
-        return _softmax_obstacle(work)
+        return _native_obstacle(work)
     if work.dtype == torch.bfloat16 and not _is_ampere(work.device):
         return "bf16 needs an A100 or newer"
     return None
 
 
 def _flex_obstacle(work: Workload) -> str | None:
-    if work.dropout or work.dtype == torch.float64:
-        return "it has neither dropout nor float64"
-    if work.any_length:
-        return "it compiles for each length, and an encoder-decoder's differ in every micro-batch"
     if work.device.type != "cuda":
         return "it has no backward pass on a CPU" if work.backward else None
     if not 16 <= work.head_dim <= 256:
         return "it needs a head size from 16 to 256"
-    return _tensor_core_obstacle(work.device)
+    return compiler_obstacle(work.device)
 
 
 def _triton_obstacle(work: Workload) -> str | None:
-    if work.dtype == torch.float64 or work.head_dim > flash.WIDEST_HEAD:
-        return f"it has neither float64 nor head sizes above {flash.WIDEST_HEAD}"
+    if work.head_dim > flash.WIDEST_HEAD:
+        return f"it has no head sizes above {flash.WIDEST_HEAD}"
     if os.environ.get("TRITON_INTERPRET") == "1":
         # It calls `int` on arrays of one element, which NumPy 2.4 refuses.
         is_old = importlib.metadata.version("triton").startswith("3.6.")
@@ -86,7 +142,7 @@ def _triton_obstacle(work: Workload) -> str | None:
         return "Triton's interpreter has no bf16" if work.dtype == torch.bfloat16 else None
     if work.device.type != "cuda":
         return "without a GPU it needs TRITON_INTERPRET=1"
-    return _tensor_core_obstacle(work.device)
+    return compiler_obstacle(work.device)
 
 
 def compiler_obstacle(device: torch.device) -> str | None:
@@ -99,58 +155,69 @@ def compiler_obstacle(device: torch.device) -> str | None:
     return None
 
 
-def _tensor_core_obstacle(device: torch.device) -> str | None:
-    """Say the same of kernels with matmuls, which get no tensor cores from Triton below sm_80."""
-    return compiler_obstacle(device) if _is_ampere(device) else "it needs an A100 or newer"
-
-
 def _is_ampere(device: torch.device) -> bool:
+    """Tell whether a GPU is sm_80 or newer. On older ones Triton's matmuls get no tensor cores."""
     return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def _on_a_plan(attend: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """Adapt a kernel made of torch's own operators, with a key head for each query head."""
-
-    def run(
-        q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, spans: torch.Tensor, *options: Any
-    ) -> torch.Tensor:
-        if k.shape[1] != q.shape[1]:
-            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-        return attend(q, k, v, plan_spans(spans, q, k), *options)
-
-    return run
+def _fused_kernel(name: str, obstacle: Obstacle) -> Kernel:
+    """Make a built-in kernel that runs inside the `megatron_ext::attention` operator."""
+    return _with_facts(find_kernel(name), functools.partial(fused_attention, name), obstacle)
 
 
-KERNELS = {
-    "triton": Kernel(functools.partial(fused_attention, "triton"), _triton_obstacle),
-    "softmax": Kernel(_on_a_plan(unfused.softmax_attention), _softmax_obstacle, keeps_scores=True),
-    "tiled": Kernel(functools.partial(fused_attention, "tiled"), _tiled_obstacle),
-    "flex": Kernel(_on_a_plan(flex.flex_attention), _flex_obstacle),
-    "reference": Kernel(_on_a_plan(unfused.reference_attention), lambda _: None, keeps_scores=True),
-}
-KERNEL_NAMES = ("auto", *KERNELS)
+class KernelTable(MutableMapping[str, Kernel]):
+    """The kernels by name. An added kernel's file is imported when it is first looked up."""
+
+    def __init__(self, **built_in: Kernel) -> None:
+        self._loaded = built_in
+
+    def __getitem__(self, name: str) -> Kernel:
+        if name not in self._loaded and name in kernel_names():
+            self._loaded[name] = import_kernel(name)
+        return self._loaded[name]
+
+    def __setitem__(self, name: str, kernel: Kernel) -> None:
+        self._loaded[name] = kernel
+
+    def __delitem__(self, name: str) -> None:
+        del self._loaded[name]
+
+    def __iter__(self) -> Iterator[str]:
+        added = (name for name in kernel_names() if name not in BUILT_IN_KERNELS)
+        return iter(dict.fromkeys([*self._loaded, *added]))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+KERNELS = KernelTable(
+    triton=_fused_kernel("triton", _triton_obstacle),
+    softmax=make_kernel(find_kernel("softmax"), unfused.softmax_attention, _native_obstacle),
+    tiled=_fused_kernel("tiled", _tiled_obstacle),
+    flex=make_kernel(find_kernel("flex"), flex.flex_attention, _flex_obstacle),
+    reference=make_kernel(find_kernel("reference"), unfused.reference_attention),
+)
 
 
 def kernel_facts() -> dict[str, KernelFacts]:
-    return BUILT_IN_KERNELS
+    """Return every kernel's facts. Unlike `kernel_names`, this imports the added kernels."""
+    return {name: kernel.facts for name, kernel in KERNELS.items()}
 
 
 def check_kernel_name(name: str) -> None:
-    if name not in KERNEL_NAMES:
-        raise UsageError(
-            f"unknown attention kernel {name!r}: choose from {', '.join(KERNEL_NAMES)}"
-        )
+    """Refuse a name that is neither a kernel's nor `auto`."""
+    if name not in (known := ("auto", *KERNELS)):
+        raise UsageError(f"unknown attention kernel {name!r}: choose from {', '.join(known)}")
 
 
 @functools.lru_cache(maxsize=256)
 def rank_kernels(name: str, work: Workload) -> list[tuple[str, str]]:
-    """The kernels that `name` allows and that can serve, best first, each with its reason."""
+    """List the kernels that `name` allows and that can serve, best first, each with its reason."""
     check_kernel_name(name)
     wanted = _preferences(work) if name == "auto" else {name: "chosen by name"}
     ranked, passed_over = [], []
     for kernel, reason in wanted.items():
-        lacks_bias = work.bias and not KERNELS[kernel].keeps_scores
-        if obstacle := _NO_BIAS if lacks_bias else KERNELS[kernel].obstacle(work):
+        if obstacle := KERNELS[kernel].obstacle(work):
             passed_over.append(f"the {kernel} attention kernel cannot run here: {obstacle}")
         else:
             ranked.append((kernel, "; ".join([reason, *passed_over])))
@@ -160,10 +227,13 @@ def rank_kernels(name: str, work: Workload) -> list[tuple[str, str]]:
 
 
 def _preferences(work: Workload) -> dict[str, str]:
-    """The order of `auto` where nothing is timed. It never takes the reference."""
-    order = {"softmax": "the fused softmax is the fastest on short rows", "tiled": _NO_SCORES}
-    if work.queries >= LONG.get(work.device.type, 0):
-        order = {"tiled": _NO_SCORES, "softmax": "the fused softmax"}
-    if work.device.type == "cuda" and work.dtype.itemsize == 2:
-        return {"triton": "it skips hidden tiles in one launch"} | order
-    return order
+    """Map the kernels that `auto` tries, in its order, to the reason for taking each."""
+    order = preferred_kernels(work.device.type, work.dtype.itemsize == 2, work.queries)
+    reasons = {
+        "triton": "it skips hidden tiles in one launch",
+        "tiled": "it skips hidden tiles and keeps no scores",
+        "softmax": "the fused softmax",
+    }
+    if order.index("softmax") < order.index("tiled"):
+        reasons["softmax"] += " is the fastest on short rows"
+    return {name: reasons[name] for name in order}
