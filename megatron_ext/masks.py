@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 __all__ = ["Batch", "build_batch"]
+
+NOWHERE = -1  # the place of a label that no position of the sample holds
 
 PrefixLengths = Sequence[int | Sequence[int] | None] | torch.Tensor | None
 
@@ -24,6 +26,40 @@ class Batch(NamedTuple):
     labels: torch.Tensor  # int64 [b, s], a valid id even where unscored
     loss_mask: torch.Tensor  # float32 [b, s]
     spans: torch.Tensor  # int32 [b, s, 2]
+
+    @property
+    def label_places(self) -> torch.Tensor | None:
+        """Return the declared place of each label, or None if each lies `block_size` further on."""
+        return None
+
+    def with_label_places(self, places: torch.Tensor) -> Batch:
+        """Return this batch with a declaration of where each label comes from.
+
+        `places` is int64 `[b, s]`. For each scored position it gives the position whose token is
+        the label, or -1 if the sample does not hold that token. Only the leak check reads it.
+        `_replace` keeps it, but a batch that is built anew from the five fields has none.
+        """
+        placed = _PlacedBatch(*self)
+        placed._places = places
+        return placed
+
+
+class _PlacedBatch(Batch):
+    """A batch that declares its labels' places.
+
+    They are not a sixth field, because programs unpack a batch into five.
+    """
+
+    _places: torch.Tensor | None = None
+
+    @property
+    def label_places(self) -> torch.Tensor | None:
+        return self._places
+
+    def _replace(self, **fields: Any) -> Any:  # type: ignore[override]
+        replaced = super()._replace(**fields)
+        replaced._places = self._places
+        return replaced
 
 
 def build_batch(

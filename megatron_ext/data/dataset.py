@@ -22,7 +22,7 @@ from megatron_ext.data.pair_rows import PairRows
 from megatron_ext.data.rows import ENDLESS, Rows, RowsBuilder, epoch_offset
 from megatron_ext.masks import Batch
 from megatron_ext.objectives.base import Objective
-from megatron_ext.objectives.checks import check_form, check_leaks
+from megatron_ext.objectives.checks import check_form, check_leaks, split_samples
 from megatron_ext.util.errors import UsageError
 
 
@@ -45,12 +45,15 @@ class Samples(torch.utils.data.Dataset):
     def __getitems__(self, indices: Sequence[int]) -> list[Batch]:
         if torch.utils.data.get_worker_info() is not None:
             _ignore_outside_sigterm()
+        return [Batch(*fields) for fields in zip(*self.batch(indices), strict=True)]
+
+    def batch(self, indices: Sequence[int]) -> Batch:
+        """Return the samples at `indices` as the objective makes them, in one batch."""
         rows: Any = [self._row(index) for index in indices]
         if not self.objective.reads_pairs:
             rows = torch.from_numpy(np.stack(rows))
         indices = [index % self.period for index in indices]
-        batch = self.objective.samples(rows, self.length, self.seed, indices)
-        return [Batch(*fields) for fields in zip(*batch, strict=True)]
+        return self.objective.samples(rows, self.length, self.seed, indices)
 
     def _row(self, index: int) -> Any:
         periods, index = divmod(max(0, index - self.since), self.period)
@@ -114,7 +117,8 @@ def build_samples(
 def _check_samples(samples: Samples) -> None:
     """Refuse an objective whose first samples are malformed, or plainly show their own labels."""
     objective, block = samples.objective, samples.objective.block_size
-    for sample in samples.__getitems__(range(objective.trial_samples)):
+    for sample in split_samples(samples.batch(range(objective.trial_samples)), objective.name):
         check_form(sample, samples.length, objective.name)
-        if torch.equal(sample.labels[:-block], sample.tokens[block:]):
+        is_shifted = torch.equal(sample.labels[:-block], sample.tokens[block:])
+        if is_shifted or sample.label_places is not None:
             check_leaks(sample, block, objective.name)

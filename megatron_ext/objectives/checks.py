@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from megatron_ext.masks import Batch
+from megatron_ext.masks import NOWHERE, Batch
 from megatron_ext.util.errors import UsageError
 
 _DTYPES = (torch.int64, torch.int64, torch.int64, torch.float32, torch.int32)
@@ -18,6 +18,21 @@ class SampleError(UsageError):
     def __init__(self, message: str) -> None:
         # torch raises a loader worker's error again, with the worker's traceback as its message.
         super().__init__(message.rpartition(f"{type(self).__name__}: ")[2].strip())
+
+
+def split_samples(batch: Batch, objective: str) -> list[Batch]:
+    """Split a batch into samples to check, each with the label places that the batch declares."""
+    samples = [Batch(*fields) for fields in zip(*batch, strict=True)]
+    places = batch.label_places
+    if places is None:
+        return samples
+    is_int64 = torch.is_tensor(places) and places.dtype == torch.int64
+    if not is_int64 or places.shape != batch.tokens.shape:
+        raise SampleError(
+            f"the {objective} objective must give its label places as a torch.int64 tensor "
+            f"{list(batch.tokens.shape)}, like its tokens"
+        )
+    return [sample.with_label_places(own) for sample, own in zip(samples, places, strict=True)]
 
 
 def check_form(sample: Batch, length: int, objective: str) -> None:
@@ -47,13 +62,25 @@ def check_form(sample: Batch, length: int, objective: str) -> None:
 
 
 def check_leaks(sample: Batch, block_size: int, objective: str) -> None:
-    """Refuse a scored position that sees the place of its label, `block_size` further on."""
+    """Refuse a scored position that sees the place of its label, over any number of layers.
+
+    That place is the one that the sample declares, and otherwise lies `block_size` further on.
+    Every position before the end of a span counts as seen.
+    """
     scored = sample.loss_mask.numpy() != 0
-    label_at, end = np.arange(len(scored)) + block_size, sample.spans.numpy()[:, 1]
-    for seen, how in ((end, ""), (_reach(end), ", through a position that sees further")):
-        if (leaks := scored & (label_at < seen)).any():
+    index, end = np.arange(len(scored)), sample.spans.numpy()[:, 1]
+    places = index + block_size
+    if sample.label_places is not None:
+        places = _checked_places(sample, sample.label_places.numpy(), block_size, objective)
+    routes = {
+        "": places < end,
+        ", which is its own token": places == index,
+        ", through a position that sees further": places < _reach(end),
+    }
+    for route, is_seen in routes.items():
+        if (leaks := scored & is_seen).any():
             raise SampleError(
-                f"the {objective} objective lets position {leaks.argmax()} see its label{how}: "
+                f"the {objective} objective lets position {leaks.argmax()} see its label{route}: "
                 "end its span earlier, or do not score it"
             )
     tokens, labels = sample.tokens.numpy()[scored], sample.labels.numpy()[scored]
@@ -62,6 +89,51 @@ def check_leaks(sample: Batch, block_size: int, objective: str) -> None:
             f"the {objective} objective lets every scored position see its label, which is its "
             "own token: shift the labels, as `build_batch` does"
         )
+
+
+def _checked_places(
+    sample: Batch, places: np.ndarray, block_size: int, objective: str
+) -> np.ndarray:
+    """Hold declared places against the tokens, so that a wrong one cannot hide a leak.
+
+    In the result, a label that the sample does not hold lies past its end, where nothing sees it.
+    """
+    tokens, labels = sample.tokens.numpy(), sample.labels.numpy()
+    scored, length = sample.loss_mask.numpy() != 0, len(tokens)
+    is_inside = (places >= 0) & (places < length)
+    holds_label = is_inside & (tokens[places.clip(0, length - 1)] == labels)
+    if (wrong := scored & ~holds_label & (places != NOWHERE)).any():
+        at = wrong.argmax()
+        raise SampleError(
+            f"the {objective} objective places the label of position {at} at {places[at]}, which "
+            f"does not hold that token: give its true place, or {NOWHERE} if the sample lacks it"
+        )
+    # No token can confirm NOWHERE. Text repeats its tokens, so the only thing that refutes it is a
+    # visible copy of the label that comes later in the text, as the position ids tell.
+    position_ids, spans = sample.position_ids.numpy(), sample.spans.numpy()
+    for at in np.flatnonzero(scored & (places == NOWHERE)):
+        seen = _seen_by(at, spans)
+        is_ahead = position_ids[seen] >= position_ids[at] + block_size
+        if (copies := is_ahead & (tokens[seen] == labels[at])).any():
+            raise SampleError(
+                f"the {objective} objective lets position {at} see its label at "
+                f"{seen.start + copies.argmax()}, though it places that label outside the sample: "
+                "end its span earlier, or do not score it"
+            )
+    return np.where(is_inside, places, length)
+
+
+def _seen_by(position: int, spans: np.ndarray) -> slice:
+    """Return the smallest range that holds all that one position sees over any number of layers."""
+    start, end = spans[position]
+    while start < end:
+        inside = spans[start:end]
+        inside = inside[inside[:, 0] < inside[:, 1]]
+        grown = (inside[:, 0].min(initial=start), inside[:, 1].max(initial=end))
+        if grown == (start, end):
+            break
+        start, end = grown
+    return slice(start, end)
 
 
 def _reach(end: np.ndarray) -> np.ndarray:

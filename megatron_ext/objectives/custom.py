@@ -12,7 +12,7 @@ import torch
 
 from megatron_ext.masks import Batch
 from megatron_ext.objectives.base import Objective, stored
-from megatron_ext.objectives.checks import SampleError, check_form, check_leaks
+from megatron_ext.objectives.checks import SampleError, check_form, check_leaks, split_samples
 from megatron_ext.objectives.prefix import PrefixLM
 from megatron_ext.util.errors import UsageError
 
@@ -97,7 +97,7 @@ class Custom(Objective):
                 f"the {self.title} objective must return a megatron_ext.masks.Batch of one row, "
                 "as `build_batch(tokens[None], [prefix_length])` does"
             )
-        sample = Batch(*(each[0] for each in batch))
+        (sample,) = split_samples(batch, self.title)
         check_form(sample, length, self.title)
         check_leaks(sample, self.block_size, self.title)
         return sample
