@@ -115,7 +115,7 @@ class ArchitectureFacts:
         if cp > 1 and not cls.has_context_parallelism:
             yield f"--architecture {cls.name} has no --context-parallel-size: drop one of them"
         if shape.has_relative_bias and kernel != "auto" and not find_kernel(kernel).keeps_scores:
-            yield f"--attention-kernel {kernel} adds no relative bias: use auto"
+            yield f"--attention-kernel {kernel} adds no relative position bias: use auto"
 
 
 class DecoderFacts(ArchitectureFacts):

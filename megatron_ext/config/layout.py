@@ -29,22 +29,22 @@ class Layout:
 
     @property
     def dp(self) -> int:
-        """Data-parallel replicas, each of which reads rows of its own."""
+        """Count the data-parallel replicas, each of which reads rows of its own."""
         return max(1, self.world_size // (self.tp * self.cp * self.pp))
 
     @property
     def dp_cp(self) -> int:
-        """Ranks with the same weights, over which gradients are summed and state is sharded."""
+        """Count the ranks with the same weights, which sum gradients and shard state."""
         return self.dp * self.cp
 
     @property
     def micro_batches(self) -> int:
-        """Micro-batches that one rank runs in a step."""
+        """Count the micro-batches that one rank runs in a step."""
         return self.global_batch_size // (self.dp * self.micro_batch_size)
 
     @property
     def batch_multiple(self) -> int:
-        """What the global batch size must be a multiple of. Interleaving takes groups of PP."""
+        """Return what the global batch must be a multiple of. Interleaving takes groups of PP."""
         return self.dp * self.micro_batch_size * (self.pp if self.chunks > 1 else 1)
 
     def problems(self, shape: Shape, seq_length: int) -> list[str]:
@@ -66,11 +66,12 @@ class Layout:
         )
         if shape.num_attention_heads % self.tp == 0:
             heads = shape.num_attention_heads // self.tp
+            whose = " of a TP rank" if self.tp > 1 else ""
             require(
                 "--context-parallel-size",
                 self.cp,
                 lambda cp: heads % cp == 0,
-                f"must divide the {heads} attention heads" + " of a TP rank" * (self.tp > 1),
+                f"must divide the {heads} attention heads{whose}",
             )
         if self.even_stages:
             require(
@@ -88,7 +89,7 @@ class Layout:
             )
         if self.chunks > 1 and self.pp == 1:
             found.append("interleaving needs --pipeline-model-parallel-size 2 or more")
-        context = f" x CP {self.cp}" * (self.cp > 1)
+        context = f" x CP {self.cp}" if self.cp > 1 else ""
         require(
             "the world size",
             self.world_size,
@@ -107,7 +108,7 @@ class Layout:
         return found
 
     def _length_rule(self, context: str) -> tuple[int, str]:
-        """What a row's length must be a multiple of. Megatron asks for an even share under CP."""
+        """Return what a row's length must be a multiple of. Under CP each share must be even."""
         if self.sequence_parallel and self.cp > 1 and self.tp % 2:
             return 2 * self.tp * self.cp, f"must be a multiple of 2 x TP {self.tp}{context}"
         if self.sequence_parallel:

@@ -11,6 +11,8 @@ import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 
 from megatron_ext.config.shape import Shape
+from megatron_ext.objectives.base import Objective, find_objective
+from megatron_ext.tokenizers import Tokenizer
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.registry import members
 
@@ -24,7 +26,7 @@ class Weight:
         self.transposed = transposed  # stored as [in, out]
 
     def split(self, tensor: torch.Tensor, shape: Shape) -> list[torch.Tensor]:
-        """From Megatron's tensor to one for each module."""
+        """Split Megatron's tensor into one for each module."""
         parts = tensor.chunk(len(self.modules))
         if self.qkv:
             parts = tuple(tensor[rows] for rows in _qkv_rows(shape))
@@ -32,18 +34,18 @@ class Weight:
         return [(part.t() if self.transposed else part).contiguous() for part in parts]
 
     def join(self, parts: list[torch.Tensor], shape: Shape) -> torch.Tensor:
-        """The inverse of `split`."""
+        """Join the modules' tensors into Megatron's, which undoes `split`."""
         tensor = _stacked([part.t() if self.transposed else part for part in parts])
         return tensor[torch.cat(_qkv_rows(shape)).argsort()] if self.qkv else tensor
 
 
 def _stacked(blocks: list[torch.Tensor]) -> torch.Tensor:
-    """`torch.cat`, without its copy of a lone block such as the embedding."""
+    """Concatenate the blocks, without copying a lone block such as the embedding."""
     return torch.cat(blocks) if len(blocks) > 1 else blocks[0]
 
 
 def _qkv_rows(shape: Shape) -> list[torch.Tensor]:
-    """The rows of Megatron's `linear_qkv` that hold Q, K and V."""
+    """Return the rows of Megatron's `linear_qkv` that hold Q, K and V."""
     head, groups = shape.kv_channels, shape.num_query_groups
     sizes = [shape.num_attention_heads // groups * head, head, head]
     rows = torch.arange(groups * sum(sizes)).view(groups, -1)
@@ -55,6 +57,7 @@ class Converter(ABC):
 
     name: ClassVar[str]  # transformers' `model_type`
     architecture: ClassVar[str] = "decoder"
+    card: ClassVar[str] = ""  # the template of an export's README, where the usual one is wrong
     layers: ClassVar[str]  # the module that lists the layers
     # By Megatron's checkpoint key, less "weight" or "bias". A layer's names are relative to it.
     weights: ClassVar[dict[str, Weight]]
@@ -64,16 +67,21 @@ class Converter(ABC):
 
     @property
     def base_module(self) -> str:
-        """The module that holds everything but the head."""
+        """Name the module that holds everything but the head."""
         return self.layers.partition(".")[0]
 
+    @staticmethod
+    def pretraining_objective(tokenizer: Tokenizer | None) -> Objective:
+        """Return the objective of an imported model that records none. A decoder's is causal."""
+        return find_objective("prefix").from_record({"prefix_length": "none"})
+
     def in_layer(self, stack: str, number: int, key: str) -> tuple[str, Weight]:
-        """What the names of a layer's tensor begin with, and its entry."""
+        """Return what the names of a layer's tensor begin with, and its entry."""
         return f"{self.layers}.{number}.", self.weights[key]
 
     @abstractmethod
     def to_config(self) -> dict[str, Any]:
-        """The arguments of the family's configuration that come closest to the shape."""
+        """Return the arguments of the family's configuration that come closest to the shape."""
 
     @staticmethod
     @abstractmethod
@@ -81,7 +89,7 @@ class Converter(ABC):
         """Read a configuration. Raises `UsageError` for a setting that has no counterpart."""
 
     def unexpressed(self) -> list[str]:
-        """The shape's settings that a round trip through the configuration loses."""
+        """List the shape's settings that a round trip through the configuration loses."""
         try:
             kept = self.to_shape(self.to_config()).as_fields()
         except UsageError as error:
@@ -92,7 +100,7 @@ class Converter(ABC):
         return [f"{key}={value}" for key, value in fields.items() if value != kept[key]]
 
     def export_weights(self, shards: list[ShardedTensor]) -> dict[str, torch.Tensor]:
-        """One process's shards under the family's names. Some are views of the shards."""
+        """Return one process's shards under the family's names. Some are views."""
         tensors: dict[str, torch.Tensor] = {}
         for weight, names, blocks in self._entries(shards):
             parts = weight.split(_stacked(blocks), self.shape)
@@ -107,7 +115,7 @@ class Converter(ABC):
                 block.copy_(rows)
 
     def _entries(self, shards: list[ShardedTensor]) -> Iterator[tuple[Weight, list[str], list]]:
-        """Each tensor's entry, its names in the family, and its row blocks (two for SwiGLU)."""
+        """Yield each tensor's entry, its names in the family, and its blocks of rows."""
         for (key, layer), group in groupby(
             shards, lambda shard: (shard.key, shard.global_offset[: shard.prepend_axis_num])
         ):
@@ -142,7 +150,7 @@ def export_family(shape: Shape) -> str | None:
 
 
 def converter_for(shape: Shape, preferred: str | None = None) -> Converter:
-    """The `preferred` family if it fits, or `export_family`. Names what the nearest one lacks."""
+    """Return a family that fits, if possible the `preferred` one, or say what the nearest lacks."""
     if not (converters := _candidates(shape)):
         raise UsageError(f"no family of transformers has the architecture {shape.architecture}")
     nearest = min(converters, key=lambda each: (len(each.unexpressed()), each.name != preferred))

@@ -24,7 +24,7 @@ PROBE_TOKENS, PROBE_POSITIONS = 32, 512
 
 
 def our_logits(folder: Path, shape: Shape, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    """A checkpoint's logits for the probe, with its weights rounded to `dtype`."""
+    """Compute a checkpoint's logits for the probe, with its weights rounded to `dtype`."""
     reader, batch = LayerReader(folder, shape, dtype), _probe(shape)
     for stack, count in reader.stacks.items():
         layer = reader.model.get_submodule(f"{stack}.layers.0")
@@ -33,7 +33,7 @@ def our_logits(folder: Path, shape: Shape, dtype: torch.dtype = torch.float32) -
 
 
 def their_logits(config: Any, files: WeightFiles, converter: Converter) -> torch.Tensor:
-    """transformers' logits for the probe. It finds its weights by its own names, not the table."""
+    """Compute transformers' logits for the probe. It finds its weights by its own names."""
     if config.is_encoder_decoder:
         return _their_encoder_decoders_logits(config, files, converter.shape)
     model, batch = _one_layer_model(config), _probe(converter.shape)
@@ -49,7 +49,7 @@ def their_logits(config: Any, files: WeightFiles, converter: Converter) -> torch
 
 
 def _their_encoder_decoders_logits(config: Any, files: WeightFiles, shape: Shape) -> torch.Tensor:
-    """Each row's prefix goes to the encoder. Before its last position the logits are 0, as ours."""
+    """Give each row's prefix to the encoder. Before its last position the logits are 0, as ours."""
     model, batch = _one_layer_model(config), _probe(shape)
     for stack in (model.encoder, model.decoder):
         stack.embed_tokens = model.shared
@@ -67,7 +67,7 @@ def _their_encoder_decoders_logits(config: Any, files: WeightFiles, shape: Shape
 
 
 def _require_one_embedding(files: WeightFiles) -> None:
-    """Files may repeat the shared embedding for each stack, or hold it under a stack's name."""
+    """Refuse stacks whose embeddings differ. Files may hold the shared one under a stack's name."""
     for name in ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"):
         if files.stored_name(name) and not files.stored_name("shared.weight"):
             files.aliases["shared.weight"] = name
@@ -78,7 +78,7 @@ def _require_one_embedding(files: WeightFiles) -> None:
 
 
 def _fill_block(block: torch.nn.Module, stack: str, files: WeightFiles, number: int) -> None:
-    """Only the first block stores the relative bias, which all use."""
+    """Load one block's weights. Only the first stores the relative bias, which all use."""
     _fill(block, f"{stack}.block.{number}", files, kept="relative_attention_bias.weight")
 
 
@@ -99,7 +99,7 @@ def require_same_logits(ours: torch.Tensor, theirs: torch.Tensor) -> float:
 
 
 def _probe(shape: Shape) -> Batch:
-    """A causal row and one with a prefix. Positions lie apart, or rotary scaling would not show."""
+    """Build a causal row and one with a prefix. Positions lie apart, to show rotary scaling."""
     length = min(PROBE_TOKENS, shape.max_position_embeddings)
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(shape.vocab_size, (2, length + 1), generator=generator)

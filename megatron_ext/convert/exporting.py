@@ -43,7 +43,7 @@ def export_model(run: Path, output: Path, dtype: str = "fp32") -> dict[str, Any]
         difference = _check(folder, draft, converter, DTYPES[dtype])
         if has_tokenizer(folder):
             export_tokenizer(read_tokenizer(folder), draft)
-        (draft / "README.md").write_text(model_card(manifest, converter.name))
+        (draft / "README.md").write_text(model_card(manifest, converter))
     return {
         "output": str(output),
         "family": converter.name,
@@ -79,7 +79,7 @@ def _write_configs(
 
 
 def _tensors(folder: Path, converter: Converter, dtype: torch.dtype) -> Iterator[dict]:
-    """The checkpoint under the family's names: what lies outside the layers, then each layer."""
+    """Yield the tensors under the family's names: those outside the layers, then each layer's."""
     reader = LayerReader(folder, converter.shape, dtype)
     yield {name: each.to(dtype) for name, each in converter.export_weights(reader.outer).items()}
     for layer in reader.layers:

@@ -1,4 +1,4 @@
-"""transformers' GPT-2."""
+"""The converter for transformers' GPT-2."""
 
 from __future__ import annotations
 

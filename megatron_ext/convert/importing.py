@@ -27,7 +27,6 @@ from megatron_ext.convert.origin import (
 )
 from megatron_ext.convert.weight_files import WeightFiles, find_file
 from megatron_ext.objectives.base import find_objective
-from megatron_ext.objectives.text_to_text import TextToText
 from megatron_ext.tokenizers import Tokenizer, has_tokenizer, read_tokenizer
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.extras import require
@@ -111,7 +110,7 @@ def _origin(source: str, config: Any) -> Origin:
 
 
 def _shards(converter: Converter, files: WeightFiles) -> Iterator[list[ShardedTensor]]:
-    """Fill and give what lies outside the layers, then each layer in the same memory."""
+    """Fill and yield what lies outside the layers, then each layer in the same memory."""
     model = OneLayerModel(converter.shape)
     for shards in ([shard] for shard in model.outer):
         converter.import_weights(shards, files.read)
@@ -126,13 +125,11 @@ def _manifest(
 ) -> Manifest:
     shape, candidates = converter.shape, [tokenizer.eod_id] if tokenizer else end_tokens(config)
     end_token_id = next((each for each in candidates if 0 <= each < shape.vocab_size), None)
-    # Other people's decoders are causal, and the first release's exports name no objective.
-    record = config.get(OBJECTIVE_KEY, {"prefix_length": "none"})
-    objective = find_objective(record.get("name", "prefix")).from_record(record)
-    if shape.encoder_num_layers and OBJECTIVE_KEY not in config:
-        objective = TextToText()
-        if tokenizer:
-            objective = TextToText.for_vocabulary(tokenizer.pieces(), tokenizer.eod_id)
+    if OBJECTIVE_KEY in config:
+        record = config[OBJECTIVE_KEY]  # the first release's exports give it no name
+        objective = find_objective(record.get("name", "prefix")).from_record(record)
+    else:
+        objective = converter.pretraining_objective(tokenizer)
     return Manifest(shape, objective, end_token_id)
 
 

@@ -36,11 +36,11 @@ class OneLayerModel:
 
     @property
     def layers(self) -> list[tuple[str, int]]:
-        """The whole model's layers: each one's stack, and its number there."""
+        """List the whole model's layers: each one's stack, and its number there."""
         return [(stack, layer) for stack, count in self.stacks.items() for layer in range(count)]
 
     def shards(self, stack: str, layer: int) -> list[ShardedTensor]:
-        """The tensors of a stack's one layer, at the places of `layer` in the whole model."""
+        """Return the tensors of a stack's one layer, at the places of `layer` in the model."""
         return [
             replace(
                 shard,
@@ -53,7 +53,7 @@ class OneLayerModel:
 
 
 class LayerReader(OneLayerModel):
-    """Reads any of a checkpoint's layers into the one, in fp32 but rounded to `dtype`."""
+    """This reads any of a checkpoint's layers into the one, in fp32 but rounded to `dtype`."""
 
     def __init__(self, folder: Path, shape: Shape, dtype: torch.dtype = torch.float32) -> None:
         super().__init__(shape)

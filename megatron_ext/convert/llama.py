@@ -1,4 +1,4 @@
-"""transformers' Llama, and what the families built on it share."""
+"""The converter for transformers' Llama, and what the families built on it share."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ SIZES = {
 
 
 class LlamaLike(Converter):
-    """Rotary positions, RMSNorm, SwiGLU and grouped queries."""
+    """A family with rotary positions, RMSNorm, SwiGLU and grouped queries."""
 
     layers = "model.layers"
     weights: ClassVar = {

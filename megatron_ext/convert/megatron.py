@@ -1,4 +1,4 @@
-"""From and to stock Megatron's `torch_dist` checkpoints. Both sides have the same weights."""
+"""Import and export stock Megatron's `torch_dist` checkpoints, which have the same weights."""
 
 from __future__ import annotations
 
@@ -23,6 +23,12 @@ from megatron_ext.util.errors import UsageError
 from megatron_ext.util.files import new_folder
 
 CHECKPOINT_VERSION = 3.1  # Megatron reorders the Q, K and V of a checkpoint that has none
+# The fields of every shape that have a flag with a value, and those that have a switch.
+SIZES = (
+    "num_layers", "hidden_size", "num_attention_heads", "ffn_hidden_size", "kv_channels",
+    "max_position_embeddings", "position_embedding_type", "normalization", "layernorm_epsilon",
+)  # fmt: skip
+SWITCHES = ("swiglu", "squared_relu", "qk_layernorm", "untie_embeddings_and_output_weights")
 
 
 def import_megatron(
@@ -66,27 +72,31 @@ def export_megatron(run: Path, output: Path) -> dict[str, Any]:
 
 
 def megatron_flags(shape: Shape) -> list[str]:
-    """The flags under which stock Megatron builds a model of this shape."""
-    sizes = """num_layers hidden_size num_attention_heads ffn_hidden_size kv_channels
-        max_position_embeddings position_embedding_type normalization layernorm_epsilon"""
-    switches = "swiglu squared_relu qk_layernorm untie_embeddings_and_output_weights"
+    """Return the flags under which stock Megatron builds a model of this shape."""
+    flags, sizes, switches, fields = [], list(SIZES), list(SWITCHES), shape.as_fields()
     if shape.position_embedding_type == "rope":
-        sizes += " rotary_base rotary_percent rotary_seq_len_interpolation_factor"
-        sizes += " rope_scaling_factor" * shape.use_rope_scaling
-        switches += " rotary_interleaved use_rope_scaling"
-    flags, fields = [], shape.as_fields()
+        sizes += ["rotary_base", "rotary_percent", "rotary_seq_len_interpolation_factor"]
+        switches += ["rotary_interleaved", "use_rope_scaling"]
+        if shape.use_rope_scaling:
+            sizes.append("rope_scaling_factor")
     if shape.num_query_groups != shape.num_attention_heads:
-        flags, sizes = ["--group-query-attention"], f"{sizes} num_query_groups"
-    for name in sizes.split():
-        flags += [] if fields[name] is None else [flag_name(name), str(fields[name])]
-    flags += [flag_name(name) for name in switches.split() if fields[name]]
+        flags.append("--group-query-attention")
+        sizes.append("num_query_groups")
+    for name in sizes:
+        if fields[name] is not None:
+            flags += [flag_name(name), str(fields[name])]
+    flags += [flag_name(name) for name in switches if fields[name]]
     if not shape.add_bias_linear:
-        flags += ["--disable-bias-linear"] + ["--add-qkv-bias"] * shape.add_qkv_bias
-    return flags + ["--no-bias-gelu-fusion"] * (not (shape.openai_gelu or shape.swiglu))
+        flags.append("--disable-bias-linear")
+        if shape.add_qkv_bias:
+            flags.append("--add-qkv-bias")
+    if not (shape.openai_gelu or shape.swiglu):
+        flags.append("--no-bias-gelu-fusion")
+    return flags
 
 
 def _common_state(model: Any) -> dict[str, Any]:
-    """Megatron's arguments for the model, and what only an import reads."""
+    """Return Megatron's arguments for the model, and what only an import reads."""
     shape, objective = model.shape, model.objective
     if shape.architecture != "decoder":
         raise UsageError(f"Megatron's GPTModel is a decoder, not an {shape.architecture}")
@@ -107,7 +117,7 @@ def _common_state(model: Any) -> dict[str, Any]:
 
 
 def _tokenizer(folder: Path, given: Path | None) -> Tokenizer | None:
-    """The tokenizer that is named, or else the one that was saved with the checkpoint."""
+    """Read the tokenizer that is named, or else the one that was saved with the checkpoint."""
     path = given or next(filter(has_tokenizer, (folder, folder / "tokenizer")), None)
     return read_tokenizer(path) if path else None
 
@@ -127,7 +137,7 @@ def _refuse_contradictions(
 
 
 def _assumed(shape: Shape, given: dict[str, Any]) -> list[str]:
-    """The defaults that stand in for arguments which were neither stored nor given."""
+    """List the defaults that stand in for arguments which were neither stored nor given."""
     names = HIDDEN_FIELDS.split()[3:]
     if shape.position_embedding_type != "rope":
         names = [name for name in names if "rotary" not in name and "rope" not in name]

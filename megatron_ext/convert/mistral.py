@@ -1,4 +1,4 @@
-"""transformers' Mistral: Llama without biases, and with an optional sliding window."""
+"""The converter for Mistral, which is Llama without biases and with an optional sliding window."""
 
 from __future__ import annotations
 

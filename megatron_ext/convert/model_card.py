@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 
 from megatron_ext.checkpoint.manifest import Manifest
+from megatron_ext.convert.base import Converter
 from megatron_ext.masks import visible_length
 from megatron_ext.objectives.base import Objective
 
@@ -35,27 +36,14 @@ def logits_with_prefix(model, ids, prefix, block={block}):
     return model(ids, attention_mask=mask.to(model.device, model.dtype)[None, None]).logits
 ```
 """
-ENCODER_DECODER_CARD = """---
-library_name: transformers
-tags: [{family}, megatron-ext]
----
-
-# An encoder-decoder
-
-{parameters:,} parameters, written by megatron-ext. Objective: {objective}.
-`config.json` records it as `{key}`.
-
-Open it with `AutoModelForSeq2SeqLM`. The encoder takes the prefix, the decoder the rest.
-T5's tokenizer ends each input with `</s>`. After training on prefixes without one, as those of the
-objectives `prefix` and `pairs` are, call it with `add_special_tokens=False`.
-"""
 
 
-def model_card(manifest: Manifest, family: str) -> str:
+def model_card(manifest: Manifest, converter: Converter) -> str:
+    """Fill in the family's own card, or else the one for a semi-autoregressive GPT."""
     block = manifest.objective.block_size
     warning = " Its `generate` gives nonsense here, since this model predicts a block at a time."
-    return (ENCODER_DECODER_CARD if manifest.shape.encoder_num_layers else CARD).format(
-        family=family,
+    return (converter.card or CARD).format(
+        family=converter.name,
         parameters=manifest.shape.parameter_count(),
         objective=manifest.objective,
         key=OBJECTIVE_KEY,

@@ -27,7 +27,7 @@ def write_origin(folder: Path, origin: Origin) -> None:
 
 
 def find_origin(folder: Path, manifest: Manifest) -> Origin:
-    """The settings of the imported model that a checkpoint is, or that its run began from."""
+    """Find the settings of the imported model that a checkpoint is, or that its run began from."""
     for path in (ancestor / ORIGIN_FILE for ancestor in _ancestry(folder, manifest)):
         if path.exists():
             content = read_versioned(path, FORMAT_VERSION)
@@ -60,7 +60,7 @@ def _ancestry(folder: Path, manifest: Manifest) -> list[Path]:
 
 
 def end_tokens(settings: dict[str, Any]) -> list[int]:
-    """transformers' `eos_token_id`, which is none, one or a list."""
+    """List transformers' `eos_token_id`, which is none, one or a list."""
     ids = settings.get("eos_token_id")
     return ids if isinstance(ids, list) else [] if ids is None else [ids]
 

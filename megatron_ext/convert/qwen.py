@@ -1,4 +1,4 @@
-"""transformers' Qwen2, which is Llama with QKV biases, and Qwen3, which is Llama with QK norms."""
+"""The converters for Qwen2, which is Llama with QKV biases, and Qwen3, which has QK norms."""
 
 from __future__ import annotations
 

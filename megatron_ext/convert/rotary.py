@@ -26,7 +26,7 @@ def to_rope_parameters(shape: Shape) -> dict[str, Any]:
 
 
 def from_rope_parameters(rope: dict[str, Any]) -> dict[str, Any]:
-    """The shape's rotary fields. Raises `UsageError` for a scaling that Megatron lacks."""
+    """Return the shape's rotary fields. Raises `UsageError` for a scaling that Megatron lacks."""
     require_settings(rope, SUPPORTED)
     base = rope["rope_theta"]
     if not isinstance(base, int | float) or base % 1 != 0:
@@ -41,7 +41,7 @@ def from_rope_parameters(rope: dict[str, Any]) -> dict[str, Any]:
 
 
 def older_rope_keys(config: dict[str, Any]) -> dict[str, Any]:
-    """The same settings for transformers 4, which would silently use its default base."""
+    """Return the same settings for transformers 4, which would silently use its default base."""
     if not (scaling := dict(config.get("rope_parameters") or {})):
         return {}
     base = scaling.pop("rope_theta")

@@ -1,4 +1,4 @@
-"""transformers' T5, which is also T5 v1.1 and Flan-T5."""
+"""The converter for transformers' T5, which is also T5 v1.1 and Flan-T5."""
 
 from __future__ import annotations
 
@@ -9,6 +9,9 @@ import torch
 from megatron_ext.config.architectures import EncoderDecoderFacts
 from megatron_ext.config.shape import Shape
 from megatron_ext.convert.base import Converter, Weight
+from megatron_ext.objectives.base import Objective
+from megatron_ext.objectives.text_to_text import TextToText
+from megatron_ext.tokenizers import Tokenizer
 from megatron_ext.util.errors import UsageError
 
 # From a field of the shape to the configuration's key.
@@ -42,6 +45,20 @@ FIXED: dict[str, Any] = {
 }
 BIAS = "block.0.layer.0.SelfAttention.relative_attention_bias"
 GATED = Weight("DenseReluDense.wi_0", "DenseReluDense.wi_1")
+CARD = """---
+library_name: transformers
+tags: [{family}, megatron-ext]
+---
+
+# An encoder-decoder
+
+{parameters:,} parameters, written by megatron-ext. Objective: {objective}.
+`config.json` records it as `{key}`.
+
+Open it with `AutoModelForSeq2SeqLM`. The encoder takes the prefix, the decoder the rest.
+T5's tokenizer ends each input with `</s>`. After training on prefixes without one, as those of the
+objectives `prefix` and `pairs` are, call it with `add_special_tokens=False`.
+"""
 
 
 class KeysAndValues(Weight):
@@ -59,6 +76,7 @@ class KeysAndValues(Weight):
 class T5(Converter):
     name = "t5"
     architecture = EncoderDecoderFacts.name
+    card = CARD
     layers = "decoder.block"
     weights: ClassVar = {
         "embedding.word_embeddings.": Weight("shared"),
@@ -79,9 +97,17 @@ class T5(Converter):
         "output_layer.": Weight("lm_head"),
     }
 
+    @staticmethod
+    def pretraining_objective(tokenizer: Tokenizer | None) -> Objective:
+        if tokenizer is None:
+            return TextToText()
+        return TextToText.for_vocabulary(tokenizer.pieces(), tokenizer.eod_id)
+
     def in_layer(self, stack: str, number: int, key: str) -> tuple[str, Weight]:
-        """A block lists self-attention, in the decoder cross-attention, and the MLP."""
-        part = 0 if key.startswith("self_") else 1 + (stack == "decoder" and key.startswith("mlp"))
+        """Find a tensor in its block, which lists self-attention, any cross-attention, the MLP."""
+        part = 0 if key.startswith("self_") else 1
+        if stack == "decoder" and key.startswith("mlp"):
+            part = 2
         is_gated = key == "mlp.linear_fc1." and self.shape.is_gated
         return f"{stack}.block.{number}.layer.{part}.", GATED if is_gated else self.weights[key]
 
@@ -121,7 +147,7 @@ class T5(Converter):
 def _activation(config: dict[str, Any]) -> dict[str, Any]:
     function, is_gated = config["dense_act_fn"], config["is_gated_act"]
     if (function, is_gated) not in ACTIVATIONS:
-        known = ", ".join("gated " * gated + name for name, gated in ACTIVATIONS)
+        known = ", ".join(f"gated {name}" if gated else name for name, gated in ACTIVATIONS)
         raise UsageError(
             f"dense_act_fn={function} with is_gated_act={is_gated} has no counterpart here, "
             f"only {known}"

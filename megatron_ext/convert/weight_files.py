@@ -16,7 +16,7 @@ SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def find_file(source: str, name: str) -> Path | None:
-    """The path of a file in a folder or a model on the Hub, which is downloaded if need be."""
+    """Find a file in a folder or a model on the Hub, and download it if need be."""
     cached_file = require("transformers.utils", "hf").cached_file
     path = cached_file(source, name, _raise_exceptions_for_missing_entries=False)
     return Path(path) if path else None
@@ -35,7 +35,7 @@ class WeightFiles:
         self.unread = set(self.paths)
 
     def stored_name(self, name: str) -> str | None:
-        """A model that was saved without its head, as GPT-2 was, has shorter names."""
+        """Find a tensor's stored name. A model that was saved without its head has shorter ones."""
         names = (self.aliases.get(name, name), name.removeprefix(f"{self._base_module}."))
         return next((each for each in names if each in self.paths), None)
 

@@ -20,7 +20,7 @@ from megatron_ext.ops.kernels import KERNELS, Workload, rank_kernels
 
 
 def context_shard(batch: Batch) -> Batch:
-    """This rank's positions of each row. The model takes these, with the whole batch's spans."""
+    """Return this rank's positions of each row. The model takes them with all the spans."""
     size = parallel_state.get_context_parallel_world_size()
     if size == 1:
         return batch
@@ -29,13 +29,15 @@ def context_shard(batch: Batch) -> Batch:
 
 
 def exchanged_heads(heads: int, groups: int, size: int) -> list[int]:
-    """The heads of q, k and v that each of `size` ranks attends with. Where the query groups do
-    not divide among the ranks, their keys and values go to several."""
+    """Count the heads of q, k and v that each of `size` ranks attends with.
+
+    Where the query groups do not divide among the ranks, their keys and values go to several.
+    """
     return [heads // size, *[math.lcm(groups, size) // size] * 2]
 
 
 class ContextParallelAttention(SpanAttention):
-    """Takes and gives this rank's `s / CP` positions, under the spans of all `s`."""
+    """This attention takes and gives this rank's `s / CP` positions, under the spans of all `s`."""
 
     def forward(  # type: ignore[override]
         self, query: Tensor, key: Tensor, value: Tensor, spans: Tensor, **options: Any
@@ -62,7 +64,7 @@ class ContextParallelAttention(SpanAttention):
 
 
 def _to_head_shards(group: Any, *qkv: Tensor) -> tuple[Tensor, ...]:
-    """From `[s / CP, b, heads, head_dim]` to `[s, b, heads / CP, head_dim]`, in one all-to-all."""
+    """Trade `[s / CP, b, heads, head_dim]` for `[s, b, heads / CP, head_dim]` in one all-to-all."""
     size, parts = group.size(), []
     shares = exchanged_heads(qkv[0].shape[2], qkv[1].shape[2], size)
     for x, share in zip(qkv, shares, strict=True):
@@ -74,6 +76,6 @@ def _to_head_shards(group: Any, *qkv: Tensor) -> tuple[Tensor, ...]:
 
 
 def _to_sequence_shards(group: Any, x: Tensor) -> Tensor:
-    """From `[s, b, channels / CP]` to `[s / CP, b, channels]`."""
+    """Trade `[s, b, channels / CP]` for `[s / CP, b, channels]`."""
     received = tensor_parallel.all_to_all(group, x.unflatten(0, (group.size(), -1)))
     return received.movedim(0, 2).flatten(2)

@@ -31,7 +31,7 @@ from megatron_ext.models.head import Head, check_token_ids
 from megatron_ext.models.relative_bias import BiasTable
 from megatron_ext.models.stream_head import stream_logits, stream_losses
 from megatron_ext.models.stream_layer import stream_layer_spec
-from megatron_ext.models.streams import Stream, Streams, divide, scored_documents
+from megatron_ext.models.streams import DividedBatch, Stream, divide, scored_documents
 from megatron_ext.objectives.base import Objective
 from megatron_ext.ops.plan import on_host, send
 from megatron_ext.ops.spans import check_span_layout
@@ -47,7 +47,9 @@ class EncoderDecoder(GPTModel, EncoderDecoderFacts, Architecture):
     decoder: Any
     output_layer: Head
     shared_embedding_or_output_weight: Callable[[], Tensor]
-    _steps: list[Streams] | None = None  # while it generates: the latest step, if there was one
+    _steps: list[DividedBatch] | None = (
+        None  # while it generates: the latest step, if there was one
+    )
 
     def __init__(
         self,
@@ -68,7 +70,8 @@ class EncoderDecoder(GPTModel, EncoderDecoderFacts, Architecture):
             for stack, own in owned.items()
         )
         arguments = gpt_arguments(config, shape, make_vocab_size_divisible_by)
-        arguments |= {"position_embedding_type": "none"} if shape.has_relative_bias else {}
+        if shape.has_relative_bias:
+            arguments["position_embedding_type"] = "none"
         super().__init__(config, decoder, **arguments, **options)
         self.shape = shape
         self._add_encoder(encoder, ends_here=shape.encoder_num_layers - 1 in owned["encoder"])
@@ -92,7 +95,7 @@ class EncoderDecoder(GPTModel, EncoderDecoderFacts, Architecture):
         )
         self.decoder.pre_process = True  # it takes its input as an argument on every stage
         # Data parallelism overlaps its collectives in the order in which modules are listed.
-        for name in ("decoder", "output_layer")[: 1 + self.post_process]:
+        for name in ("decoder", "output_layer") if self.post_process else ("decoder",):
             self._modules[name] = self._modules.pop(name)
 
     def _in_its_stack(self, place: Any, owned: dict[str, range]) -> Any:
@@ -120,7 +123,7 @@ class EncoderDecoder(GPTModel, EncoderDecoderFacts, Architecture):
 
     @staticmethod
     def attention_spans(spans: Tensor) -> list[Tensor]:
-        streams = Streams.from_spans(spans, 1, spans.device)
+        streams = DividedBatch.from_spans(spans, 1, spans.device)
         assert streams.encoder and streams.decoder.cross
         masks = (streams.decoder.cross, streams.decoder.own, streams.encoder.own)
         by_row = [mask.by_row for mask in masks]
@@ -150,7 +153,7 @@ class EncoderDecoder(GPTModel, EncoderDecoderFacts, Architecture):
 
     @contextmanager
     def decoding(self, capacity: int) -> Iterator[None]:
-        """The first call runs both stacks. Each later one adds a position to the decoder."""
+        """Keep keys and values. The first call runs both stacks, and later ones the decoder."""
         self.check_objective(self.objective)
         self._steps = []
         try:
@@ -200,19 +203,19 @@ class EncoderDecoder(GPTModel, EncoderDecoderFacts, Architecture):
 
     def _streams(
         self, spans: Tensor | None, scored: Tensor | None, rows: int, length: int
-    ) -> Streams:
+    ) -> DividedBatch:
         if self._steps:
             streams = self._steps.pop().following()
         else:
             spans = causal_spans(rows, length) if spans is None else spans
             check_span_layout(spans, rows, length)
             spans = on_host(spans) if scored is None else scored_documents(on_host(spans), scored)
-            streams = Streams.from_spans(spans, self._shards, self.device)
+            streams = DividedBatch.from_spans(spans, self._shards, self.device)
         if self._steps is not None:
             self._steps.append(streams)
         return streams
 
-    def _embed(self, tokens: Tensor, position_ids: Tensor, streams: Streams) -> list[Tensor]:
+    def _embed(self, tokens: Tensor, position_ids: Tensor, streams: DividedBatch) -> list[Tensor]:
         """Embed both streams in one call, and add the tables as rows of the same width."""
         check_token_ids(tokens, self.shape.vocab_size, "tokens")
         if self.position_embedding_type == "learned_absolute":
@@ -234,15 +237,15 @@ class EncoderDecoder(GPTModel, EncoderDecoderFacts, Architecture):
         tables = F.pad(tables, (0, -len(tables) % self.shape.hidden_size))
         return [*hidden.split(self._sizes(streams)), tables.view(-1, *hidden.shape[1:])]
 
-    def _sizes(self, streams: Streams) -> list[int]:
+    def _sizes(self, streams: DividedBatch) -> list[int]:
         return [stream.size // self._shards for stream in streams.each]
 
-    def _unpack(self, received: Tensor, streams: Streams) -> list[Tensor]:
+    def _unpack(self, received: Tensor, streams: DividedBatch) -> list[Tensor]:
         sizes = self._sizes(streams)
         return list(received.split([*sizes, len(received) - sum(sizes)]))
 
-    def _positions(self, position_ids: Tensor, streams: Streams, tables: Tensor) -> list[Any]:
-        """What the layers get as `rotary_pos_emb`: first the encoder's, last the decoder's."""
+    def _positions(self, position_ids: Tensor, streams: DividedBatch, tables: Tensor) -> list[Any]:
+        """Return the layers' `rotary_pos_emb`: first the encoder's, last the decoder's."""
         if self.shape.has_relative_bias:
             heads = self.shape.num_attention_heads // self.pg_collection.tp.size()
             size = 2 * heads * self.shape.relative_attention_num_buckets
@@ -255,7 +258,7 @@ class EncoderDecoder(GPTModel, EncoderDecoderFacts, Architecture):
 
 
 def _own_layers(config: TransformerConfig, shape: Shape, chunk: int | None) -> dict[str, range]:
-    """This chunk's layers, counted within each stack."""
+    """Return this chunk's layers, counted within each stack."""
     stage = parallel_state.get_pipeline_model_parallel_rank()
     first = get_transformer_layer_offset(config, chunk, stage)
     stop = first + transformer_block.get_num_layers_to_build(config, chunk, stage)

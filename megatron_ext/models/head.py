@@ -1,4 +1,4 @@
-"""The output layer: no logits for unscored positions, and none for the vocabulary's padding."""
+"""The output layer, which gives no logits for unscored positions or the vocabulary's padding."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Head(HasFastPaths, tensor_parallel.ColumnParallelLinear):
 
     @classmethod
     def adopt(cls, layer: Any, vocab_size: int) -> None:
-        """Convert in place: `GPTModel` has no slot for its output layer."""
+        """Convert an output layer in place, since `GPTModel` has no slot for it."""
         layer.__class__ = cls
         layer.vocab_size = vocab_size
 
@@ -35,7 +35,7 @@ class Head(HasFastPaths, tensor_parallel.ColumnParallelLinear):
         loss_mask: torch.Tensor | None = None,
         **options: Any,
     ) -> tuple[torch.Tensor, None]:
-        """Logits `[s, b, vocabulary]`, or with labels the losses `[b, s]`."""
+        """Return logits `[s, b, vocabulary]`, or with labels the losses `[b, s]`."""
         if labels is not None:
             weight = self.weight if weight is None else weight
             return self._losses(hidden, weight, labels, loss_mask), None

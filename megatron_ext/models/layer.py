@@ -28,24 +28,30 @@ from megatron_ext.ops.fusions import fused
 from megatron_ext.ops.linear import Options, linear
 
 # Megatron's layers read these fields, and the short forward pass takes their defaults for granted.
-UNCOMMON_FIELDS = """num_moe_experts attention_output_gate no_rope_freq fused_single_qkv_rope
-    test_mode fp32_residual_connection wide_residual enable_mhc_connections cpu_offloading
-    fine_grained_activation_offloading mlp_chunks_for_training inference_fuse_tp_communication
-    use_te_activation_func bias_activation_fusion activation_func_clamp_value glu_linear_offset
-    activation_func_tanh_clamp_scale apply_rope_fusion batch_invariant_mode"""
+UNCOMMON_FIELDS = (
+    "num_moe_experts", "attention_output_gate", "no_rope_freq", "fused_single_qkv_rope",
+    "test_mode", "fp32_residual_connection", "wide_residual", "enable_mhc_connections",
+    "cpu_offloading", "fine_grained_activation_offloading", "mlp_chunks_for_training",
+    "inference_fuse_tp_communication", "use_te_activation_func", "bias_activation_fusion",
+    "activation_func_clamp_value", "glu_linear_offset", "activation_func_tanh_clamp_scale",
+    "apply_rope_fusion", "batch_invariant_mode",
+)  # fmt: skip
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(TransformerConfig)}
 
 
 def is_common(config: TransformerConfig) -> bool:
-    """Whether the short forward pass computes what Megatron's own does under `config`."""
+    """Tell whether the short forward pass computes what Megatron's own does under `config`."""
     return not uncommon_options(config)
 
 
 def uncommon_options(config: TransformerConfig) -> list[str]:
+    """Name the settings of `config` that only Megatron's own forward pass serves."""
     recomputed = config.recompute_modules if config.recompute_granularity == "selective" else ()
-    names = [name for name in UNCOMMON_FIELDS.split() if getattr(config, name) != _DEFAULTS[name]]
-    names += ["recompute_modules"] * (not set(recomputed) <= {"core_attn"})
-    names += ["num_query_groups"] * (config.num_query_groups < config.tensor_model_parallel_size)
+    names = [name for name in UNCOMMON_FIELDS if getattr(config, name) != _DEFAULTS[name]]
+    if not set(recomputed) <= {"core_attn"}:
+        names.append("recompute_modules")
+    if config.num_query_groups < config.tensor_model_parallel_size:
+        names.append("num_query_groups")
     return names
 
 
@@ -89,7 +95,7 @@ class RowLinear(HasFastPaths, layers.RowParallelLinear):
     def forward(
         self, x: Tensor, source: Tensor | None = None, activation: Any = None
     ) -> tuple[Tensor, Tensor | None]:
-        """Given the `activation` that made `x` from `source`, `x` is not kept."""
+        """Apply the layer. Given the `activation` that made `x` from `source`, `x` is not kept."""
         options = Options("weight-gradients" in self.fast_paths, activation=activation)
         x = linear(x, self.weight, None, options, source)
         if self.input_size_per_partition < self.input_size:
@@ -120,7 +126,7 @@ class ResidualRMSNorm(_ResidualNorm, torch.nn.RMSNorm):
 
 
 def residual_norm(config: TransformerConfig, **sizes: Any) -> torch.nn.Module:
-    """Megatron's norm, with the marks that it sets on its parameters, as a `_ResidualNorm`."""
+    """Build Megatron's norm as a `_ResidualNorm`, with the marks that it sets on its weights."""
     norm = WrappedTorchNorm(config, **sizes)
     norm.__class__ = ResidualRMSNorm if config.normalization == "RMSNorm" else ResidualLayerNorm
     return norm
@@ -140,7 +146,7 @@ class ShortMLP(HasFastPaths, MLP):
 
 
 def split_qkv(qkv: Tensor, groups: int, width: int) -> Sequence[Tensor]:
-    """From `[s, b, channels]`, where each group has its queries, its key and its value in turn."""
+    """Split `[s, b, channels]`, where each group has its queries, its key and its value in turn."""
     qkv = qkv.unflatten(2, (groups, -1, width))
     if qkv.shape[3] == 3:
         return split_heads(qkv)
@@ -178,7 +184,7 @@ class ShortSelfAttention(HasFastPaths, SelfAttention):
         return self.linear_proj(self.core_attention(q, k, v, attention_mask))
 
     def project(self, hidden_states: Tensor, rotary_pos_emb: Tensor | None) -> Sequence[Tensor]:
-        """The queries, keys and values, `[s, b, heads, head_dim]`."""
+        """Return the queries, keys and values, `[s, b, heads, head_dim]`."""
         groups, width = self.num_query_groups_per_partition, self.hidden_size_per_attention_head
         q, k, v = split_qkv(self.linear_qkv(hidden_states)[0], groups, width)
         if self.q_layernorm is not None:

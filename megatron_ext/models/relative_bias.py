@@ -22,12 +22,12 @@ class BiasTable(ColumnParallelLinear):
     tensor_model_parallel, partition_dim = True, 0  # full sharding knows Megatron's by class name
 
     def forward(self) -> Tensor:
-        """A copy, since sharded data parallelism may release the weight after this call."""
+        """Return a copy, since sharded data parallelism may release the weight after this call."""
         return self.weight.clone()
 
 
 def expand(table: Tensor, queries: int, keys: int, shape: Shape, both_ways: bool) -> Tensor:
-    """The bias `[heads, queries, keys]`, where the queries are the last of the keys' positions."""
+    """Return the bias `[heads, queries, keys]`. The queries are the last of the keys' positions."""
     sizes = (shape.relative_attention_num_buckets, shape.relative_attention_max_distance)
     # One entry a diagonal. Looking up each pair would sum its gradient one pair at a time.
     diagonals = table.float()[:, _buckets(queries, keys, both_ways, *sizes, table.device)]

@@ -54,7 +54,7 @@ def refuse_mask_breaking_options(options: dict[str, Any]) -> None:
 
 
 def refuse_context_parallelism(options: dict[str, Any]) -> None:
-    """Outside the trainer, rows would come whole or in Megatron's zigzag, and be read wrongly."""
+    """Refuse it outside the trainer, where rows would come whole or in Megatron's zigzag."""
     if (size := options.get("context_parallel_size", 1)) != 1:
         raise UsageError(
             f"context_parallel_size={size} needs the trainer, which shards each row: "
@@ -63,7 +63,7 @@ def refuse_context_parallelism(options: dict[str, Any]) -> None:
 
 
 def layer_spec(config: TransformerConfig, attention_kernel: str = "auto") -> ModuleSpec:
-    """Megatron's own transformer layer, with attention that reads spans as its mask."""
+    """Return Megatron's own transformer layer, with attention that reads spans as its mask."""
     refuse_context_parallelism(vars(config))
     return _layer_spec(config, attention_kernel)
 
@@ -99,7 +99,7 @@ def _layer_spec(config: TransformerConfig, attention_kernel: str) -> ModuleSpec:
 
 
 def short_layer_spec(config: TransformerConfig, attention_kernel: str) -> ModuleSpec:
-    """`layer_spec` with the short forward pass, which would ignore slots that a user fills."""
+    """Return `layer_spec` with the short forward pass, which ignores slots that a user fills."""
     spec = _layer_spec(config, attention_kernel)
     if layer.is_common(config):
         parts = spec.submodules

@@ -21,7 +21,7 @@ def stream_losses(
     labels: Tensor,
     loss_mask: Tensor | None,
 ) -> Tensor:
-    """The losses `[b, s]`. Without a `loss_mask`, all of the decoder's positions are scored."""
+    """Return the losses `[b, s]`. Without a `loss_mask`, all of the decoder's positions count."""
     scored = stream.take(torch.ones(labels.shape) if loss_mask is None else loss_mask.cpu())
     if loss_mask is not None and scored.count_nonzero() != loss_mask.cpu().count_nonzero():
         raise UsageError(
@@ -44,7 +44,7 @@ def stream_logits(
     unpadded: bool = False,
     runtime_gather_output: Any = None,
 ) -> Tensor:
-    """The logits `[b, s, vocabulary]`, or those of the `last_positions` of each row."""
+    """Return the logits `[b, s, vocabulary]`, or those of the `last_positions` of each row."""
     kept = length if last_positions is None else min(length, last_positions)
     column = stream.places % length - (length - kept)
     chosen = (column >= 0).nonzero()[:, 0]

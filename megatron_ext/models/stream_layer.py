@@ -21,7 +21,7 @@ from megatron_ext.config.shape import Shape
 from megatron_ext.models import layer, relative_bias
 from megatron_ext.models.attention import SpanAttention
 from megatron_ext.models.spec import short_layer_spec
-from megatron_ext.models.streams import Mask, Masks
+from megatron_ext.models.streams import AttentionSpans, LayerMasks
 from megatron_ext.ops.kernels import Workload, rank_kernels
 
 
@@ -33,8 +33,10 @@ class StreamAttention(SpanAttention):
         self.shape, self.both_ways = shape, both_ways
         self.scale = self.scale if shape.scale_attention else 1.0
 
-    def forward(self, mask: Mask, q: Tensor, k: Any, v: Any, table: Tensor | None) -> Tensor:  # type: ignore[override]
-        """Tensors are `[size, 1, heads, head_dim]`. Without `k` and `v`, the cache has them all."""
+    def forward(  # type: ignore[override]
+        self, mask: AttentionSpans, q: Tensor, k: Any, v: Any, table: Tensor | None
+    ) -> Tensor:
+        """Attend on `[size, 1, heads, head_dim]`. Without `k` and `v`, the cache has them all."""
         if self._takes_streams(q, table is not None):
             assert mask.packed is not None
             return self.attend(q, k, v, mask.packed)
@@ -48,13 +50,15 @@ class StreamAttention(SpanAttention):
         return mask.queries.from_rows(self.attend(q, k, v, mask.by_row, bias))
 
     def _takes_streams(self, q: Tensor, bias: bool) -> bool:
-        """Only `triton` skips the keys of other rows for free."""
+        """Tell whether the kernel reads streams. Only `triton` skips other rows' keys for free."""
         dropout = self.training and self.config.attention_dropout > 0
         work = Workload(q.device, q.dtype, q.shape[-1], dropout, bias=bias, any_length=True)
         return rank_kernels(self.kernel, work)[0][0] == "triton" and self.cache is None
 
 
-def _attend(module: Any, mask: Mask, *tensors: Tensor | None) -> tuple[Tensor, Tensor | None]:
+def _attend(
+    module: Any, mask: AttentionSpans, *tensors: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
     core = partial(module.core_attention, mask)
     if module.checkpoint_core_attention and module.training:
         return module.linear_proj(tensor_parallel.checkpoint(core, False, *tensors))
@@ -62,7 +66,7 @@ def _attend(module: Any, mask: Mask, *tensors: Tensor | None) -> tuple[Tensor, T
 
 
 class StreamSelfAttention(layer.ShortSelfAttention):
-    def forward(self, x: Tensor, mask: Mask, positions: Tensor | None) -> Any:  # type: ignore[override]
+    def forward(self, x: Tensor, mask: AttentionSpans, positions: Tensor | None) -> Any:  # type: ignore[override]
         is_bias = self.core_attention.shape.has_relative_bias
         rotary, table = (None, positions) if is_bias else (positions, None)
         return _attend(self, mask, *self.project(x, rotary), table)
@@ -91,7 +95,7 @@ class GroupedCrossAttention(Attention):
         k, v = self.linear_kv(context)[0].unflatten(2, (-1, 2, width)).unbind(3)
         return q, k if self.k_layernorm is None else self.k_layernorm(k), v
 
-    def forward(self, x: Tensor, mask: Mask, context: Tensor | None) -> Any:
+    def forward(self, x: Tensor, mask: AttentionSpans, context: Tensor | None) -> Any:
         return _attend(self, mask, *self.get_query_key_value_tensors(x, context), None)
 
 
@@ -100,7 +104,7 @@ class StreamLayer(layer.ShortLayer):
         self,
         hidden_states: Tensor,
         *,
-        packed_seq_params: Masks,
+        packed_seq_params: LayerMasks,
         context: Tensor | None = None,
         rotary_pos_emb: Tensor | None = None,
         **_: Any,

@@ -22,7 +22,7 @@ ROUND = 8  # tensor cores want rows of scores that start on a 16-byte boundary
 
 
 class Division(NamedTuple):
-    """Of each position, `[b, s]`: the stacks that have it, and its document's bounds."""
+    """The stacks that have each position, and its document's bounds. All are `[b, s]`."""
 
     in_encoder: Tensor
     in_decoder: Tensor
@@ -81,12 +81,12 @@ class Stream:
         self.slots = (torch.arange(len(self.places)) + self.shift[self.row]) * self.rows + self.row
 
     def take(self, values: Tensor) -> Tensor:
-        """Its entries of `values [b, s]`, with zeros for the padding."""
+        """Return its entries of `values [b, s]`, with zeros for the padding."""
         own = values.flatten()[send(self.places, values.device)]
         return F.pad(own, (0, self.size - len(own)))
 
     def to_rows(self, x: Tensor) -> Tensor:
-        """From `[size, 1, ...]` to `[width, b, ...]`."""
+        """Rearrange `[size, 1, ...]` as `[width, b, ...]`."""
         return x.flatten(0, 1).index_select(0, self._indices[0]).unflatten(0, (self.width, -1))
 
     def from_rows(self, x: Tensor) -> Tensor:
@@ -94,8 +94,11 @@ class Stream:
 
     @cached_property
     def _indices(self) -> tuple[Tensor, Tensor]:
-        """Gaps repeat other positions. Nothing sees them, so their gradient is 0, and since they
-        repeat different ones, a GPU's backward pass does not queue up to add to one."""
+        """Return the indices for `to_rows` and for `from_rows`.
+
+        Gaps repeat other positions. Nothing sees them, so their gradient is 0. Since they repeat
+        different ones, a GPU's backward pass does not queue up to add to one.
+        """
         count, area = len(self.places), self.width * self.rows
         sources = (torch.arange(area) % self.size).index_copy(0, self.slots, torch.arange(count))
         slots = torch.cat([self.slots, torch.arange(self.size - count) % area])
@@ -103,7 +106,7 @@ class Stream:
 
 
 @dataclass(frozen=True)
-class Mask:
+class AttentionSpans:
     """One attention's spans: over its streams, `[1, size, 2]`, and by row, `[b, width, 2]`."""
 
     queries: Stream
@@ -112,8 +115,8 @@ class Mask:
     packed: Tensor | None = None  # none where earlier keys lie in a cache
 
     @classmethod
-    def between(cls, queries: Stream, keys: Stream, start: Tensor, end: Tensor) -> Mask:
-        """Each query sees the positions of `keys` in the columns `[start, end)` of its row."""
+    def between(cls, queries: Stream, keys: Stream, start: Tensor, end: Tensor) -> AttentionSpans:
+        """Let each query see the positions of `keys` in the columns `[start, end)` of its row."""
         bounds = [keys.before.gather(1, each).flatten()[queries.places] for each in (start, end)]
         spans = torch.stack(bounds, dim=-1).int()
         # The padding's empty spans keep all spans moving forward, which lets kernels skip tiles.
@@ -125,49 +128,51 @@ class Mask:
 
 
 @dataclass(frozen=True)
-class Masks:
+class LayerMasks:
     """What a stack's layers get as Megatron's `packed_seq_params`."""
 
-    own: Mask
-    cross: Mask | None = None
+    own: AttentionSpans
+    cross: AttentionSpans | None = None
 
 
 @dataclass(frozen=True)
-class Streams:
+class DividedBatch:
     """A micro-batch as the two stacks see it. After the first step, generation has no encoder."""
 
-    encoder: Masks | None
-    decoder: Masks
+    encoder: LayerMasks | None
+    decoder: LayerMasks
     is_first: Tensor  # `[b, s]`: whether the decoder starts a document here
 
     @classmethod
-    def from_spans(cls, spans: Tensor, shards: int, device: torch.device) -> Streams:
-        """Sequence parallelism will cut each stream into `shards`."""
+    def from_spans(cls, spans: Tensor, shards: int, device: torch.device) -> DividedBatch:
+        """Divide a micro-batch. Sequence parallelism will cut each stream into `shards`."""
         parts = divide(spans)
         encoder, decoder = (Stream(has, ROUND * shards, device) for has in parts[:2])
         return cls(
-            Masks(Mask.between(encoder, encoder, parts.start, parts.end)),
-            Masks(
-                Mask.between(decoder, decoder, parts.start, parts.end),
-                Mask.between(decoder, encoder, parts.start, parts.end.minimum(parts.prefix_end)),
+            LayerMasks(AttentionSpans.between(encoder, encoder, parts.start, parts.end)),
+            LayerMasks(
+                AttentionSpans.between(decoder, decoder, parts.start, parts.end),
+                AttentionSpans.between(
+                    decoder, encoder, parts.start, parts.end.minimum(parts.prefix_end)
+                ),
             ),
             parts.in_encoder & parts.in_decoder,
         )
 
-    def following(self) -> Streams:
-        """One more position in each row, which sees itself and what the last one saw."""
+    def following(self) -> DividedBatch:
+        """Return one more position in each row, which sees itself and what the last one saw."""
         own, cross = self.decoder.own, self.decoder.cross
         assert cross
         has = torch.ones(own.queries.rows, 1, dtype=torch.bool)
         stream = Stream(has, 1, own.queries.device)
         grown = own.by_row[:, -1:] + torch.tensor([0, 1], dtype=torch.int32)
-        masks = Masks(
-            Mask(stream, stream, freeze(grown)),
-            Mask(stream, cross.keys, freeze(cross.by_row[:, -1:].clone())),
+        masks = LayerMasks(
+            AttentionSpans(stream, stream, freeze(grown)),
+            AttentionSpans(stream, cross.keys, freeze(cross.by_row[:, -1:].clone())),
         )
-        return Streams(None, masks, ~has)
+        return DividedBatch(None, masks, ~has)
 
     @property
     def each(self) -> list[Stream]:
-        """The encoder's stream, if it runs, and the decoder's."""
+        """List the encoder's stream, if it runs, and the decoder's."""
         return [masks.own.queries for masks in (self.encoder, self.decoder) if masks]

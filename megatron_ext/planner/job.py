@@ -65,7 +65,7 @@ class Job(Run):
 
     @cached_property
     def is_banded(self) -> bool:
-        """Whether scores exist for a band of queries at a time, and are computed twice."""
+        """Tell whether scores exist for a band of queries at a time, and are computed twice."""
         return self.keeps_scores and self.layout.cp > 1 and self.seq_length > BAND
 
     @cached_property
@@ -82,7 +82,7 @@ class Job(Run):
 
     @cached_property
     def paths(self) -> frozenset[str]:
-        """The fast paths in use. DeepSpeed has its own optimizer step and gradient buffers."""
+        """Name the fast paths in use. DeepSpeed has its own optimizer step and gradient buffers."""
         if not self.is_ours:
             return frozenset()
         usual = FAST_PATHS if self.cluster.has_gpus else ()
@@ -95,12 +95,12 @@ class Job(Run):
 
     @cached_property
     def element(self) -> int:
-        """The bytes of one weight or activation."""
+        """Count the bytes of one weight or activation."""
         return DTYPE_BYTES[self.dtype]
 
     @cached_property
     def moment_bytes(self) -> int:
-        """The bytes of the optimizer's own state for each parameter."""
+        """Count the bytes of the optimizer's own state for each parameter."""
         size = find_optimizer(self.optimizer).state_bytes(self.optimizer_options)
         if size is None:
             raise UsageError(f"--optimizer {self.optimizer} does not declare its `state_bytes`")
@@ -121,12 +121,12 @@ class Job(Run):
 
     @cached_property
     def tokens(self) -> int:
-        """One context-parallel rank's tokens in a micro-batch."""
+        """Count one context-parallel rank's tokens in a micro-batch."""
         return self.layout.micro_batch_size * self.seq_length // self.layout.cp
 
     @cached_property
     def hidden_bytes(self) -> int:
-        """The bytes of a micro-batch's hidden states, before sequence parallelism shards them."""
+        """Count a micro-batch's bytes of hidden states, before sequence parallelism shards them."""
         return self.tokens * self.shape.hidden_size * self.element
 
     @cached_property
@@ -135,36 +135,36 @@ class Job(Run):
 
     @cached_property
     def scores(self) -> float:
-        """The attention scores that one layer holds at a time on one rank, for a micro-batch."""
+        """Count a micro-batch's attention scores that one layer holds at a time on one rank."""
         heads = self.shape.num_attention_heads / self.layout.tp
         queries = BAND if self.is_banded else self.seq_length
         return self.tokens * queries * heads if self.keeps_scores else 0.0
 
     @cached_property
     def vocab_rows(self) -> int:
-        """The embedding rows on one tensor-parallel rank."""
+        """Count the embedding rows on one tensor-parallel rank."""
         return self.padded_vocab_size // self.layout.tp
 
     @cached_property
     def kept_logit_bytes(self) -> float:
-        """The most that our loss keeps of its logits. It computes the rest again."""
+        """Return the most bytes of logits that our loss keeps. It computes the rest again."""
         if not self.cluster.has_gpus:
             return KEPT_LOGITS_ON_A_CPU
         return KEPT_LOGITS_SHARE * self.cluster.gpu_memory_gib * GIB
 
     @cached_property
     def layer_parameters(self) -> float:
-        """A layer's parameters on one rank. Unsharded norms and biases would add under 0.1%."""
+        """Count a layer's parameters on one rank. Unsharded norms and biases add under 0.1%."""
         return self.shape.layer_parameters / self.layout.tp
 
     @cached_property
     def added_parameters(self) -> list[float]:
-        """What a layer of each stack has beyond those."""
+        """Count what a layer of each stack has beyond those."""
         return [self.shape.added_parameters(stack) / self.layout.tp for stack in self.shape.stacks]
 
     @cached_property
     def widths(self) -> tuple[float, float, float, float]:
-        """One rank's widths: Q, K and V together, attention's output, and the MLP's matmuls."""
+        """Return one rank's widths of Q, K and V together, attention's output, fc1 and fc2."""
         shape, tp = self.shape, self.layout.tp
         attended = shape.num_attention_heads * shape.kv_channels / tp
         qkv = attended + 2 * shape.num_query_groups * shape.kv_channels / tp
@@ -173,7 +173,7 @@ class Job(Run):
 
     @cached_property
     def stages(self) -> list[PipelineStage]:
-        """The pipeline's ends, and the first other stage of each kind. No other is fuller."""
+        """List the pipeline's ends, and the first other stage of each kind. None is fuller."""
         shape, pp = self.shape, self.layout.pp
         vocab = self.vocab_rows * shape.hidden_size
         first, extra = vocab, shape.facts.extra_parameters(shape)

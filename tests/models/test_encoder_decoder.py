@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from megatron_ext.masks import Batch, build_batch, visible_keys
 from megatron_ext.models import build_model, load_model, save_model
-from megatron_ext.models.streams import Streams, divide
+from megatron_ext.models.streams import DividedBatch, divide
 from megatron_ext.ops import selfcheck
 from megatron_ext.util.errors import UsageError
 
@@ -131,7 +131,7 @@ IN_PLACE = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
 def test_both_forms_of_each_mask_show_what_the_batch_does(rows, prefix, shards):
     spans = build_batch(torch.tensor(rows), [prefix] * len(rows), eod_id=0).spans
     visible = torch.block_diag(*visible_keys(spans, 12))
-    streams = Streams.from_spans(spans, shards, torch.device("cpu"))
+    streams = DividedBatch.from_spans(spans, shards, torch.device("cpu"))
     for mask in (streams.encoder.own, streams.decoder.own, streams.decoder.cross):
         queries, keys = mask.queries, mask.keys
         wanted = visible[queries.places][:, keys.places]

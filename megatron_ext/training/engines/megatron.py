@@ -1,4 +1,4 @@
-"""The Megatron engine: the settings as Megatron's configuration, and its `pretrain` loop."""
+"""The Megatron engine, which turns the settings into Megatron's configuration and runs its loop."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ FIXED = {
     "tokenizer_type": "NullTokenizer",  # it needs the vocabulary's size and end token, never text
     "check_for_nan_in_loss_and_grad": False,  # checked once a step, on all ranks alike
     "distributed_timeout_seconds_after_init": None,  # the watchdog keeps this time
-    # To Megatron the two stacks are one of `num_layers`.
+    # To Megatron all stacks are one of `num_layers`.
     **dict.fromkeys(("encoder_num_layers", "decoder_num_layers")),
     # Its own context parallelism lies in Transformer Engine's attention, and these set it up.
     "cp_comm_type": ["p2p"],
@@ -87,7 +87,7 @@ class ModelBuilder(GPTModelBuilder):
 
 
 class MegatronEngine:
-    """Translates the settings once, into `config`, and trains under them."""
+    """This engine translates the settings once, into `config`, and trains under them."""
 
     def __init__(self, settings: Settings, forward: ForwardStep, ranks: Ranks) -> None:
         kind = optimizer_kinds()[settings.flags.optimizer]
@@ -119,7 +119,7 @@ class MegatronEngine:
         return MegatronState(context.model, context.optimizer, self._kind)
 
     def save_and_exit(self) -> None:
-        """Have the loop do both after this step. It has no other switch for that."""
+        """Make the loop save and exit after this step. It has no other switch for that."""
         self.config.train.exit_interval = 1
 
     def _pretrain(self, datasets: Any, forward: Any, callbacks: CallbackManager) -> None:
@@ -137,7 +137,7 @@ class MegatronEngine:
 
     @staticmethod
     def _sharding(settings: Settings) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The defaults and the decided arguments for data parallelism."""
+        """Return the defaults and the decided arguments for data parallelism."""
         flags, layout = settings.flags, settings.run.layout
         is_sharded = layout.sharding != "none"
         defaults: dict[str, Any] = {"overlap_grad_reduce": layout.dp_cp > 1}
@@ -170,7 +170,7 @@ def _refuse_early_exit(stop: SystemExit) -> None:
 
 
 def _placement(settings: Settings, ranks: Ranks) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The defaults and the decided arguments for this machine and this run folder."""
+    """Return the defaults and the decided arguments for this machine and this run folder."""
     if settings.flags.chosen("distributed_backend").get("distributed_backend") not in (
         None,
         ranks.backend,
@@ -181,7 +181,7 @@ def _placement(settings: Settings, ranks: Ranks) -> tuple[dict[str, Any], dict[s
         "tensorboard_dir": str(folder.path / "tensorboard"),
         "wandb_save_dir": str(folder.path),
         "pin_memory": ranks.on_gpu,
-        "num_workers": 2 * ranks.on_gpu,
+        "num_workers": 2 if ranks.on_gpu else 0,
         "enable_one_logger": False,
     }
     decided = {"distributed_backend": ranks.backend, "rank": ranks.rank, "world_size": ranks.size}
@@ -216,5 +216,7 @@ def _configure(flags: Flags, shape: Shape) -> Any:
         _refuse_early_exit(stop)
         raise
     model_class(shape).check_config(transformer)
+    for message in shape.facts.refusals(shape, flags.context_parallel_size, flags.attention_kernel):
+        raise UsageError(message)
     global_vars.set_run_config(config)
     return config
