@@ -1,4 +1,4 @@
-"""An objective of your own: the text around a gap is the prefix, and the gap is the target.
+"""This example adds an objective: the text around a gap is the prefix, and the gap is the target.
 
 torchrun examples/fill_in_the_middle.py --run-dir runs/fim
 sagpt generate runs/fim --prompt "<fim_prefix>Return the<fim_suffix> of a list.<fim_middle>"

@@ -1,4 +1,4 @@
-"""The mask family: causal, prefix, block-wise and packed documents, all expressed as spans.
+"""Every mask here is expressed as spans: causal, prefix, block-wise and packed documents.
 
 Each query attends to one interval of keys, its span `[start, end)`. docs/mask.md has pictures.
 """
@@ -19,7 +19,7 @@ PrefixLengths = Sequence[int | Sequence[int] | None] | torch.Tensor | None
 
 
 class Batch(NamedTuple):
-    """What a model needs for one step."""
+    """A batch holds what a model needs for one step."""
 
     tokens: torch.Tensor  # int64 [b, s]
     position_ids: torch.Tensor  # int64 [b, s]
@@ -45,7 +45,7 @@ class Batch(NamedTuple):
 
 
 class _PlacedBatch(Batch):
-    """A batch that declares its labels' places.
+    """This batch declares its labels' places.
 
     They are not a sixth field, because programs unpack a batch into five.
     """
@@ -114,7 +114,7 @@ def document_ids(tokens: torch.Tensor, eod_id: int | None) -> torch.Tensor:
 
 
 def causal_spans(batch_size: int, length: int) -> torch.Tensor:
-    """The spans of an ordinary GPT, on the host."""
+    """Return the spans of an ordinary GPT, on the host."""
     end = torch.arange(1, length + 1, dtype=torch.int32)
     return torch.stack([torch.zeros_like(end), end], dim=-1).repeat(batch_size, 1, 1)
 

@@ -1,4 +1,4 @@
-"""What is known of each attention kernel without torch, and the rule by which `auto` picks one.
+"""This module knows each attention kernel's facts without torch, and the order of `auto`.
 
 The kernels themselves are in `megatron_ext.ops`. A new one is a file `NAME_kernel.py` there, which
 sets `KERNEL = make_kernel(facts, attend)` and needs no entry here. The file's name gives the kernel
@@ -23,7 +23,7 @@ _PACKAGE, _SUFFIX = "megatron_ext.ops", "_kernel"
 
 @dataclass(frozen=True, kw_only=True)
 class KernelFacts:
-    """What a kernel supports, and what it keeps for the backward pass."""
+    """These facts say what a kernel supports, and what it keeps for the backward pass."""
 
     keeps_scores: bool = False  # `[s, s]` of them. Only such a kernel can add a bias to them
     keeps_fp32_scores: bool = False  # both before and after the mask

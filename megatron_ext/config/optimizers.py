@@ -1,4 +1,4 @@
-"""What is known of each optimizer without torch: its flags, its memory and where it runs.
+"""This module knows each optimizer's flags, its memory and where it runs, without torch.
 
 The optimizers themselves are in `megatron_ext.optimizers`. One that is added there declares these
 facts in its own class, and needs no entry here.
@@ -17,7 +17,7 @@ from megatron_ext.util.registry import find_member
 
 
 class OptimizerFacts:
-    """The facts of one value of `--optimizer`."""
+    """A subclass declares the facts of one value of `--optimizer`."""
 
     name: ClassVar[str]
     shardings: ClassVar[Sequence[str]] = SHARDINGS
@@ -48,6 +48,8 @@ class OptimizerFacts:
 
 
 class AdamFacts(OptimizerFacts):
+    """Adam keeps two fp32 moments for each parameter, and runs under both engines."""
+
     name = "adam"
     engines = ("megatron", "deepspeed")
 
@@ -57,6 +59,8 @@ class AdamFacts(OptimizerFacts):
 
 
 class SgdFacts(OptimizerFacts):
+    """SGD keeps one fp32 momentum for each parameter."""
+
     name = "sgd"
     shardings = ("none",)  # Megatron shards Adam alone
 
@@ -76,6 +80,8 @@ ADAFACTOR_NUMBERS: dict[str, tuple[float, str, str, Callable[[float], bool]]] = 
 
 
 class AdafactorFacts(OptimizerFacts):
+    """Adafactor keeps nothing for each parameter, unless momentum is asked for."""
+
     name = "adafactor"
     needs_scratch = False
     update_bytes = 100

@@ -1,1 +1,1 @@
-"""Preparing a corpus, and the dataset that training reads from it."""
+"""This package prepares a corpus from text files, and reads it as samples for training."""

@@ -1,4 +1,4 @@
-"""Megatron's blends, `[WEIGHT] PREFIX...`, read from a flag or a file and checked."""
+"""This module reads and checks Megatron's blends, `[WEIGHT] PREFIX...`, from a flag or a file."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A corpus that needs no download: the language reference and docstrings that ship with Python."""
+"""The built-in corpus needs no download: it is Python's own language reference and docstrings."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`corpus.crc`: a CRC-32 for each block of a corpus's other files, so that any part can be checked.
+"""`corpus.crc` has a CRC-32 for each block of a corpus's other files, so any part can be checked.
 
 It holds little-endian uint32 values: the files in the order of their names, each block by block.
 """
@@ -39,7 +39,7 @@ def write_checksums(folder: Path) -> None:
 
 
 class Checksums:
-    """The checksums of one corpus, mapped into memory."""
+    """This class checks one corpus against its checksums, which it maps into memory."""
 
     def __init__(self, folder: Path, sizes: Mapping[str, int]) -> None:
         self._folder = folder

@@ -1,4 +1,4 @@
-"""A prepared corpus: a folder with Megatron's data files, checksums, a tokenizer and a manifest."""
+"""A prepared corpus is a folder of Megatron's data files, checksums, a tokenizer and a manifest."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Corpus:
 
     @property
     def prefix(self) -> str:
-        """The path without `.bin` or `.idx`, as Megatron's `--data-path` takes it."""
+        """Return the path without `.bin` or `.idx`, as Megatron's `--data-path` takes it."""
         return str(self.folder / Path(TOKENS_FILE).stem)
 
 
@@ -81,7 +81,7 @@ def read_corpus(folder: Path) -> Corpus:
 
 
 def corpus_at(prefix: str) -> Corpus | None:
-    """Open the prepared corpus that a data path names. None if other tools made it."""
+    """Open the prepared corpus that a data path names. Return None if other tools made it."""
     tokens = Path(f"{prefix}.bin")
     is_ours = tokens.name == TOKENS_FILE and has_manifest(tokens.parent)
     return read_corpus(tokens.parent) if is_ours else None
@@ -114,7 +114,7 @@ def write_manifest(corpus: Corpus, files: list[Path]) -> None:
 
 
 def has_manifest(folder: Path) -> bool:
-    """Whether `corpus.json` is ours, and not some other file of that name."""
+    """Tell whether `corpus.json` is ours, and not some other file of that name."""
     try:
         with open(folder / MANIFEST, "rb") as file:
             start = file.read(1024)

@@ -1,4 +1,4 @@
-"""The datasets: an objective's samples of Megatron's token rows, ordered by the seed alone."""
+"""The datasets give an objective's samples of the token rows, in an order set by the seed alone."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from megatron_ext.util.errors import UsageError
 
 @dataclass(eq=False)
 class Samples(torch.utils.data.Dataset):
-    """An endless dataset whose sample `i` is what the objective makes of row `i`."""
+    """This is an endless dataset whose sample `i` is what the objective makes of row `i`."""
 
     rows: Any
     split: Split

@@ -1,4 +1,4 @@
-"""The documents of one text, JSON Lines, Parquet or Arrow file."""
+"""This module reads the documents of one text, JSON Lines, Parquet or Arrow file."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Counting the rows of an epoch, before the datasets are built."""
+"""`--epochs` needs the rows of an epoch counted before the datasets are built."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Megatron's `.bin` and `.idx` files, written in constant memory.
+"""This module writes Megatron's `.bin` and `.idx` files in constant memory.
 
 Megatron's `IndexedDatasetBuilder` takes 6 s and 750 MB to import, and holds lists with an entry
 for every document. The tests hold these files to its bytes.
@@ -24,6 +24,8 @@ _ENTRIES_AT_ONCE = 1 << 16
 
 
 class Block(NamedTuple):
+    """A block is a run of encoded documents, ready to be written."""
+
     tokens: np.ndarray  # consecutive documents, each with its end token
     lengths: np.ndarray  # int32
     prompt_lengths: np.ndarray | None = None  # int32, if the documents are pairs

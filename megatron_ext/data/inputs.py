@@ -1,4 +1,4 @@
-"""Files, folders and patterns to one list of files, in the same order on every machine."""
+"""This module expands files, folders and patterns into one list, the same on every machine."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 
 def _is_skipped(path: Path) -> bool:
-    """Whether a file is part of a prepared corpus, or the datasets library's bookkeeping."""
+    """Tell whether a file belongs to a prepared corpus, or is the datasets library's metadata."""
     if path.name in FILES:
         return has_manifest(path.parent)
     if path.name in ("dataset_info.json", "state.json") or path.match("cache-*.arrow"):

@@ -1,4 +1,4 @@
-"""Quick looks into a Megatron `.bin`/`.idx` pair, however large it is."""
+"""These functions sample a Megatron `.bin`/`.idx` pair, so they are quick however large it is."""
 
 from __future__ import annotations
 

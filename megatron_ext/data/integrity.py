@@ -1,4 +1,4 @@
-"""Checking a prepared corpus against what `sagpt prepare` recorded, before it is used."""
+"""A prepared corpus is checked against what `sagpt prepare` recorded, before it is used."""
 
 from __future__ import annotations
 
@@ -26,7 +26,11 @@ _ENTRIES_AT_ONCE = 1 << 20
 
 
 def check_corpus(corpus: Corpus) -> None:
-    """Check all of a small corpus or one without checksums, and else its tokenizer."""
+    """Check all of a corpus that is small or has no checksums.
+
+    Of a larger one, only the tokenizer and the prompt lengths are checked here. Its tokens and its
+    index are checked as they are read.
+    """
     checksums = read_checksums(corpus.folder)
     is_read_whole = _size(corpus) <= (READ_WHOLE_BYTES if checksums else HASHED_BYTES)
     if checksums:

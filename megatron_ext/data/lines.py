@@ -1,4 +1,4 @@
-"""A file's lines, whatever its compression, Unicode encoding and line endings."""
+"""This module reads a file's lines, whatever its compression, Unicode encoding and line endings."""
 
 from __future__ import annotations
 
@@ -107,7 +107,7 @@ def _decompressed(file: io.BufferedReader) -> io.BufferedReader | gzip.GzipFile:
 
 
 class _ZstdReader(io.RawIOBase):
-    """Decompresses zstd. zstandard's own reader takes a truncated file for a complete one."""
+    """This reader decompresses zstd. zstandard's own takes a truncated file for a complete one."""
 
     def __init__(self, file: io.BufferedReader) -> None:
         self._file, self._output = file, io.BytesIO()

@@ -1,4 +1,4 @@
-"""How far a run has read each of its corpora, so that their weights can change at a resume."""
+"""A run records how far it has read each corpus, so that their weights can change at a resume."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _ENTRIES_AT_ONCE = 1 << 22
 
 @dataclass(frozen=True)
 class Mixture:
-    """The stretch of a run under its current weights. Corpora go by their fingerprints."""
+    """A mixture is the stretch of a run under its current weights. Corpora go by fingerprint."""
 
     corpora: Sequence[str] = ()
     since: int = 0  # the sample at which these weights began
@@ -30,6 +30,7 @@ class Mixture:
         return replace(self, since=consumed, first_rows=record["rows_read"])
 
     def seek(self, rows: Any) -> None:
+        """Make each corpus of `rows` start where the earlier weights left it."""
         for corpus, member in zip(self.corpora, members(rows), strict=False):
             member.first_row = self.first_rows.get(corpus, 0)
 
@@ -39,7 +40,7 @@ class Mixture:
         return [each.first_row + n for each, n in zip(members(rows), drawn, strict=True)]
 
     def record(self, rows: Any, consumed: int) -> dict[str, Any]:
-        """What a checkpoint stores. A corpus that has left the mixture keeps its place."""
+        """Return what a checkpoint stores. A corpus that has left the mixture keeps its place."""
         read = dict(zip(self.corpora, self.rows_read(rows, consumed), strict=False))
         first_rows = dict(self.first_rows)
         return {"since": self.since, "first_rows": first_rows, "rows_read": first_rows | read}
@@ -60,7 +61,7 @@ def _draws(rows: Any, samples: int) -> list[int]:
         return [samples]
     rounds, rest = divmod(samples, len(rows))
     counts = np.zeros(len(rows.datasets), np.int64)
-    for times, stop in ((rounds, len(rows) * bool(rounds)), (1, rest)):
+    for times, stop in ((rounds, len(rows) if rounds else 0), (1, rest)):
         for first in range(0, stop, _ENTRIES_AT_ONCE):
             part = rows.dataset_index[first : min(stop, first + _ENTRIES_AT_ONCE)]
             counts += times * np.bincount(part, minlength=len(counts))

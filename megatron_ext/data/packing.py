@@ -1,4 +1,4 @@
-"""Packing whole pairs into rows, with few positions left over."""
+"""This module packs whole pairs into rows, with few positions left over."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Records of a prompt and an answer, or of a chat, to a corpus of pairs."""
+"""This module makes a corpus of pairs from records of a prompt and an answer, or of a chat."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ from megatron_ext.util.errors import UsageError
 
 @dataclass(frozen=True)
 class PairRecords:
+    """This format reads records that each hold a prompt and an answer."""
+
     prompt_key: str
     answer_key: str
 
@@ -61,6 +63,8 @@ class _Chat(NamedTuple):
 
 @dataclass(frozen=True)
 class ChatRecords:
+    """This format reads chats, which the tokenizer's template turns into pairs."""
+
     messages_key: str
 
     def read(self, file: Path, advance: Advance) -> Iterator[_Chat | None]:
@@ -103,7 +107,7 @@ def choose_format(
     json_key: str,
     split: str,
 ) -> PairRecords | ChatRecords | None:
-    """Decide from the flags, or else from the first record, what the input holds. None for text."""
+    """Decide what the input holds, from the flags or else its first record. None means text."""
     if prompt_key is None and answer_key is None and messages_key is None:
         first = find_files(inputs)[0][0]
         is_chat = _has_key(first, "messages") and not _has_key(first, json_key, str)

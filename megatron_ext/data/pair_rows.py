@@ -1,4 +1,4 @@
-"""Rows of whole pairs, which Megatron blends as it does rows of text."""
+"""This module reads rows of whole pairs, which Megatron blends as it does rows of text."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from megatron_ext.util.errors import UsageError
 
 
 class PairReader:
-    """Some of the documents of a corpus of pairs, numbered from 0."""
+    """This reader gives a range of the documents of a corpus of pairs, numbered from 0."""
 
     def __init__(self, dataset: CheckedDataset, documents: range) -> None:
         corpus = corpus_at(dataset.path_prefix)
@@ -41,7 +41,7 @@ class PairReader:
 
 
 class PairRows(Rows):
-    """Rows of whole pairs. Every epoch has the same rows, in an order of its own."""
+    """This dataset gives rows of whole pairs. Every epoch has the same rows, in its own order."""
 
     def _build_document_sample_shuffle_indices(self) -> tuple[Any, ...]:
         """Pack the pairs or open their packing, in place of Megatron's index."""
@@ -72,14 +72,16 @@ class PairRows(Rows):
     def describe(self) -> str:
         unused = 1 - self._positions / (self.epoch_size * self.config.sequence_length)
         packed = f"{self._pairs:,} pairs in {self.epoch_size:,} rows, {unused:.1%} padding"
-        return packed + f", {self.left_out:,} too long and left out" * bool(self.left_out)
+        return f"{packed}, {self.left_out:,} too long and left out" if self.left_out else packed
 
     def warnings(self) -> list[str]:
+        if not self.left_out:
+            return []
         return [
             f"{self.left_out:,} of the {len(self._documents):,} {SPLIT_WORDS[self.index_split]} "
             f"pairs of {self.dataset_path} are longer than a row and are left out: raise "
             "--seq-length to keep them"
-        ] * bool(self.left_out)
+        ]
 
     def too_short(self) -> UsageError:
         fix = "raise --seq-length" if self._documents else "raise its share in --split"

@@ -1,4 +1,4 @@
-"""Text, JSON Lines, Parquet and Arrow files to a corpus."""
+"""`prepare` turns text, JSON Lines, Parquet and Arrow files into a corpus."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Prepared:
 
 
 class Format(Protocol):
-    """What the files hold: running text, or a kind of `pair_files`."""
+    """A format reads and encodes what the files hold: running text, or one of `pair_files`."""
 
     def read(self, file: Path, advance: Callable[[int], object]) -> Iterator[Any]:
         """Yield a file's documents or records, with None for one that has nothing to learn."""
@@ -49,6 +49,8 @@ class Format(Protocol):
 
 @dataclass(frozen=True)
 class Text:
+    """This format reads running text."""
+
     split: str
     json_key: str
 

@@ -1,4 +1,4 @@
-"""Megatron's reader of `.bin` and `.idx` files, which here checks each block that it reads."""
+"""This module extends Megatron's reader of `.bin` and `.idx` files to check each block it reads."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from megatron_ext.util.errors import UsageError
 
 
 class CheckedDataset(IndexedDataset):
-    """A corpus's documents, checked against its checksums if it has any. Opening it is O(1)."""
+    """This dataset checks a corpus's documents against any checksums. Opening it is O(1)."""
 
     def initialize(self, path_prefix: str, *options: Any) -> None:
         corpus = corpus_at(path_prefix)

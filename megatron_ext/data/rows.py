@@ -1,4 +1,4 @@
-"""Megatron's rows of tokens and its blends of them, opened without a pass over the documents."""
+"""This module opens Megatron's token rows and their blends without a pass over the documents."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ SPLIT_WORDS = {Split.train: "training", Split.valid: "validation", Split.test: "
 
 
 class Rows(GPTDataset):
-    """Rows of the corpus's tokens. Every epoch has the same rows, in an order of its own.
+    """This dataset gives rows of a corpus's tokens. Each epoch has the same rows in a new order.
 
     Megatron shuffles all epochs together, so a longer run would reorder its earlier samples.
     """
@@ -90,7 +90,7 @@ class MockRows(Rows, MockGPTDataset):
 
 
 class RowsBuilder(BlendedMegatronDatasetBuilder):
-    """Builds the three splits on this rank alone. Rank 0 must go first, as it writes the index.
+    """This builder makes the three splits on one rank. Rank 0 must go first, to write the index.
 
     Megatron's builder lists every document on every rank, and waits at barriers that rank 0
     never reaches once it has refused the data.

@@ -1,4 +1,4 @@
-"""The documents of one Parquet or Arrow file. Needs the `parquet` extra."""
+"""This module reads the documents of one Parquet or Arrow file. It needs the `parquet` extra."""
 
 from __future__ import annotations
 

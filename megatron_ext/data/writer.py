@@ -1,4 +1,4 @@
-"""Documents to a corpus folder: encoded on threads, written aside, and then moved into place."""
+"""This module encodes documents on threads, writes a corpus aside, and then moves it into place."""
 
 from __future__ import annotations
 

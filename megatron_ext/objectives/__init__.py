@@ -1,4 +1,4 @@
-"""What a run trains on: one objective to a file."""
+"""An objective turns the corpus into what a run trains on. Each has a file of its own here."""
 
 from megatron_ext.objectives.custom import CustomObjective, Row
 

@@ -1,4 +1,4 @@
-"""The objective seam: from a corpus's tokens to samples, and from a prompt to its mask."""
+"""An objective turns a corpus's tokens into samples, and gives a prompt its mask."""
 
 from __future__ import annotations
 
@@ -18,8 +18,11 @@ from megatron_ext.util.registry import members
 
 
 def option(flag: str, default: Any, **argument: Any) -> Any:
-    """Declare a field that a training flag sets. `argument` goes to `add_argument`; without it
-    the flag is one of Megatron's. Checkpoints store the value under the flag's name."""
+    """Declare a field that a training flag sets.
+
+    `argument` goes to `add_argument`. Without it, the flag is one of Megatron's. Checkpoints store
+    the value under the flag's name.
+    """
     stored_as = flag.removeprefix("--").replace("-", "_")
     return dataclasses.field(default=default, metadata={"key": stored_as, "argument": argument})
 
@@ -32,7 +35,10 @@ def stored(key: str, default: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Objective(ABC):
-    """What a run trains on. A subclass is a frozen dataclass with a `name` and its `option`s."""
+    """An objective decides what a run trains on.
+
+    A subclass is a frozen dataclass with a `name`, and an `option` for each of its flags.
+    """
 
     name: ClassVar[str]
     reads_pairs: ClassVar[bool] = False  # then each row is a `documents.Documents`
@@ -49,17 +55,20 @@ class Objective(ABC):
     @abstractmethod
     def samples(self, rows: Any, length: int, seed: int, indices: Sequence[int]) -> Batch:
         """Turn each of `rows`, `[b, row_length(length)]`, into a sample of `length` positions.
-        Whatever is random in one must come from `sample_random(seed, index)`.
-        Evaluation's last row may have any smaller `length`, down to `min_length`.
-        The loss is the mean of the tokens' losses, weighted by `loss_mask`."""
+
+        Whatever is random in a sample must come from `sample_random(seed, index)`. Evaluation's
+        last row may have any smaller `length`, down to `min_length`. The loss is the mean of the
+        tokens' losses, weighted by `loss_mask`. Where a label does not lie `block_size` positions
+        further on, `Batch.with_label_places` tells the leak check where it does.
+        """
 
     def special_tokens(self, length: int) -> list[str]:
-        """The tokens that samples of `length` need. Those that the tokenizer lacks are added."""
+        """List the tokens that samples of `length` need. Any that the tokenizer lacks are added."""
         return []
 
     @property
     def loss_groups(self) -> Sequence[str]:
-        """The kinds of sample whose losses are also logged apart."""
+        """Name the kinds of sample whose losses are also logged separately."""
         return ()
 
     def group_rows(self, batch: Batch) -> torch.Tensor:
@@ -67,22 +76,22 @@ class Objective(ABC):
         return torch.zeros(len(batch.tokens), 0, dtype=torch.bool)
 
     def row_length(self, length: int) -> int:
-        """The tokens of the corpus that a sample of `length` positions takes."""
+        """Count the tokens of the corpus that a sample of `length` positions takes."""
         return length + 1
 
     @property
     def splitting_id(self) -> int | None:
-        """The token after which attention starts afresh, as a prompt's last document does."""
+        """Return the token after which attention starts afresh, in a prompt as in training."""
         return None
 
     @property
     def stop_ids(self) -> set[int | None]:
-        """The tokens that end a continuation, besides the model's end token."""
+        """Return the tokens that end a continuation, besides the model's end token."""
         return {self.splitting_id}
 
     @property
     def predicts_after_end(self) -> bool:
-        """Whether what follows an end token is scored, so that end tokens may pad a prompt."""
+        """Tell whether what follows an end token is scored. If so, end tokens may pad a prompt."""
         return self.splitting_id is None
 
     def prompt(self, ids: list[int]) -> list[int]:
@@ -91,11 +100,11 @@ class Objective(ABC):
 
     @property
     def answer_start(self) -> list[int]:
-        """The tokens that a model trained this way writes before an answer."""
+        """Return the tokens that a model trained this way writes before an answer."""
         return []
 
     def prompt_prefix(self, prompt_length: int) -> int:
-        """How much of a prompt a model trained this way reads in both directions."""
+        """Count the tokens of a prompt that a model trained this way reads in both directions."""
         return max(prompt_length, self.block_size)
 
     def batch(self, rows: torch.Tensor, prefixes: PrefixLengths) -> Batch:
@@ -103,7 +112,7 @@ class Objective(ABC):
         return build_batch(rows, prefixes, self.block_size, self.splitting_id)
 
     def for_evaluation(self, prefix_length: int | str | None) -> Objective:
-        """The objective that `sagpt eval` scores, given its `--prefix-length`."""
+        """Return the objective that `sagpt eval` scores, given its `--prefix-length`."""
         if prefix_length is not None:
             raise UsageError(f"--prefix-length does not apply to the {self.name} objective")
         return self
@@ -117,11 +126,12 @@ class Objective(ABC):
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
+        """Build it from the settings that a checkpoint stores."""
         keys = {field.name: field.metadata["key"] for field in _fields(cls, "key")}
         return cls(**{name: record[key] for name, key in keys.items() if key in record})
 
     def record(self) -> dict[str, Any]:
-        """Its settings as a checkpoint stores them."""
+        """Return its settings as a checkpoint stores them."""
         return {field.metadata["key"]: getattr(self, field.name) for field in _fields(self, "key")}
 
     def __str__(self) -> str:
@@ -130,7 +140,7 @@ class Objective(ABC):
 
 
 def sample_random(seed: int, index: int) -> Callable[[], float]:
-    """A stream of numbers in [0, 1) for one sample, the same in every layout and process."""
+    """Return a source of numbers in [0, 1) for one sample, the same in every layout and process."""
     # Python promises the same stream from `random()` in every version; NumPy does not.
     return random.Random(f"{seed}/{index}").random
 
@@ -159,7 +169,7 @@ def add_objective_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def objective_flags() -> dict[str, list[str]]:
-    """For each option's stored name, the objectives that take it."""
+    """Map each option's stored name to the objectives that take it."""
     takers: dict[str, list[str]] = {}
     for name, objective in members(Objective).items():
         for field in _fields(objective, "argument"):

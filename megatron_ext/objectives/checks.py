@@ -1,4 +1,4 @@
-"""Refusing samples that are malformed, or in which a scored position can see its label."""
+"""These checks refuse a sample that is malformed, or in which a scored position sees its label."""
 
 from __future__ import annotations
 

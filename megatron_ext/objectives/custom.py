@@ -1,4 +1,4 @@
-"""A user's own objective: the public protocol, and its adapter to the seam."""
+"""A user's own objective follows a public protocol, which `Custom` adapts to the seam."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from megatron_ext.util.errors import UsageError
 
 
 class Row(NamedTuple):
-    """What one sample is made from."""
+    """A row holds all that one sample is made from."""
 
     tokens: torch.Tensor  # int64 [length + 1 + extra_tokens], of running text
     length: int  # the positions that the sample must have
@@ -28,11 +28,14 @@ class Row(NamedTuple):
 
 
 class CustomObjective(Protocol):
-    """What `main(objective=...)` takes. These attributes are optional:
+    """This is the protocol of the object that `main(objective=...)` takes.
 
-    `special_tokens`, names to find in the tokenizer or add to it; `extra_tokens`, how many more
-    than `length + 1` a row should have, or fewer if negative; `block_size`, how far ahead a label
-    lies. A dataclass's fields, or else a `settings` mapping, must not change at a resume.
+    Three attributes are optional. `special_tokens` lists names to find in the tokenizer or add to
+    it. `extra_tokens` says how many more tokens than `length + 1` a row should have, or how many
+    fewer if it is negative. `block_size` says how far ahead a label lies, unless the sample
+    declares that with `Batch.with_label_places`.
+
+    A dataclass's fields, or else a `settings` mapping, must not change at a resume.
     """
 
     @property
@@ -44,7 +47,10 @@ class CustomObjective(Protocol):
 
 @dataclass(frozen=True)
 class Custom(Objective):
-    """A checkpoint keeps its name and settings, which is enough to generate, but not its code."""
+    """This objective runs a user's own, and checks every sample that it makes.
+
+    A checkpoint keeps its name and settings, which is enough to generate, but not its code.
+    """
 
     name = "custom"
     is_selectable = False
@@ -59,6 +65,7 @@ class Custom(Objective):
 
     @classmethod
     def adapt(cls, own: CustomObjective) -> Custom:
+        """Wrap a user's object, and refuse one that does not follow `CustomObjective`."""
         name = getattr(own, "name", None)
         if isinstance(own, type) or not callable(getattr(own, "sample", None)):
             raise UsageError(f"objective={own!r} must be an instance with a method sample(row)")

@@ -1,4 +1,4 @@
-"""Cutting spans out of a row, as T5 and UL2 do. A sample is one document that fills the row:
+"""These objectives cut spans out of a row, as T5 and UL2 do. One document fills each sample:
 
 prefix   [MODE] the <0> sat on <1> mat END
 target   <0> old cat <1> the END
@@ -27,7 +27,7 @@ Draw = Callable[[], float]
 
 
 class Denoiser(NamedTuple):
-    """One way to corrupt a row."""
+    """A denoiser is one way to corrupt a row."""
 
     rate: float  # the share of the text that is cut out
     mean_span: float | None  # None for one span at the end, of uniform length
@@ -35,7 +35,7 @@ class Denoiser(NamedTuple):
     weight: float = 1.0
 
     def sizes(self, length: int) -> tuple[int, int]:
-        """The tokens of text and the spans that fill a sample of `length` positions exactly."""
+        """Count the tokens of text and the spans that fill `length` positions exactly."""
         room = length + 1 - 2 - bool(self.mode)  # two end tokens; a span costs two sentinels
         spans = 1
         if self.mean_span:
@@ -68,7 +68,7 @@ class Denoiser(NamedTuple):
 
 @dataclass(frozen=True)
 class Denoising(PrefixAndTarget):
-    """An objective that corrupts each row with one of its denoisers."""
+    """This objective corrupts each row with one of its denoisers."""
 
     min_length = 8
 

@@ -1,4 +1,4 @@
-"""Samples made of documents that are each a prefix and a target, packed side by side."""
+"""These samples pack documents side by side, each of which is a prefix and then a target."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from megatron_ext.util.errors import UsageError
 
 
 class Documents(NamedTuple):
-    """The documents of one row. One of `n` tokens takes `n - 1` positions: its last is a label."""
+    """These are the documents of one row.
+
+    A document of `n` tokens takes `n - 1` positions, because its last token is only a label.
+    """
 
     tokens: np.ndarray  # of all documents, each a prefix and then a target
     lengths: np.ndarray
@@ -24,7 +27,7 @@ class Documents(NamedTuple):
 
 @dataclass(frozen=True)
 class PrefixAndTarget(Objective):
-    """An objective whose data decides where each prefix ends."""
+    """This is an objective whose data decides where each prefix ends."""
 
     prefix_length: int | str = option("--prefix-length", "prompt")
 

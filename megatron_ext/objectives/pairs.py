@@ -1,4 +1,4 @@
-"""Prompts and answers: the prompt is the prefix, and the answer and its end token are scored."""
+"""The pairs objective reads a prompt as the prefix, and scores the answer and its end token."""
 
 from __future__ import annotations
 
@@ -23,4 +23,5 @@ class Pairs(PrefixAndTarget):
         return self.pack(rows, length)
 
     def __str__(self) -> str:
-        return f"pairs{' from chats' * self.chat}, the prompt {self.reading}"
+        kind = "pairs from chats" if self.chat else "pairs"
+        return f"{kind}, the prompt {self.reading}"

@@ -1,4 +1,4 @@
-"""The prefix LM: running text, with a prefix drawn for each document."""
+"""The prefix LM trains on running text, with a prefix drawn for each document."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ class PrefixLM(Objective):
         return self.batch(rows, [self.draw_prefixes(row, seed, index) for row, index in numbered])
 
     def for_evaluation(self, prefix_length: int | str | None) -> Objective:
-        """Prefixes are drawn as in training, and uniformly for a model trained without any."""
+        """Draw prefixes as in training, or uniformly for a model that was trained without any."""
         trained = "uniform" if self.prefix_length == "none" else self.prefix_length
         return replace(self, prefix_length=prefix_length or trained, causal_fraction=0.0)
 

@@ -1,4 +1,4 @@
-"""T5's span corruption (Raffel et al. 2020), with the paper's rate and span length."""
+"""This is T5's span corruption (Raffel et al. 2020), with the paper's rate and span length."""
 
 from __future__ import annotations
 

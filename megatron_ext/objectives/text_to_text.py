@@ -1,4 +1,4 @@
-"""What an imported encoder-decoder was trained on elsewhere: an input, and an output for it."""
+"""This objective stands for what an imported encoder-decoder was trained on elsewhere."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from megatron_ext.objectives.prefix import PrefixLM
 
 @dataclass(frozen=True)
 class TextToText(PrefixLM):
-    """A prompt ends with the end token, as in T5. The rest is a prefix LM."""
+    """This is a prefix LM whose prompts end with the end token, as T5's do."""
 
     name = "text-to-text"
     is_selectable = False

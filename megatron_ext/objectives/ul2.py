@@ -1,4 +1,4 @@
-"""UL2's mixture of denoisers (Tay et al. 2022): regular, sequential and extreme."""
+"""UL2 (Tay et al. 2022) trains on a mixture of regular, sequential and extreme denoisers."""
 
 from __future__ import annotations
 
@@ -54,7 +54,9 @@ class UL2(Denoising):
 def _parse(text: str) -> Denoiser:
     letter, *words = text.strip().split(":")
     try:
-        numbers = [0.0] * (letter == "S") + [float(word) for word in words]
+        numbers = [float(word) for word in words]
+        if letter == "S":  # it is written without a span length
+            numbers.insert(0, 0.0)
         mean_span, rate, weight = numbers if len(numbers) == 3 else (*numbers, 1.0)
         mode = MODES[letter]
     except (ValueError, KeyError):

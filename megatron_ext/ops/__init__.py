@@ -1,4 +1,4 @@
-"""Attention and its softmax under spans. Needs torch and the native kernels, not Megatron."""
+"""These operators compute attention and its softmax under spans. They do not need Megatron."""
 
 from megatron_ext.ops.dispatch import attention
 from megatron_ext.ops.softmax import masked_softmax

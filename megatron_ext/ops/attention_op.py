@@ -1,4 +1,4 @@
-"""`megatron_ext::attention`, the torch operator around the kernels that keep no scores.
+"""`megatron_ext::attention` is the torch operator around the kernels that keep no scores.
 
 Its spans are on the host. `torch.compile` sees one opaque call, so planning them breaks no graph.
 """
@@ -24,7 +24,7 @@ def fused_attention(
     """Bring the arguments into the form that the operator takes, and call it."""
     if 0 in (q.numel(), k.numel(), v.numel()) or dropout_p == 1:
         return (q.sum() + k.sum() + v.sum()) * q.new_zeros(*q.shape[:3], v.shape[3])
-    if scale <= 0:  # the kernels find the largest score before they scale it
+    if scale <= 0:  # the kernels find the max score before they scale it
         q, scale = q * scale, 1.0
     value_width = v.shape[3]
     width = -(-max(q.shape[3], value_width) // flash.ALIGNMENT) * flash.ALIGNMENT
@@ -54,7 +54,7 @@ def _forward(
 
 @_forward.register_fake
 def _empty_results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    """The output, stored as Megatron's next layer reads it, and two fp32 statistics a query."""
+    """Allocate the output, laid out for Megatron's next layer, and two fp32 statistics a query."""
     batch, heads, queries, width = q.shape
     strides = (heads * width, width, batch * heads * width, 1)  # of [s, b, heads, head_dim]
     statistics = q.new_empty(batch, heads, queries, 2, dtype=torch.float32)
@@ -89,8 +89,11 @@ def _empty_gradients(q: Tensor, k: Tensor, *_: Any) -> Tensor:
 
 
 def _unpack(packed: Tensor, q: Tensor, k: Tensor) -> tuple[Tensor, ...]:
-    """The gradients of q, k and v. Where they have one shape, they lie as Megatron's QKV
-    projection lays out its output, so that `split_heads` has nothing to copy."""
+    """Return the gradients of q, k and v as views of one buffer.
+
+    Where they have one shape, they are laid out like the output of Megatron's QKV projection, so
+    that `split_heads` has nothing to copy.
+    """
     batch, heads, length, width = k.shape
     if q.shape == k.shape:
         return packed.view(length, batch, heads, 3, width).permute(3, 1, 2, 0, 4).unbind()
@@ -115,8 +118,10 @@ _forward.register_autograd(_differentiate, setup_context=_save_for_backward)
 
 
 def split_heads(qkv: Tensor) -> tuple[Tensor, ...]:
-    """`qkv.unbind(3)` of `[s, b, heads, 3, head_dim]`, whose backward pass copies nothing when the
-    three gradients come straight from the operator."""
+    """Split `[s, b, heads, 3, head_dim]` into q, k and v, as `qkv.unbind(3)` does.
+
+    The backward pass copies nothing when the three gradients come straight from the operator.
+    """
     return qkv.unbind(3) if torch.compiler.is_compiling() else _SplitHeads.apply(qkv)
 
 

@@ -1,6 +1,7 @@
-"""Attention under any spans, a band of queries at a time across all rows, around the fused softmax.
+"""This method of the `tiled` kernel attends under any spans, one band of queries at a time.
 
-Only one band's scores exist at a time, and the backward pass computes them again.
+A band runs across all rows, through the fused softmax. Only one band's scores exist at a time, and
+the backward pass computes them again.
 """
 
 from __future__ import annotations
@@ -55,12 +56,12 @@ def _weights(q: Tensor, k: Tensor, spans: Tensor, scale: float) -> Tensor:
 
 
 def _has_kernel(like: Tensor) -> bool:
-    """`tiled` is the kernel for an installation without nvcc, where torch's softmax serves."""
+    """Tell whether the fused softmax was built. Without nvcc, `tiled` uses torch's softmax."""
     return not like.is_cuda or bool(native.cuda_architectures())
 
 
 def _bands(plan: SpanPlan) -> list[tuple[Tile, Tensor]]:
-    """Each band with the keys that any row sees from it, and its spans within those keys."""
+    """List each band with the keys that any row sees from it, and its spans within those keys."""
     bands = []
     for top in range(0, plan.host_spans.shape[1], HEIGHT):
         queries = slice(top, top + HEIGHT)

@@ -1,4 +1,4 @@
-"""The output layer and its cross-entropy as one operation, a chunk of the vocabulary at a time."""
+"""The output layer and its cross-entropy run as one operation, on chunks of the vocabulary."""
 
 from __future__ import annotations
 
@@ -28,11 +28,11 @@ def linear_cross_entropy(
     compiled: bool = False,
     in_place: bool = False,
 ) -> Tensor:
-    """The fp32 loss `[n]` of `hidden [n, h] @ weight.T` against `labels [n]`.
+    """Return the fp32 loss `[n]` of `hidden [n, h] @ weight.T` against `labels [n]`.
 
-    With a `group`, `weight` is this rank's rows of the embedding, and the gradient of `hidden` is
-    this rank's share of it. Rows from `vocab_size` on are padding and take no part. `in_place` is
-    that of `WeightGradient`.
+    With a `group`, `weight` is this rank's shard of the embedding, and the gradient of `hidden` is
+    this rank's share of it. Rows from `vocab_size` on are padding and take no part.
+    `WeightGradient` explains `in_place`.
     """
     keeps = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
     budget = _kept_bytes(hidden.device) if keeps else 0
@@ -52,7 +52,7 @@ def _chunks(weight: Tensor, entries: int) -> list[slice]:
 
 
 def _widened(logits: Tensor, entries: int) -> Tensor:
-    """In at least fp32, and -inf from column `entries` on."""
+    """Return the logits in at least fp32, with -inf from column `entries` on."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     if entries == logits.shape[1]:
         return logits
@@ -64,18 +64,20 @@ def _columns(logits: Tensor) -> Tensor:
 
 
 def _statistics(logits: Tensor, labels: Tensor, entries: int) -> Tensor:
-    """`[3, n, 1]`: the largest logit, the sum of exp(logit - largest), and the label's logit or 0.
-    One log-sum-exp would be rounded at the size of the logits, in GPT-2 about 100."""
+    """Return the max logit, the sum of exp(logit - max) and the label's logit or 0, `[3, n, 1]`.
+
+    A single log-sum-exp would be rounded at the size of the logits, which in GPT-2 is about 100.
+    """
     wide, column = _widened(logits, entries), labels.clamp(0, entries - 1)
-    largest = wide.amax(dim=1, keepdim=True)
-    total = (wide - largest).exp_().sum(dim=1, keepdim=True)
-    return torch.stack([largest, total, torch.where(column == labels, wide.gather(1, column), 0)])
+    max_logit = wide.amax(dim=1, keepdim=True)
+    total = (wide - max_logit).exp_().sum(dim=1, keepdim=True)
+    return torch.stack([max_logit, total, torch.where(column == labels, wide.gather(1, column), 0)])
 
 
 def _gradient(
-    logits: Tensor, labels: Tensor, entries: int, largest: Tensor, total: Tensor, upstream: Tensor
+    logits: Tensor, labels: Tensor, entries: int, max_logit: Tensor, total: Tensor, upstream: Tensor
 ) -> Tensor:
-    grad = (_widened(logits, entries) - largest).exp_().mul_(upstream / total)
+    grad = (_widened(logits, entries) - max_logit).exp_().mul_(upstream / total)
     if torch.compiler.is_compiling():  # a scatter would be a kernel of its own
         return torch.where(_columns(logits) == labels, grad - upstream, grad).to(logits.dtype)
     column = labels.clamp(0, entries - 1)
@@ -83,7 +85,7 @@ def _gradient(
 
 
 def _call(function: Any, compiled: bool, *arguments: Any) -> Tensor:
-    """The number of scored positions differs in every micro-batch, so it is never compiled in."""
+    """Call `function`, compiled if asked. The number of rows varies, so it is never compiled in."""
     if compiled:
         arguments = tuple(x.detach() if isinstance(x, Tensor) else x for x in arguments)
         for x in arguments:
@@ -93,10 +95,11 @@ def _call(function: Any, compiled: bool, *arguments: Any) -> Tensor:
 
 
 def _merge(parts: Tensor) -> Tensor:
-    """From the `_statistics` of parts of the vocabulary, stacked, to those of all of them."""
+    """Merge the stacked softmax `_statistics` of vocabulary shards."""
     maxima, totals, label_logits = parts.unbind(1)
-    largest = maxima.amax(dim=0)
-    return torch.stack([largest, (totals * (maxima - largest).exp()).sum(0), label_logits.sum(0)])
+    max_logit = maxima.amax(dim=0)
+    total = (totals * (maxima - max_logit).exp()).sum(0)
+    return torch.stack([max_logit, total, label_logits.sum(0)])
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -128,18 +131,16 @@ class _LinearCrossEntropy(torch.autograd.Function):
             everyone = whole.new_empty(group.size(), *whole.shape)
             dist.all_gather(list(everyone), whole, group=group)
             whole = _merge(everyone)
-        largest, total, label_logit = whole
-        ctx.save_for_backward(hidden, weight, labels, largest, total, *kept)
-        return (largest - label_logit + total.log())[:, 0]
+        max_logit, total, label_logit = whole
+        ctx.save_for_backward(hidden, weight, labels, max_logit, total, *kept)
+        return (max_logit - label_logit + total.log())[:, 0]
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, labels, largest, total, *kept = ctx.saved_tensors
-        rows, chunks = (
-            (largest, total, upstream[:, None].contiguous()),
-            _chunks(weight, ctx.entries),
-        )
+        hidden, weight, labels, max_logit, total, *kept = ctx.saved_tensors
+        rows = (max_logit, total, upstream[:, None].contiguous())
+        chunks = _chunks(weight, ctx.entries)
         hidden_grad = torch.zeros_like(hidden, dtype=total.dtype)
         target = WeightGradient(ctx.weight if ctx.in_place else weight, ctx.in_place)
         if not target.accumulates:

@@ -1,4 +1,4 @@
-"""`attention`: checks its arguments and hands them to a kernel."""
+"""`attention` checks its arguments and hands them to a kernel."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def attention(
     kernel: str = "auto",
     bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Attention in which query `i` of row `b` sees the keys `spans[b, i, 0] : spans[b, i, 1]`.
+    """Attend, with query `i` of row `b` seeing the keys `spans[b, i, 0] : spans[b, i, 1]`.
 
     Tensors are `[b, heads, s, head_dim]`. `k` and `v` may have fewer heads, each shared by a group
     of query heads. An empty span gives zeros. Spans are best left on the host, where they are read.
@@ -56,6 +56,7 @@ def _choose(
     backward: bool,
     bias: bool,
 ) -> str:
+    """Name the kernel to run. `torch.compile` calls this once, and keeps the name as a constant."""
     queries = LONG.get(device.type, 0) if is_long else 1
     work = Workload(device, dtype, head_dim, dropout, queries, backward, bias)
     return rank_kernels(kernel, work)[0][0]

@@ -1,4 +1,4 @@
-"""The `triton` attention kernel: tile sizes, and the launches of `triton_kernels.py`."""
+"""The `triton` attention kernel chooses its tile sizes here, and launches `triton_kernels.py`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ WIDEST_HEAD = 256
 TALLEST_TILE = 128
 
 
-class Tiles(NamedTuple):
+class LaunchConfig(NamedTuple):
+    """A launch has a tile of `queries` by `keys`, and Triton's numbers of warps and stages."""
+
     queries: int
     keys: int
     warps: int
@@ -24,18 +26,22 @@ class Tiles(NamedTuple):
 
 
 @functools.cache
-def choose_tiles(width: int, itemsize: int, is_hopper: bool) -> tuple[Tiles, Tiles, Tiles]:
-    """For `forward`, `backward_queries` and `backward_keys`, at a head size padded to `width`."""
+def choose_tiles(
+    width: int, itemsize: int, is_hopper: bool
+) -> tuple[LaunchConfig, LaunchConfig, LaunchConfig]:
+    """Configure `forward`, `backward_queries` and `backward_keys` for heads padded to `width`."""
     if itemsize > 2 or width > 128:
-        return (Tiles(32, 32, 4, 1),) * 3 if width * itemsize <= 512 else (Tiles(16, 16, 4, 1),) * 3
+        side = 32 if width * itemsize <= 512 else 16
+        config = LaunchConfig(side, side, 4, 1)
+        return config, config, config
     # Timed on an H100 at length 1024. The smaller ones after them fit sm_86's shared memory.
     if is_hopper and width <= 64:
-        return Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 2)
+        return LaunchConfig(64, 64, 4, 3), LaunchConfig(64, 64, 4, 3), LaunchConfig(64, 64, 4, 2)
     if is_hopper:
-        return Tiles(64, 64, 4, 3), Tiles(64, 32, 4, 3), Tiles(32, 64, 4, 3)
+        return LaunchConfig(64, 64, 4, 3), LaunchConfig(64, 32, 4, 3), LaunchConfig(32, 64, 4, 3)
     if width <= 64:
-        return Tiles(64, 32, 4, 3), Tiles(64, 32, 4, 3), Tiles(32, 64, 4, 3)
-    return Tiles(64, 32, 4, 3), Tiles(64, 32, 4, 3), Tiles(32, 64, 4, 2)
+        return LaunchConfig(64, 32, 4, 3), LaunchConfig(64, 32, 4, 3), LaunchConfig(32, 64, 4, 3)
+    return LaunchConfig(64, 32, 4, 3), LaunchConfig(64, 32, 4, 3), LaunchConfig(32, 64, 4, 2)
 
 
 def forward(
@@ -86,8 +92,8 @@ def backward(
     _launch(triton_kernels.backward_keys, programs, by_keys, pointers, matrices, scale, dropout_p)
 
 
-def constants(head_dim: int, tiles: Tiles, dropout: bool) -> dict[str, Any]:
-    """What a kernel is compiled for, beside its dtype."""
+def constants(head_dim: int, tiles: LaunchConfig, dropout: bool) -> dict[str, Any]:
+    """Return the constants that a kernel is compiled for, beside its dtype."""
     sizes = {"D": head_dim, "W": padded_width(head_dim), "M": tiles.queries, "N": tiles.keys}
     options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
     return sizes | options | {"DROPOUT": dropout}
@@ -97,7 +103,7 @@ def padded_width(head_dim: int) -> int:
     return 1 << (head_dim - 1).bit_length()
 
 
-def _tiles(q: Tensor) -> tuple[Tiles, Tiles, Tiles]:
+def _tiles(q: Tensor) -> tuple[LaunchConfig, LaunchConfig, LaunchConfig]:
     return choose_tiles(padded_width(q.shape[3]), q.itemsize, _is_hopper(q.device))
 
 
@@ -109,7 +115,7 @@ def _is_hopper(device: torch.device) -> bool:
 def _launch(
     kernel: Any,
     programs_per_row: int,
-    tiles: Tiles,
+    tiles: LaunchConfig,
     pointers: Sequence[Tensor | None],
     matrices: Sequence[Tensor],
     scale: float,
@@ -136,10 +142,11 @@ def aligned(x: Tensor) -> Tensor:
 
 
 def _readers(plan: SpanPlan, tile: int) -> Tensor:
-    """For each tile of keys, `[low, inner_low, inner_high, high]`: every query that sees any of it
-    lies in the outer interval, and every query of the inner one sees all of it.
+    """Bound the queries that read each tile of keys, as `[low, inner_low, inner_high, high]`.
 
-    The bounds are tight where spans move forward along the row, and safe for any spans.
+    Every query that sees any of the tile lies in the outer interval, and every query of the inner
+    one sees all of it. The bounds are tight where spans move forward along the row, and safe for
+    any spans.
     """
     start, end = plan.spans.unbind(-1)
     first = torch.arange(0, plan.keys, tile, dtype=torch.int32, device=plan.device)

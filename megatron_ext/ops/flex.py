@@ -1,4 +1,4 @@
-"""torch's FlexAttention, with its block mask read off the spans."""
+"""The `flex` kernel is torch's FlexAttention, with its block mask read off the spans."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch.nn.attention import flex_attention as flex
 from megatron_ext.ops.plan import SpanPlan, send
 
 BLOCK = 128
-MAX_SHAPES = 64  # each is compiled; torch would stop at 8
+MAX_SHAPES = 64  # each shape is compiled, and torch's own limit is 8
 
 
 def flex_attention(

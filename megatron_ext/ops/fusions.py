@@ -1,4 +1,4 @@
-"""The element-wise work between a layer's matmuls, as functions that torch.compile can fuse.
+"""These functions do the element-wise work between a layer's matmuls, for torch.compile to fuse.
 
 Each is plain torch, so it computes the same function compiled or not.
 """
@@ -15,7 +15,7 @@ from torch import Tensor
 
 
 def fused[F: Callable[..., Any]](function: F, compiled: bool, any_length: bool = False) -> F:
-    """`function`, compiled into as few kernels as it can be if `compiled` is set.
+    """Return `function`, compiled into as few kernels as possible if `compiled` is set.
 
     With `any_length`, one compilation serves every size of its activations' first axis.
     """
@@ -52,7 +52,7 @@ def _compile(function: Any) -> Any:
 
 
 def norm(x: Tensor, gain: Tensor, shift: Tensor | None, eps: float) -> Tensor:
-    """LayerNorm, or RMSNorm where there is no `shift`."""
+    """Apply LayerNorm, or RMSNorm where there is no `shift`."""
     if shift is None:
         return F.rms_norm(x, gain.shape, gain, eps)
     return F.layer_norm(x, gain.shape, gain, shift, eps)
@@ -65,7 +65,7 @@ def add(residual: Tensor, branch: Tensor, bias: Tensor | None) -> Tensor:
 def add_and_norm(
     residual: Tensor, branch: Tensor, bias: Tensor | None, *weights: Any
 ) -> tuple[Tensor, Tensor]:
-    """The new residual stream, and its `norm` under `weights`."""
+    """Return the new residual stream, and its `norm` under `weights`."""
     residual = add(residual, branch, bias)
     return residual, norm(residual, *weights)
 

@@ -1,4 +1,4 @@
-"""The table of attention kernels, and the choice of those that can serve a workload.
+"""This module holds the attention kernels, and picks those that can serve a workload.
 
 A new kernel is one file in this folder, `NAME_kernel.py`:
 
@@ -37,7 +37,7 @@ from megatron_ext.util.errors import UsageError
 
 @dataclass(frozen=True)
 class Workload:
-    """What the choice of a kernel depends on."""
+    """A workload holds all that the choice of a kernel depends on."""
 
     device: torch.device
     dtype: torch.dtype
@@ -55,7 +55,7 @@ Obstacle = Callable[[Workload], str | None]
 
 @dataclass(frozen=True)
 class Kernel:
-    """An attention kernel, with the test of whether it can serve a workload."""
+    """A kernel computes attention, and can say whether it serves a workload."""
 
     run: Callable[..., torch.Tensor]  # takes q, k, v, the spans, the scale and dropout_p
     obstacle: Obstacle
@@ -166,7 +166,7 @@ def _fused_kernel(name: str, obstacle: Obstacle) -> Kernel:
 
 
 class KernelTable(MutableMapping[str, Kernel]):
-    """The kernels by name. An added kernel's file is imported when it is first looked up."""
+    """This table maps names to kernels. It imports an added kernel's file at the first lookup."""
 
     def __init__(self, **built_in: Kernel) -> None:
         self._loaded = built_in

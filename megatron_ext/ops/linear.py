@@ -1,4 +1,4 @@
-"""A linear layer's matmuls, with the bias and the gradient accumulation inside them."""
+"""This linear layer adds the bias and accumulates the weight's gradient inside its matmuls."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 def matmul_into(total: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
-    """`total += a @ b`, or `total = a @ b`, in one kernel. `total` may be fp32 beside 16 bits."""
+    """Write or add `a @ b` to `total` in one kernel. `total` may be fp32 beside 16-bit inputs."""
     beta = int(accumulate)
     if not len(b):  # as on a context-parallel rank that has only a prefix's positions
         if not accumulate:
@@ -26,8 +26,11 @@ def matmul_into(total: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
 
 
 class WeightGradient:
-    """Where a backward pass writes a weight's gradient: with `in_place`, straight into the buffer
-    that Megatron's data parallelism keeps for it, if there is one."""
+    """This is the buffer into which a backward pass writes a weight's gradient.
+
+    With `in_place` it is the one that Megatron's data parallelism keeps for the weight, if there is
+    one. Otherwise it is a new tensor.
+    """
 
     def __init__(self, weight: Any, in_place: bool) -> None:
         self._weight, self.accumulates = weight, False
@@ -44,7 +47,7 @@ class WeightGradient:
         self._in_place = in_place
 
     def finish(self) -> Tensor | None:
-        """What the backward pass returns for the weight."""
+        """Return what the backward pass must hand to autograd for the weight."""
         if not self._in_place:
             return self.buffer
         if self._is_tied:
@@ -57,13 +60,13 @@ class Options(NamedTuple):
     in_place: bool = False  # see `WeightGradient`
     group: Any = None  # the tensor-parallel ranks that share the input, if there are several
     sequence_parallel: bool = False  # each of them holds a part of the input
-    activation: Callable[[Tensor], Tensor] | None = None  # gave the input, from `source`
+    activation: Callable[[Tensor], Tensor] | None = None  # it made the input from `source`
 
 
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, options: Options, source: Tensor | None = None
 ) -> Tensor:
-    """`F.linear`. Given a `source`, the backward pass computes `x` again instead of keeping it."""
+    """Compute `F.linear`. Given a `source`, the backward pass recomputes `x` from it."""
     if options.group is None and (torch.compiler.is_compiling() or not torch.is_grad_enabled()):
         return F.linear(x, weight, bias)
     if torch.is_autocast_enabled(x.device.type):
@@ -86,7 +89,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        """Each collective runs beside a matmul that does not need it, as in Megatron's layers."""
+        """Compute the gradients. As in Megatron, each collective overlaps an independent matmul."""
         (x, weight), options = ctx.saved_tensors, ctx.options
         x = options.activation(x).to(grad.dtype) if ctx.recomputes else x
         own_shape, pending = x.shape, None

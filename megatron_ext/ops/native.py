@@ -1,4 +1,4 @@
-"""Loads the compiled kernels and hands tensors to them. Nothing here falls back silently."""
+"""This module loads the compiled kernels and hands tensors to them, with no silent fallback."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class KernelUnavailableError(UsageError):
 
 
 class Problem(NamedTuple):
-    """Addresses and sizes, as in csrc/problem.h."""
+    """A problem holds a launch's addresses and sizes, as in csrc/problem.h."""
 
     input: int
     gradient: int  # 0 in the forward pass

@@ -1,4 +1,4 @@
-"""A micro-batch's spans, checked and sent to the device once, with what each kernel derives."""
+"""A plan checks a micro-batch's spans and sends them to the device once, for all layers."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ import torch
 
 from megatron_ext.ops.spans import check_span_layout, check_spans, checked_spans
 
-PLANS_KEPT = 16  # of callers that pass spans of their own
+PLANS_KEPT = 16  # for callers whose spans are not frozen
 
 
 class SpanPlan:
-    """Spans on the host and on the device, and a cache of what is computed from them."""
+    """A plan holds spans on the host and the device, and caches what kernels derive from them."""
 
     def __init__(self, host_spans: torch.Tensor, keys: int, device: torch.device) -> None:
         self.host_spans = host_spans
@@ -24,7 +24,7 @@ class SpanPlan:
         self._derived: dict[tuple[Any, ...], Any] = {}
 
     def derive[T](self, build: Callable[..., T], *options: Any) -> T:
-        """`build(self, *options)`, computed for the first layer and kept for the others."""
+        """Return `build(self, *options)`, computed for the first layer and kept for the others."""
         if torch.compiler.is_compiling():
             return build(self, *options)
         if (build, *options) not in self._derived:
@@ -35,7 +35,7 @@ class SpanPlan:
 
     @property
     def spans(self) -> torch.Tensor:
-        """The spans on the device."""
+        """Return the spans on the device."""
         return self.derive(_device_spans)
 
 
@@ -57,7 +57,7 @@ _plans_of_frozen = weakref.WeakKeyDictionary()
 
 
 def freeze(spans: torch.Tensor) -> torch.Tensor:
-    """A copy on the host that must never change, whose plan is found without reading it."""
+    """Copy spans to the host, so that their plan is found by identity. Never change the copy."""
     if torch.compiler.is_compiling():
         return spans.to("cpu", copy=True)
     if spans.untyped_storage() not in _plans_of_frozen:
@@ -67,7 +67,7 @@ def freeze(spans: torch.Tensor) -> torch.Tensor:
 
 
 def plan_spans(spans: torch.Tensor, q: torch.Tensor, k: torch.Tensor) -> SpanPlan:
-    """The plan for these spans: by identity if they are frozen, and otherwise by content."""
+    """Find or make the plan of these spans: by identity if they are frozen, and else by content."""
     sizes = (q.shape[0], q.shape[2], k.shape[2])
     check_span_layout(spans, *sizes[:2])
     if torch.compiler.is_compiling():
@@ -99,7 +99,7 @@ def _checked_plan(
 
 
 def on_host(spans: torch.Tensor) -> torch.Tensor:
-    """The spans on the host. Those that live on a device are fetched once, not once a layer."""
+    """Return the spans on the host. Those on a device are fetched once, and not for each layer."""
     if spans.device.type == "cpu" or spans.is_inference():
         return spans.cpu()
     version, copy = getattr(spans, "_host_copy", (None, None))

@@ -23,8 +23,8 @@ MOST_PADDING = 4
 LONGEST_BLOCK, SHORTEST_MEAN_DOCUMENT, FEW_DOCUMENTS = 512, 32, 32
 
 
-class Documents(NamedTuple):
-    """The documents of a micro-batch. Each is a prefix that sees itself whole, then blocks."""
+class DocumentBounds(NamedTuple):
+    """These bounds describe a micro-batch's documents, each a prefix followed by blocks."""
 
     firsts: Any  # [documents]
     sizes: Any
@@ -34,7 +34,7 @@ class Documents(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """The rows `top:bottom` of a triangle, whose row `i` sees its keys `0` to `i`.
+    """A segment is the rows `top:bottom` of a triangle, whose row `i` sees its keys `0` to `i`.
 
     Row `i` is the position `query + step * i`, and likewise for keys.
     """
@@ -47,11 +47,11 @@ class Segment(NamedTuple):
 
     @property
     def work(self) -> int:
-        """The tiles of scores that a thread block computes for it."""
+        """Count the tiles of scores that a thread block computes for it."""
         return _triangular(-(-self.bottom // TILE)) - _triangular(self.top // TILE)
 
 
-def find_documents(plan: SpanPlan) -> Documents | None:
+def find_documents(plan: SpanPlan) -> DocumentBounds | None:
     """Read the documents off the spans. Return None for spans that segments do not suit."""
     rows, length, _ = plan.host_spans.shape
     start, end = plan.host_spans.numpy().reshape(-1, 2).T
@@ -72,7 +72,7 @@ def find_documents(plan: SpanPlan) -> Documents | None:
         return None
     if block == 1:
         prefixes = np.where(prefixes > 1, prefixes, 0)  # a prefix of one token is causal
-    return Documents(firsts, sizes, prefixes, reach, bool(block > 1))
+    return DocumentBounds(firsts, sizes, prefixes, reach, bool(block > 1))
 
 
 def runs(starts: Any, lengths: Any, steps: Any = 1) -> Any:
@@ -82,7 +82,7 @@ def runs(starts: Any, lengths: Any, steps: Any = 1) -> Any:
     return np.repeat(starts, lengths) + np.repeat(steps, lengths) * within
 
 
-def cut_segments(documents: Documents, heads: int, slots: int) -> list[Segment]:
+def cut_segments(documents: DocumentBounds, heads: int, slots: int) -> list[Segment]:
     """Cut the mask as little as fills a GPU that runs `slots` thread blocks at once.
 
     The largest segments come first, since the GPU starts thread blocks in order.
@@ -102,7 +102,7 @@ def cut_segments(documents: Documents, heads: int, slots: int) -> list[Segment]:
     return best[1]
 
 
-def _triangles(documents: Documents) -> list[Segment]:
+def _triangles(documents: DocumentBounds) -> list[Segment]:
     """Cover the mask with a causal triangle for each document, and a reversed one for its prefix.
 
     With blocks, the keys of a block from each query's own on are left to the caller.

@@ -1,4 +1,4 @@
-"""A kernel against the reference, on the device that it is about to run on."""
+"""These checks compare a kernel with the reference, on the device that it is about to run on."""
 
 from __future__ import annotations
 
@@ -113,7 +113,7 @@ def _find_mask_fault(kept: Tensor, weights: Tensor, dropout_p: float) -> str | N
 
 
 def fault_of(check: Callable[[], str | None]) -> str | None:
-    """What `check` finds, or else what it raises."""
+    """Return the fault that `check` finds, or else the error that it raises."""
     try:
         return check()
     except Exception as failure:  # a compiler or a driver may fail in any way
@@ -136,7 +136,7 @@ def find_difference(
 def attend(
     kernel: str, values: Sequence[Tensor], spans: Tensor, backward: bool, dropout_p: float = 0.0
 ) -> list[Tensor]:
-    """The output for `values`, which are q, k, v and its gradient, then their three gradients."""
+    """Return the output, then the gradients of q, k and v. `values` is q, k, v and the gradient."""
     q, k, v = (x.detach().requires_grad_(backward) for x in values[:3])
     with torch.enable_grad():
         out = attention(q, k, v, spans, dropout_p=dropout_p, kernel=kernel)
@@ -157,7 +157,7 @@ def _reference(values: Sequence[Tensor], spans: Tensor, backward: bool) -> list[
 
 
 def _spans() -> torch.Tensor:
-    """A prefix, then packed documents in blocks. Short spans make one wrong key stand out."""
+    """Build hard spans: prefixes, packed documents and blocks. Short ones expose a wrong key."""
     tokens = torch.ones(1, LENGTH + 1, dtype=torch.int64)
     tokens[0, [40, 43, 340]] = 0
     packed = build_batch(tokens, [[2, 2, 151, 5]], block_size=2, eod_id=0)

@@ -1,4 +1,4 @@
-"""Softmax over each query's span of keys, as a torch operator. docs/kernel.md has the details."""
+"""This torch operator takes a softmax over each query's span of keys. See docs/kernel.md."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from megatron_ext.ops.spans import check_span_layout, checked_spans
 
 
 def masked_softmax(scores: torch.Tensor, spans: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
-    """`softmax(scale * scores)` over the keys in each query's span, and exactly 0 elsewhere.
+    """Return `softmax(scale * scores)` over the keys in each query's span, and 0 elsewhere.
 
     `scores` is `[b, heads, queries, keys]` in fp32, fp16 or bf16. `spans` is int32
     `[b, queries, 2]`, on the same device or on the host, where malformed ones raise ValueError.
@@ -28,7 +28,7 @@ def masked_softmax(scores: torch.Tensor, spans: torch.Tensor, scale: float = 1.0
 
 
 def fused_softmax(scores: torch.Tensor, spans: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
-    """`masked_softmax` for spans that are already checked and on the device of the scores.
+    """Compute `masked_softmax` for spans that are already checked and on the scores' device.
 
     Values outside the row are clamped to it.
     """

@@ -1,4 +1,4 @@
-"""Checks on spans. None of them waits for a device."""
+"""These functions check spans. None of them waits for a device."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The `tiled` attention kernel: no `[s, s]` scores, little work on hidden keys, and no compiler.
+"""The `tiled` attention kernel keeps no scores, skips most hidden keys, and needs no compiler.
 
 A CPU runs our own kernel on each tile. A GPU makes a few calls where `varlen.py`
 can express the spans, and otherwise one for each band of queries, across all rows.
@@ -50,6 +50,7 @@ def backward(
 
 
 def _method(plan: SpanPlan, like: Tensor) -> Any:
+    """Choose what runs the attention: an object or a module with `forward` and `backward`."""
     if not like.is_cuda:
         return _CpuTiles
     # In fp32 torch's kernel splits each number into TF32 parts, and is less exact than a matmul.
@@ -62,7 +63,10 @@ def _ungrouped(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
 
 
 class _CpuTiles:
-    """Ours, in fp32. torch's has no causal mask for a tile, and reaches 65% of the matmul rate."""
+    """This method runs our CPU kernel on each tile, in fp32.
+
+    torch's kernel has no causal mask for a tile, and reaches only 65% of the matmul rate.
+    """
 
     @staticmethod
     def forward(
@@ -102,7 +106,7 @@ class _CpuTiles:
 
 
 def _tiling(plan: SpanPlan) -> tuple[list[tuple[Tile, Tensor]], Tensor | None]:
-    """Each tile with its own spans, and which queries see nothing, as `[b, 1, s, 1]`."""
+    """Return each tile with its own spans, and which queries see nothing, as `[b, 1, s, 1]`."""
     is_empty = plan.host_spans.diff() == 0
     # Those are lent key 0, so that the kernel never meets an empty span.
     spans = torch.where(is_empty, plan.host_spans.new_tensor([0, 1]), plan.host_spans)
@@ -114,6 +118,6 @@ def _tiling(plan: SpanPlan) -> tuple[list[tuple[Tile, Tensor]], Tensor | None]:
 
 
 def _widened(*tensors: Tensor) -> list[Tensor]:
-    """In fp32, with the head size padded to the multiple of 32 that the kernel wants."""
+    """Convert tensors to fp32, and pad the head size to a multiple of 32 for the kernel."""
     padding = -tensors[0].shape[3] % 32
     return [(F.pad(x, (0, padding)) if padding else x).float().contiguous() for x in tensors]

@@ -1,4 +1,4 @@
-"""Cutting a micro-batch's spans into tiles that leave out the hidden keys. Runs on the host."""
+"""This module cuts a micro-batch's spans into tiles that leave out hidden keys, on the host."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ MAX_MASKED_QUERIES = 512
 
 
 class Tile(NamedTuple):
-    """Some queries and every key that they see. Each query is in exactly one tile."""
+    """A tile is some queries and every key that they see. Each query is in exactly one tile."""
 
     rows: slice
     queries: slice

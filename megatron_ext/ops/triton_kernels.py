@@ -1,4 +1,4 @@
-"""Flash attention under spans in Triton: the device code. `flash.py` launches it.
+"""This is the Triton device code of flash attention under spans. `flash.py` launches it.
 
 The method is FlashAttention-2 (Dao, 2023). The backward pass is two kernels, one for the queries
 and one for the keys and values, so that no gradient is summed with atomics and every result repeats
@@ -23,7 +23,7 @@ kernel = triton.jit(do_not_specialize=["queries", "keys", "heads", "group"])
 
 @triton.jit
 def _program(length, heads, TILE: tl.constexpr):
-    """This program's row of the batch, head and tile."""
+    """Return this program's row of the batch, its head and its tile."""
     tiles = tl.cdiv(length, TILE)
     matrix = tl.program_id(0) // tiles
     return matrix // heads, matrix % heads, tl.program_id(0) % tiles
@@ -37,7 +37,7 @@ def _matrix(X, strides, row, head):
 @triton.jit
 def _load(X, stride, first, length, TILE: tl.constexpr, D: tl.constexpr, W: tl.constexpr,
           CUT: tl.constexpr):  # fmt: skip
-    """`[TILE, W]` from a `[length, D]` matrix, with zeros past its edges."""
+    """Load `[TILE, W]` from a `[length, D]` matrix, with zeros past its edges."""
     at, column = tl.arange(0, TILE)[:, None], tl.arange(0, W)[None, :]
     X += first.to(tl.int64) * stride + (at * stride + column)
     if CUT:
@@ -77,14 +77,14 @@ def _whole_tiles(low, inner_low, inner_high, high, TILE: tl.constexpr):
 
 @triton.jit
 def _key_tiles(start, end, is_query, N: tl.constexpr):
-    """The keys that some query of a tile sees, and inside them those that all of them see."""
+    """Bound the keys that some query of a tile sees, and inside them those that all see."""
     low, inner_high = tl.min(tl.where(start < end, start, FAR)), tl.where(is_query, end, FAR)
     return _whole_tiles(low, tl.max(start), tl.min(inner_high), tl.max(end), N)
 
 
 @triton.jit
 def _dropout(SEED, matrix, m, n, dropout_p):
-    """0 for a dropped weight and 1 / (1 - p) for a kept one, from its place alone."""
+    """Return 0 for a dropped weight and 1 / (1 - p) for a kept one, from its place alone."""
     zero = (m + n) * 0
     bits, _, _, _ = tl.philox(tl.load(SEED), m + zero, n + zero, matrix + zero, zero)
     return tl.where(tl.uint_to_uniform_float(bits) >= dropout_p, 1 / (1 - dropout_p), 0.0)
@@ -104,7 +104,7 @@ def forward(Q, K, V, OUT, LSE, SPANS, SEED, q_strides, k_strides, v_strides, out
     low, inner_low, inner_high, high = _key_tiles(start, end, m < queries, N)
 
     out, total = tl.zeros([M, W], tl.float32), tl.zeros([M], tl.float32)
-    largest = tl.full([M], -1e30, tl.float32)
+    max_score = tl.full([M], -1e30, tl.float32)
     for cut in tl.static_range(2):
         count = high - low - (inner_high - inner_low) if cut else inner_high - inner_low
         for step in range(0, count, N):
@@ -113,9 +113,10 @@ def forward(Q, K, V, OUT, LSE, SPANS, SEED, q_strides, k_strides, v_strides, out
             scores = _dot(q, _load(K, k_strides[2], first, keys, N, D, W, cut).T)
             if cut:
                 scores = tl.where((n >= start[:, None]) & (n < end[:, None]), scores, -float("inf"))
-            grown = tl.maximum(largest, tl.max(scores, 1) * scale)
-            weights, shrink = tl.exp2(scores * scale - grown[:, None]), tl.exp2(largest - grown)
-            total, largest = total * shrink + tl.sum(weights, 1), grown
+            grown = tl.maximum(max_score, tl.max(scores, 1) * scale)
+            weights = tl.exp2(scores * scale - grown[:, None])
+            shrink = tl.exp2(max_score - grown)
+            total, max_score = total * shrink + tl.sum(weights, 1), grown
             if DROPOUT:
                 weights *= _dropout(SEED, matrix, m[:, None], n, dropout_p)
             v = _load(V, v_strides[2], first, keys, N, D, W, cut)
@@ -124,12 +125,12 @@ def forward(Q, K, V, OUT, LSE, SPANS, SEED, q_strides, k_strides, v_strides, out
     total = tl.where(total == 0, 1.0, total)  # an empty span
     out *= (1 / total)[:, None]
     _store(_matrix(OUT, out_strides, row, head), out_strides[2], top, queries, out, D)
-    tl.store(LSE + matrix.to(tl.int64) * queries + m, largest + tl.log2(total), m < queries)
+    tl.store(LSE + matrix.to(tl.int64) * queries + m, max_score + tl.log2(total), m < queries)
 
 
 @triton.jit
 def _nth_tile(step, low, inner_low, inner_high, CUT: tl.constexpr):
-    """The cut tiles lie on both sides of the whole ones."""
+    """Return where a loop's next tile starts. The cut tiles lie on both sides of the whole ones."""
     if CUT:
         return low + step + tl.where(low + step < inner_low, 0, inner_high - inner_low)
     else:
@@ -142,7 +143,7 @@ def backward_queries(Q, K, V, OUT, GRAD, DQ, LSE, DELTA, SPANS, SEED,
                      queries, keys, heads, group, scale, dropout_p,
                      D: tl.constexpr, W: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
                      DROPOUT: tl.constexpr):  # fmt: skip
-    """Also writes `DELTA`, each query's output times its gradient, for `backward_keys`."""
+    """Write q's gradient, and `DELTA` for `backward_keys`: each output times its gradient."""
     row, head, tile = _program(queries, heads, M)
     top = (tl.cdiv(queries, M) - 1 - tile) * M
     m, matrix = top + tl.arange(0, M), row * heads + head
@@ -184,7 +185,7 @@ def backward_keys(Q, K, V, GRAD, DK, DV, LSE, DELTA, SPANS, SEED, READERS,
                   queries, keys, heads, group, scale, dropout_p,
                   D: tl.constexpr, W: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
                   DROPOUT: tl.constexpr):  # fmt: skip
-    """`READERS` holds, for each tile of keys, the queries that see some of it and all of it."""
+    """Write the gradients of k and v. `READERS` bounds the queries that see each tile of keys."""
     row, key_head, tile = _program(keys, heads // group, N)
     left = tile * N
     n = (left + tl.arange(0, N))[:, None]

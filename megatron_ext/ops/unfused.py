@@ -1,4 +1,4 @@
-"""Unfused attention: two batched matmuls around a softmax, holding the `[s, s]` scores."""
+"""Unfused attention is two batched matmuls around a softmax, and keeps the `[s, s]` scores."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def reference_attention(
     dropout_p: float,
     bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Attend in plain torch with a dense mask, in at least fp32: the check for other kernels."""
+    """Attend in plain torch with a dense mask, in at least fp32. It checks the other kernels."""
     wide = torch.promote_types(q.dtype, torch.float32)
     scores = q.to(wide) @ k.to(wide).mT
     if bias is not None:

@@ -1,4 +1,4 @@
-"""Attention in a few calls to torch's memory-efficient kernel, which runs on V100s and newer.
+"""This method of `tiled` calls torch's memory-efficient kernel, which runs on V100s and newer.
 
 The forward pass makes one variable-length call for all prefixes, and one for all rests. The
 backward pass makes one call on copies of the queries and keys, cut by `segments.py`, and sums the

@@ -1,4 +1,4 @@
-"""The indices that `varlen.py` gathers and sums by, built on the host once for each micro-batch.
+"""This module builds the indices that `varlen.py` gathers and sums by, once for each micro-batch.
 
 An index into q, k or v counts through `[s, b]`, as Megatron stores them. The log-sum-exps are kept
 with all prefixes first, then all rests, then one infinity, which turns a query into padding.
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from megatron_ext.ops.plan import SpanPlan, send
-from megatron_ext.ops.segments import Documents, cut_segments, find_documents, runs
+from megatron_ext.ops.segments import DocumentBounds, cut_segments, find_documents, runs
 
 UNMASKED, CAUSAL_FROM_BOTTOM_RIGHT = 0, 2  # torch's `custom_mask_type`
 LSE_ALIGNMENT = 32  # queries
@@ -22,7 +22,7 @@ WINDOW_ALIGNMENT = 16  # keys, for the rows of a bias
 
 
 class ForwardCall(NamedTuple):
-    """One call, for all prefixes or for all rests."""
+    """One forward call serves all prefixes, or all rests."""
 
     own: slice  # its share of the gathered queries
     places: Tensor  # of its queries in the output
@@ -30,7 +30,7 @@ class ForwardCall(NamedTuple):
 
 
 class ForwardIndices(NamedTuple):
-    """What the forward pass gathers, and its calls. None stands for everything, in order."""
+    """These are the forward pass's gathers and calls. None stands for everything, in order."""
 
     queries: Tensor | None  # the prefixes, the rests, and the padding of the last window
     keys: Tensor | None  # each row, then each window
@@ -42,14 +42,14 @@ class ForwardIndices(NamedTuple):
 
 
 class Bags(NamedTuple):
-    """The rows that hold each position's partial gradients, as `embedding_bag` takes them."""
+    """Bags list the rows that hold each position's partial gradients, for `embedding_bag`."""
 
     rows: Tensor
     offsets: Tensor
 
 
 class BackwardIndices(NamedTuple):
-    """What the backward pass gathers, first for the segments and then for the windows."""
+    """These are the backward pass's gathers, first for the segments and then for the windows."""
 
     queries: Tensor
     keys: Tensor
@@ -60,7 +60,7 @@ class BackwardIndices(NamedTuple):
 
 
 class _Windows(NamedTuple):
-    """The rests' queries in runs of `WINDOW_HEIGHT`, each with the keys of its blocks."""
+    """Windows are the rests' queries in runs of `WINDOW_HEIGHT`, each with its blocks' keys."""
 
     queries: Any  # [windows * WINDOW_HEIGHT], padded with -1
     keys: Any  # [windows * width], likewise
@@ -154,7 +154,7 @@ def window_options(plan: SpanPlan, heads: int, dtype: torch.dtype) -> dict[str, 
     return options | {"bias": bias.expand(-1, heads, -1, -1)}
 
 
-def _documents(plan: SpanPlan) -> Documents:
+def _documents(plan: SpanPlan) -> DocumentBounds:
     documents = plan.derive(find_documents)
     assert documents is not None
     return documents
@@ -172,7 +172,7 @@ def _windows(plan: SpanPlan) -> _Windows:
     return _Windows(padded[: len(tops) * WINDOW_HEIGHT], keys, width)
 
 
-def _kept_order(documents: Documents) -> Any:
+def _kept_order(documents: DocumentBounds) -> Any:
     firsts, sizes, prefixes, *_ = documents
     return np.append(runs(firsts, prefixes), runs(firsts + prefixes, sizes - prefixes))
 

@@ -1,1 +1,1 @@
-"""Optimizers, and their state as shards that any layout can resume: one optimizer to a file."""
+"""Each optimizer has a file here, and stores its state as shards that any layout can resume."""

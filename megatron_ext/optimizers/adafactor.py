@@ -1,4 +1,4 @@
-"""Adafactor: second moments for each row and column of a matrix, in place of each weight's."""
+"""Adafactor keeps second moments for each row and column of a matrix, and not for each weight."""
 
 from __future__ import annotations
 
@@ -34,5 +34,5 @@ class Adafactor(AdafactorFacts, OptimizerKind):
             yield from self.elementwise_state("exp_avg")
 
     def set_update_count(self, count: int) -> None:
-        """For the decay of the second moments."""
+        """Set the count that the decay of the second moments depends on."""
         self.optimizer.updates = count

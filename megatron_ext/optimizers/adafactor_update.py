@@ -1,6 +1,6 @@
-"""Adafactor's update (Shazeer and Stern, 2018), of whole tensors from any ranks' shards of them.
+"""Adafactor's update (Shazeer and Stern, 2018) is computed for whole tensors from their shards.
 
-A step makes two sums over ranks, never waits for the device, and leaves the gradients as they are.
+A step makes two all-reduces, never waits for the device, and leaves the gradients as they are.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from megatron_ext.checkpoint.shards import MasterShard, local_tensor
-from megatron_ext.optimizers.whole_tensors import Rectangle, WholeTensors
+from megatron_ext.optimizers.whole_tensors import Rectangle, StageSlots
 
 SMALLEST_SCALE = 1e-3  # the paper's second epsilon, which lets a parameter leave zero
 
@@ -29,8 +29,11 @@ class AdafactorOptions:
 
 
 class ShardedAdafactor(torch.optim.Optimizer):
-    """Steps `masters` at their groups' `lr` and `weight_decay`. Building and stepping are
-    collective. The second moments are replicated, and the momentum lies as the masters do."""
+    """This optimizer steps `masters` at their groups' `lr` and `weight_decay`.
+
+    Building it and stepping are collective. The second moments are replicated, and the momentum is
+    sharded as the masters are.
+    """
 
     def __init__(
         self,
@@ -41,7 +44,7 @@ class ShardedAdafactor(torch.optim.Optimizer):
         super().__init__(groups, {})
         self.options, self.updates = options, 0
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self.whole = WholeTensors(masters, masters[0].master.device if masters else device)
+        self.whole = StageSlots(masters, masters[0].master.device if masters else device)
         self.second_moments = self.whole.zeros()
         self._batches = list(self._in_batches(masters))
         self._counted = [each for _, batch in self._batches for each in batch if each.is_counted]
@@ -51,7 +54,7 @@ class ShardedAdafactor(torch.optim.Optimizer):
             self.state[shard.master]["exp_avg"] = torch.zeros_like(local_tensor(shard.master))
 
     def _in_batches(self, masters: Sequence[MasterShard]) -> Iterator[tuple[Any, list[Rectangle]]]:
-        """Each matrix alone, which bounds the temporaries, and a group's vectors together."""
+        """Batch a group's vectors together, and each matrix alone to bound the temporaries."""
         for group in self.param_groups:
             members = set(group["params"])
             own = [shard for shard in masters if shard.master in members]
@@ -93,7 +96,7 @@ class ShardedAdafactor(torch.optim.Optimizer):
     def _root_mean_squares(
         self, gradients: list[Tensor], factors: Tensor, scratch: Tensor
     ) -> Tensor:
-        """Of each whole tensor's unclipped update, and of its weights: `[2, tensors]`."""
+        """Return the RMS of each tensor's unclipped update and of its weights, `[2, tensors]`."""
         whole, counted = self.whole, self._counted
         norms = [
             _row_norms(_times(x, factors[each.columns], scratch) if each.columns else x)
@@ -110,7 +113,7 @@ class ShardedAdafactor(torch.optim.Optimizer):
         return (sums.T / (whole.heights * whole.widths)).sqrt_()
 
     def _squares_by_row(self, norms: list[Tensor]) -> Tensor:
-        """The slots, with the squares of each counted rectangle's `norms` in those of its rows."""
+        """Return slots that hold the squares of each counted rectangle's `norms`, at its rows."""
         sums = self.whole.zeros()
         if norms:
             torch._foreach_addcmul_([sums[each.rows] for each in self._counted], norms, norms)
@@ -138,14 +141,14 @@ class ShardedAdafactor(torch.optim.Optimizer):
 
 
 def _row_norms(values: Tensor) -> Tensor:
-    """Up to their signs, which are squared away."""
+    """Return each row's norm. A vector's elements keep their signs, since callers square them."""
     return values if values.dim() == 1 else torch.linalg.vector_norm(values, dim=1)
 
 
 def _column_norms(matrix: Tensor, scratch: Tensor) -> Tensor:
     if matrix.is_cuda:
         return torch.linalg.vector_norm(matrix, dim=0)
-    return _times(matrix, matrix, scratch).sum(0).sqrt_()  # there that norm is not vectorised
+    return _times(matrix, matrix, scratch).sum(0).sqrt_()  # a CPU does not vectorise that norm
 
 
 def _times(matrix: Tensor, factors: Tensor, scratch: Tensor) -> Tensor:
@@ -155,7 +158,7 @@ def _times(matrix: Tensor, factors: Tensor, scratch: Tensor) -> Tensor:
 def _times_rows(
     batch: list[Rectangle], values: list[Tensor], slots: Tensor, factor: float, scratch: Tensor
 ) -> list[Tensor]:
-    """Each rectangle's `values`, with each row multiplied by its slot and by `factor`."""
+    """Multiply each row of each rectangle's `values` by its slot and by `factor`."""
     rows = torch._foreach_mul([slots[each.rows] for each in batch], factor)
     if batch[0].columns:
         return [_times(values[0], rows[0][:, None], scratch)]

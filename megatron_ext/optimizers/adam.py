@@ -1,4 +1,4 @@
-"""AdamW: torch's, or Apex's where that is installed."""
+"""`--optimizer adam` is torch's AdamW, or Apex's where that is installed."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Adam(AdamFacts, OptimizerKind):
                 self.optimizer.state[shard.master].setdefault("step", self._counter(0))
 
     def set_update_count(self, count: int) -> None:
-        """For the bias correction. torch counts for each parameter, Apex for each group."""
+        """Set the bias correction's count. torch counts by parameter, and Apex by group."""
         if isinstance(self.optimizer, torch.optim.Adam):
             for state in filter(None, self.optimizer.state.values()):
                 state["step"] = self._counter(count)

@@ -1,4 +1,4 @@
-"""The optimizer seam."""
+"""An optimizer joins the trainer as a subclass of `OptimizerKind`, in a file of this folder."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from megatron_ext.util.registry import members
 
 
 class OptimizerKind(OptimizerFacts, ABC):
-    """One value of `--optimizer`, around the torch optimizer that steps this rank's `masters`."""
+    """A kind is one value of `--optimizer`. It wraps what steps this rank's `masters`."""
 
     built_as: ClassVar[str] = "adam"  # what Megatron builds, before `replace` gets it
     process_groups: ClassVar[Sequence[str]] = ()  # that it alone uses, by Megatron's `group_desc`
@@ -28,24 +28,27 @@ class OptimizerKind(OptimizerFacts, ABC):
 
     @staticmethod
     def missing_state(flags: Mapping[str, Any], stored: Mapping[str, str]) -> str | None:
-        """The flag, if any, that needs state which a run with the `stored` settings has not."""
+        """Name the flag, if any, that needs state which a run with the `stored` settings lacks."""
         return None
 
     def replace(self, optimizer: Any) -> Any:
-        """The optimizer to step in place of Megatron's, on the same `param_groups`."""
+        """Return the optimizer to step in place of Megatron's, on the same `param_groups`."""
         return optimizer
 
     @abstractmethod
     def state(self) -> Iterator[ShardedTensor]:
-        """Views of this rank's state, each at its place in the whole model's. Saving reads them
-        and loading fills them, so state that the first step would create is created here."""
+        """Yield views of this rank's state, each at its place in the whole model's.
+
+        Saving reads them and loading fills them, so state that the first step would create is
+        created here.
+        """
 
     @abstractmethod
     def set_update_count(self, count: int) -> None:
         """Tell the optimizer how many updates it has made."""
 
     def elementwise_state(self, *names: str) -> Iterator[ShardedTensor]:
-        """`state`, where it has a value for each weight."""
+        """Yield the `state` that has a value for each weight, under these names."""
         for shard in self.masters:
             state = self.optimizer.state[shard.master]
             for name in names:

@@ -1,4 +1,4 @@
-"""SGD with momentum."""
+"""`--optimizer sgd` is SGD with momentum, as Megatron builds it."""
 
 from __future__ import annotations
 
@@ -17,4 +17,4 @@ class SGD(SgdFacts, OptimizerKind):
         return self.elementwise_state("momentum_buffer")
 
     def set_update_count(self, count: int) -> None:
-        """Nothing in SGD depends on it."""
+        """Do nothing, since SGD does not depend on the count."""

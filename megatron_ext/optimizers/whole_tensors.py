@@ -1,4 +1,4 @@
-"""Sums along the rows and columns of whole tensors, of which a rank holds only rectangles.
+"""This module sums along rows and columns of whole tensors, of which a rank holds only shards.
 
 Each rank of a pipeline stage keeps one flat vector, with a slot for every row and every column of
 the stage's tensors. Ranks add their part into the slots, and an all-reduce completes the sums.
@@ -22,7 +22,7 @@ from megatron_ext.checkpoint.shards import MasterShard, local_tensor
 
 
 class WholeTensor(NamedTuple):
-    """One layer's matrix or vector as it is on a single process, without vocabulary padding."""
+    """This is one layer's matrix or vector as a single process has it, without padding."""
 
     key: str
     layer: tuple[int, ...]  # its index among the `layers` that a checkpoint stacks under `key`
@@ -36,7 +36,7 @@ class WholeTensor(NamedTuple):
 
 
 class Rectangle(NamedTuple):
-    """A part of a whole tensor that this rank steps. A vector's elements are rows."""
+    """A rectangle is a shard of a whole tensor that this rank steps. A vector is one column."""
 
     master: Tensor
     window: slice  # in the flattened master
@@ -46,14 +46,15 @@ class Rectangle(NamedTuple):
     is_counted: bool  # False in all but one of the copies that ranks hold of it
 
     def view(self, values: Any) -> Tensor:
-        """This rectangle of `values`, which lie as the master does."""
+        """Return this rectangle of `values`, which are laid out as the master is."""
         return local_tensor(values).detach().view(-1)[self.window].view(self.shape)
 
 
-class WholeTensors:
-    """The tensors of this rank's pipeline stage, and their slots. Building it is collective.
+class StageSlots:
+    """This class gives a slot to each row and column of the tensors of this pipeline stage.
 
-    Those that several stages hold, as tied embeddings, come first and are known to all stages.
+    Building it is collective. Tensors that several stages hold, such as tied embeddings, come first
+    and are known to all stages.
     """
 
     def __init__(self, masters: Sequence[MasterShard], device: torch.device) -> None:
@@ -90,25 +91,28 @@ class WholeTensors:
             yield Rectangle(master.master, *where, columns[0] if columns else None, is_counted)
 
     def zeros(self) -> Tensor:
-        """A value for each slot."""
+        """Return a zero for each slot."""
         return self.heights.new_zeros(self._slots)
 
     def spread(self, to_rows: Tensor, to_columns: Tensor | None = None) -> Tensor:
-        """From a value for each tensor to one for each slot. Columns get 1 by default."""
+        """Spread a value for each tensor over its slots. Columns get 1 by default."""
         to_columns = torch.ones_like(to_rows) if to_columns is None else to_columns
         values = torch.stack([to_rows, to_columns], dim=1).flatten()
         return values.repeat_interleave(self._sizes, output_size=self._slots)
 
     def sum_rows(self, slots: Tensor) -> Tensor:
-        """Each tensor's sum over its rows' slots, which are not negative. It is deterministic,
-        which `index_add` is not on a GPU."""
+        """Sum the slots of each tensor's rows, which must not be negative.
+
+        This is deterministic, which `index_add` is not on a GPU.
+        """
         return torch.stack(torch._foreach_norm([slots[rows] for rows in self._rows.values()], 1))
 
     def all_reduce_slots(self, slots: Tensor) -> None:
+        """Sum a value for each slot across ranks, in place."""
         self._all_reduce(slots, self._tied_slots)
 
     def all_reduce_by_tensor(self, values: Tensor) -> None:
-        """`values` is `[tensors, ...]`."""
+        """Sum `values`, `[tensors, ...]`, across ranks, in place."""
         self._all_reduce(values, self._tied)
 
     def _all_reduce(self, values: Tensor, tied: int) -> None:
@@ -120,7 +124,7 @@ class WholeTensors:
             dist.all_reduce(values[:tied], group=self._pipeline)
 
     def shards(self, slots: Tensor, prefix: str) -> Iterator[ShardedTensor]:
-        """Views of `slots` for a checkpoint. Every rank loads them, and one saves each."""
+        """Yield views of `slots` for a checkpoint. Every rank loads them, and one saves each."""
         for number, whole in enumerate(self.tensors):
             replica = (self._pipeline.rank() if number < self._tied else 0, self._stage.rank())
             parts = {"_row": self._rows[whole], "_col": self._columns[whole]}
