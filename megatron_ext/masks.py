@@ -56,7 +56,7 @@ class _PlacedBatch(Batch):
     def label_places(self) -> torch.Tensor | None:
         return self._places
 
-    def _replace(self, **fields: Any) -> Any:  # type: ignore[override]
+    def _replace(self, **fields: Any) -> Any:
         replaced = super()._replace(**fields)
         replaced._places = self._places
         return replaced

@@ -111,7 +111,7 @@ def _checked_places(
     # No token can confirm NOWHERE. Text repeats its tokens, so the only thing that refutes it is a
     # visible copy of the label that comes later in the text, as the position ids tell.
     position_ids, spans = sample.position_ids.numpy(), sample.spans.numpy()
-    for at in np.flatnonzero(scored & (places == NOWHERE)):
+    for at in np.flatnonzero(scored & (places == NOWHERE)).tolist():
         seen = _seen_by(at, spans)
         is_ahead = position_ids[seen] >= position_ids[at] + block_size
         if (copies := is_ahead & (tokens[seen] == labels[at])).any():
