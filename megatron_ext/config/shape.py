@@ -93,7 +93,7 @@ class Shape:
         stale = [name for name, size in self.facts.depends_on.items() if size in sizes]
         return replace(self, **{name: getattr(type(self), name) for name in stale} | sizes)
 
-    @property
+    @cached_property
     def facts(self) -> type[ArchitectureFacts]:
         return find_architecture(self.architecture)
 

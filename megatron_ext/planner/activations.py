@@ -17,15 +17,17 @@ class LayerBytes(NamedTuple):
     recomputed: float  # during it
 
 
+def layer_bytes(job: Job, shares: tuple[Share, ...]) -> list[LayerBytes]:
+    """Count one layer of each stack, where the stacks have these shares of a micro-batch."""
+    stacks = enumerate(job.shape.stacks)
+    return [_layer(job, stack, shares[index], shares[index - 1]) for index, stack in stacks]
+
+
 def activation_bytes(
-    job: Job, stage: PipelineStage, shares: tuple[Share, ...]
+    job: Job, stage: PipelineStage, layers: list[LayerBytes]
 ) -> tuple[float, float]:
     """Count the bytes kept by forward passes, and those added by one layer's backward pass."""
-    kinds = [
-        (count, _layer(job, job.shape.stacks[index], shares[index], shares[index - 1]))
-        for index, count in enumerate(stage.by_stack)
-        if count
-    ]
+    kinds = [(count, layer) for count, layer in zip(stage.by_stack, layers, strict=True) if count]
     pp, chunks, ahead = job.layout.pp, job.layout.chunks, _chunks_in_flight(job, stage)
     kept = ahead * sum(count * layer.kept for count, layer in kinds) / chunks
     if len(kinds) > 1 and chunks > 1:  # each chunk is in flight PP times, and any one more often

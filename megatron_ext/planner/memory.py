@@ -6,8 +6,7 @@ import itertools
 from dataclasses import replace
 from typing import NamedTuple
 
-from megatron_ext.config.architectures import Share
-from megatron_ext.planner.activations import activation_bytes, logit_bytes
+from megatron_ext.planner.activations import LayerBytes, activation_bytes, layer_bytes, logit_bytes
 from megatron_ext.planner.hardware import GIB
 from megatron_ext.planner.job import Job, PipelineStage
 
@@ -44,8 +43,10 @@ class Memory(NamedTuple):
 
 def peak_memory(job: Job) -> Memory:
     divisions = job.shape.facts.extreme_shares(job.shape, job.layout.micro_batch_size)
-    cases = itertools.product(job.stages, divisions)
-    return max((_stage_memory(job, stage, shares) for stage, shares in cases), key=sum)
+    cases = [(layer_bytes(job, shares), logit_bytes(job, shares[-1])) for shares in divisions]
+    return max(
+        (_stage_memory(job, stage, *case) for stage in job.stages for case in cases), key=sum
+    )
 
 
 def likely_need(job: Job, memory: Memory) -> float:
@@ -71,13 +72,15 @@ def verdict(job: Job, memory: Memory) -> str:
     return TIGHT if memory.needed <= (1 + PEAK_ERROR) * job.cluster.capacity else DOES_NOT_FIT
 
 
-def _stage_memory(job: Job, stage: PipelineStage, shares: tuple[Share, ...]) -> Memory:
+def _stage_memory(
+    job: Job, stage: PipelineStage, layers: list[LayerBytes], loss_bytes: float
+) -> Memory:
     layout, state, on_gpu = job.layout, job.state, job.cluster.has_gpus
     whole = job.parameters(stage)
     held = whole / layout.dp_cp if layout.sharding == "full" else whole
     updated = whole if layout.sharding == "none" else whole / layout.dp_cp
-    kept, working = activation_bytes(job, stage, shares)
-    logits = logit_bytes(job, shares[-1]) if stage.has_head else 0.0
+    kept, working = activation_bytes(job, stage, layers)
+    logits = loss_bytes if stage.has_head else 0.0
     activations = kept + max(0, working - logits)  # the logits are gone before a layer needs that
     is_untied = layout.pp == 1 and job.shape.untie_embeddings_and_output_weights
     embedding = stage.embeddings - (job.vocab_rows * job.shape.hidden_size if is_untied else 0)
