@@ -1,4 +1,4 @@
-"""Fits the planner's constants to published runs, and tests the fit by leaving each run out.
+"""Fit the planner's constants to published runs, and test the fit by leaving each run out.
 
 python scripts/fit_planner.py [--chart docs/planning-check.png]
 
@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 
 from megatron_ext.planner.chart import COLORS, save, tidy
 from megatron_ext.planner.runs import REQUIRED, RowParser, predict_row, summarize
-from megatron_ext.planner.sheet import Row, read_rows
+from megatron_ext.planner.sheet import CsvRow, read_rows
 from megatron_ext.planner.timing import step_time
 
 RUNS = Path(__file__).parents[1] / "examples" / "planner" / "published-runs.csv"
@@ -43,17 +43,17 @@ PRIORS = {
 FLAGGED_PRIORS = {"H100.matmul_share": (0.75, 1.3)}
 
 
-def published() -> tuple[list[Row], list[Row]]:
-    """The complete runs, and the flagged ones."""
+def published() -> tuple[list[CsvRow], list[CsvRow]]:
+    """Return the complete runs, and the flagged ones."""
     rows = read_rows(RUNS, REQUIRED)
     flagged = [row for row in rows if row.text("note").startswith("FLAG")]
     return [row for row in rows if row not in flagged], flagged
 
 
 def fit(
-    rows: Sequence[Row], priors: dict[str, tuple[float, float]], fixed: dict[str, float]
+    rows: Sequence[CsvRow], priors: dict[str, tuple[float, float]], fixed: dict[str, float]
 ) -> dict[str, float]:
-    """Gauss-Newton on the logarithms, with Huber's weights."""
+    """Fit the constants by Gauss-Newton on their logarithms, with Huber's weights."""
     rows = [row for row in rows if row.number("step_seconds")]
     measured = np.log([row.number("step_seconds") or 0 for row in rows])
     centre, width = np.log(list(priors.values())).T
@@ -79,7 +79,7 @@ def fit(
     return constants(logs)
 
 
-def fit_complete(rows: Sequence[Row]) -> dict[str, float]:
+def fit_complete(rows: Sequence[CsvRow]) -> dict[str, float]:
     return fit(rows, PRIORS, {name: start for name, (start, _) in FLAGGED_PRIORS.items()})
 
 
@@ -89,7 +89,7 @@ def fit_all() -> dict[str, float]:
 
 
 def leave_one_out() -> list[dict[str, Any]]:
-    """Each run as predicted by a fit, from the priors, that never saw it."""
+    """Predict each run by a fit, from the priors, that never saw it."""
     rows, _ = published()
     return [predict_row(row, fit_complete([r for r in rows if r is not row])) for row in rows]
 

@@ -1,45 +1,74 @@
-"""`sagpt plan`: one subcommand for each question."""
+"""The `sagpt plan` command, which has one subcommand for each question."""
 
 from __future__ import annotations
 
 import argparse
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from megatron_ext.cli import plan_model, plan_tables
+from megatron_ext.cli import plan_tables
 from megatron_ext.cli.numbers import count, positive, tokens
 from megatron_ext.cli.output import Figures, add_json_flag, report
-from megatron_ext.config.kernels import BUILT_IN_KERNELS
-from megatron_ext.config.optimizers import BUILT_IN_OPTIMIZERS
+from megatron_ext.cli.plan_flags import CommandLine, add_training_flags, read_question
+from megatron_ext.config.flag_table import SHAPE_FLAGS
+from megatron_ext.config.flags import Flags
+from megatron_ext.config.run import DTYPE_BYTES
+from megatron_ext.util.errors import UsageError
 from megatron_ext.util.outputs import require_replaceable
 
 CLUSTER = "v100-32gb-x4"
-FIXED = """global_batch_size dtype tp cp pp chunks micro_batch_size sharding recompute engine
-    optimizer adafactor_beta1 attention_kernel fp32_gradients"""
 OPTIONS = ("tokens", "nodes", "top", "sbatch", "rehearsal", "chart", "loss", "gbit")
 FROM_A_MODEL = (
     "The flags give the shape of {}, with new weights. Add --pretrained-checkpoint to start from "
     "those of a run or an imported model, or --load to go on with a run."
 )
-LAYOUT_FLAGS = {
-    "--tensor-model-parallel-size": "tp",
-    "--context-parallel-size": "cp",
-    "--pipeline-model-parallel-size": "pp",
-    "--num-virtual-stages-per-pipeline-rank": "chunks",
-    "--micro-batch-size": "micro_batch_size",
+SEARCHES = (
+    "What the flags leave open of the layout is searched. The preset is gpt3-175b or the nearest "
+    "in size, a step has the preset's tokens, and the dtype is bf16, or fp16 on a V100."
+)
+PREDICTS = "What the flags leave open takes the trainer's default, and nothing is searched."
+# The training flags whose values a question chooses itself.
+LEFT_OUT = {
+    "largest": (
+        *("--preset", "--architecture", "--group-query-attention"),
+        *(flag for flag in SHAPE_FLAGS if flag != "--vocab-size"),
+    ),
+    "strategy": (
+        *("--pipeline-model-parallel-size", "--sharding"),
+        *("--use-distributed-optimizer", "--use-megatron-fsdp"),
+    ),
 }
+
+
+class _ReadQuestion(argparse._SubParsersAction):
+    """Hands a question's words to `read_question`, which knows more flags than `--help` lists."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
+        name, *words = values
+        if name == "runs":
+            super().__call__(parser, namespace, values, flag)
+        else:
+            namespace.question = name
+            namespace.command_line = read_question(self.choices[name], words)
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser = subparsers.add_parser("plan", help="predict what fits, on how many nodes, how long")
-    questions = parser.add_subparsers(title="questions", dest="question", required=True)
+    questions = parser.add_subparsers(
+        title="questions", dest="question", required=True, action=_ReadQuestion
+    )
 
     add = _add_question(questions, "search", "the fastest layouts, as flags and sbatch files")
     add("--nodes", type=count, metavar="N", help="default: the fewest that hold the model")
     add("--top", type=count, default=5, metavar="N", help="layouts to list (%(default)s)")
     add("--sbatch", type=Path, metavar="FILE", help="write the winner as a Slurm job")
     add("--rehearsal", type=Path, metavar="FILE", help="write its rehearsal as a Slurm job")
+
+    add = _add_question(questions, "predict", "one command line, as the trainer would run it")
+    add("--nodes", type=count, default=1, metavar="N", help="default: 1")
 
     add = _add_question(questions, "largest", "the largest model that trains on some nodes")
     add("--nodes", type=count, default=1, metavar="N", help="default: 1")
@@ -72,38 +101,66 @@ def run(args: argparse.Namespace) -> None:
     if args.question == "runs":
         report(lambda: predict_runs(args.file), plan_tables.describe_runs, args.json)
     else:
-        report(lambda: _answer(args), plan_tables.describe, args.json)
+        line = args.command_line
+        report(lambda: _answer(args.question, line), plan_tables.describe, line.flags.json)
 
 
-def _answer(args: argparse.Namespace) -> Figures:
-    from megatron_ext.planner import Question, answers
+def _answer(name: str, line: CommandLine) -> Figures:
+    from megatron_ext.cli.plan_model import ask
+    from megatron_ext.planner import answers
 
-    _protect_other_files(args)
-    clusters = answers.load_clusters(args.cluster, args.calibrate)
-    fixed = {name: vars(args)[name] for name in FIXED.split() if vars(args).get(name) is not None}
-    models = [
-        plan_model.model_fields(args, preset, length) | fixed
-        for preset, length in itertools.product(args.preset, args.seq_length)
+    flags = _with_trainers_defaults(line.flags) if name == "predict" else line.flags
+    _protect_other_files(flags)
+    clusters = answers.load_clusters(flags.cluster, flags.calibrate)
+    if flags.nproc_per_node:
+        clusters = [replace(each, gpus_per_node=flags.nproc_per_node) for each in clusters]
+    asked = [ask(cluster, each) for cluster in clusters for each in _each_model(flags)]
+    options = {option: flags.values[option] for option in OPTIONS if option in flags.values}
+    if name == "search":
+        options["passed_on"] = line.passed_on
+    if name == "predict":
+        options["flags"] = asked[0][1]
+    figures = answers.answer(name, [question for question, _ in asked], **options)
+    if flags.model:
+        figures["assumptions"].append(FROM_A_MODEL.format(flags.model))
+    figures["assumptions"] += [f"{note}." for note in flags.notes]
+    return figures | {"not_modelled": line.not_modelled}
+
+
+def _with_trainers_defaults(flags: Flags) -> Flags:
+    """Fill in the preset and the dtype, for which a search has other defaults than the trainer."""
+    has_shape = flags.model or flags.chosen("preset", "num_layers")
+    if not has_shape and flags.chosen("load", "pretrained_checkpoint"):
+        raise UsageError("the model's shape is in its checkpoint: give that as --model too")
+    return flags.filled({"dtype": flags.precision, "preset": None if flags.model else "tiny"}, {})
+
+
+def _each_model(flags: Flags) -> list[Flags]:
+    """Return the flags once for each preset and length, of which `fewest` takes several."""
+    presets, lengths = (
+        value if isinstance(value, list) else [value] for value in (flags.preset, flags.seq_length)
+    )
+    return [
+        flags.filled({}, {"preset": preset, "seq_length": length})
+        for preset, length in itertools.product(presets, lengths)
     ]
-    questions = [Question(cluster, **model) for cluster in clusters for model in models]
-    options = {name: getattr(args, name) for name in OPTIONS if name in args}
-    figures = answers.answer(args.question, questions, **options)
-    if args.model:
-        figures["assumptions"].append(FROM_A_MODEL.format(args.model))
-    return figures
 
 
-def _protect_other_files(args: argparse.Namespace) -> None:
+def _protect_other_files(flags: Flags) -> None:
     for name in ("sbatch", "rehearsal"):
-        path = getattr(args, name, None)
+        path = flags.values.get(name)
         require_replaceable(path, f"--{name}", "a planned job", b"#SBATCH", b"sagpt plan")
-    require_replaceable(getattr(args, "chart", None), "--chart", "a chart", b"Matplotlib")
+    require_replaceable(flags.values.get("chart"), "--chart", "a chart", b"Matplotlib")
 
 
 def _add_question(
     questions: argparse._SubParsersAction, name: str, summary: str
 ) -> Callable[..., object]:
-    parser = questions.add_parser(name, help=summary, description=f"Predict {summary}.")
+    """Add a question with the flags that all of them have, and return its `add_argument`."""
+    description = f"Predict {summary}. {PREDICTS if name == 'predict' else SEARCHES}"
+    parser = questions.add_parser(
+        name, help=summary, usage="%(prog)s [flags]", description=description
+    )
     add_json_flag(parser)
 
     add = parser.add_argument_group("the cluster").add_argument
@@ -116,47 +173,16 @@ def _add_question(
         f"h200-141gb-x8 (default: {CLUSTER})",
     )
     add("--calibrate", type=Path, nargs="+", default=[], metavar="JSON", help="from sagpt bench")
+    add("--nproc-per-node", type=count, metavar="N", help="default: the cluster's GPUs on a node")
 
-    several = "+" if name == "fewest" else 1
-    parser.set_defaults(preset=[None], seq_length=[None], model=None)
-    add = parser.add_argument_group("the model; the shape's flags are the trainer's").add_argument
-    if name == "largest":
-        add("--vocab-size", type=count, metavar="N")
-    else:
-        add(
-            "--preset",
-            nargs=several,
-            default=[None],
-            help=f"default: {plan_model.PRESET}, or the nearest in size",
-        )
-        add(
-            "--model", type=Path, metavar="PATH", help="a run folder, a checkpoint or a config.json"
-        )
-        plan_model.add_shape_flags(add)
-
-    add = parser.add_argument_group("its training").add_argument
-    add("--engine", choices=("megatron", "deepspeed"), default="megatron", help="default: megatron")
-    add("--seq-length", type=count, nargs=several, metavar="N")
-    add("--global-batch-size", type=count, metavar="N", help="default: the preset's tokens a step")
-    add("--dtype", choices=("fp32", "fp16", "bf16"), help="default: bf16, or fp16 on a V100")
-    for dtype in ("fp16", "bf16"):
-        add(f"--{dtype}", dest="dtype", action="store_const", const=dtype)
-    add(
-        "--accumulate-allreduce-grads-in-fp32",
-        dest="fp32_gradients",
-        action=argparse.BooleanOptionalAction,
-        help="in fp16 (default: where a rank sums many micro-batches)",
-    )
-    add("--optimizer", choices=BUILT_IN_OPTIMIZERS, help="default: adam")
-    add("--adafactor-beta1", type=float, metavar="X", help="default: 0, for no momentum")
-    add("--attention-kernel", choices=("auto", *BUILT_IN_KERNELS), help="default: auto")
+    add = parser.add_argument_group("the model and its training").add_argument
+    parser.set_defaults(model=None)
+    if name != "largest":
+        stored = "a run folder, a checkpoint or a config.json"
+        add("--model", type=Path, metavar="PATH", help=stored)
+    add("--dtype", choices=DTYPE_BYTES, help="in place of --fp16 or --bf16")
     add("--tokens", type=tokens, help="such as 300B or 3e11 (default: the preset's)")
 
-    add = parser.add_argument_group("parts of the layout to fix; the rest is searched").add_argument
-    for flag, field in LAYOUT_FLAGS.items():
-        if (name, field) != ("strategy", "pp"):
-            add(flag, dest=field, type=count, metavar="N")
-    if name != "strategy":
-        add("--sharding", choices=("none", "optimizer", "full"))
-    add("--recompute-granularity", dest="recompute", choices=("none", "selective", "full"))
+    several = ("--preset", "--seq-length") if name == "fewest" else ()
+    add_training_flags(parser, LEFT_OUT.get(name, ()), several)
     return parser.add_argument

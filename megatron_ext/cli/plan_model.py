@@ -1,65 +1,83 @@
-"""The trainer's shape flags, as `sagpt plan` takes them."""
+"""Turn the training flags of `sagpt plan` into a `Question`. What they do not give stays blank."""
 
 from __future__ import annotations
 
-import argparse
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from megatron_ext.cli.numbers import count
+from megatron_ext.config.architectures import find_architecture
+from megatron_ext.config.describe import asked_shape, choose_sharding, describe_run
+from megatron_ext.config.flags import Flags
+from megatron_ext.config.layout import Layout
 from megatron_ext.config.presets import PRESETS, nearest_preset
-from megatron_ext.planner import shape_flags
-from megatron_ext.planner.shape_flags import flag_name, switched_value
+from megatron_ext.planner.hardware import Cluster
+from megatron_ext.planner.predict import offered_paths
+from megatron_ext.planner.question import DEFAULT_PRESET, Question
+from megatron_ext.util.errors import UsageError
 
-PRESET = "gpt3-175b"
-LARGEST = 10**9  # a rotary base runs into the millions
+FP32_SUMS = "accumulate_allreduce_grads_in_fp32"
+# The blanks of a `Question` that one flag fills, by the name that the flag is stored under.
+BLANKS = {
+    "tensor_model_parallel_size": "tp",
+    "context_parallel_size": "cp",
+    "pipeline_model_parallel_size": "pp",
+    "num_virtual_stages_per_pipeline_rank": "chunks",
+    "num_layers_per_virtual_pipeline_stage": "chunk_layers",
+    "sequence_parallel": "sequence_parallel",
+    "micro_batch_size": "micro_batch_size",
+    "recompute_granularity": "recompute",
+}
+# The fields that a `Question` takes from the flags' `Run` as they are.
+SETTLED = (
+    "engine",
+    "optimizer",
+    "optimizer_options",
+    "fast_paths",
+    "hidden_dropout",
+    "attention_dropout",
+    "vocab_multiple",
+)
 
 
-def add_shape_flags(add: Callable[..., object]) -> None:
-    for name, choices in shape_flags.CHOICES.items():
-        add(flag_name(name), choices=choices)
-    for name in (*shape_flags.COUNTS.split(), "decoder_num_layers"):
-        add(flag_name(name), type=_whole if name == "rotary_base" else count, metavar="N")
-    for name in shape_flags.NUMBERS.split():
-        add(flag_name(name), dest=name, type=_above_zero, metavar="X")
-    for name in shape_flags.SWITCHES.split():
-        add(flag_name(name), dest=name, action="store_const", const=switched_value(name))
-    add("--group-query-attention", action="store_true")
+def ask(cluster: Cluster, flags: Flags) -> tuple[Question, Flags]:
+    """Return the question, and the flags with its dtype and what `--model` adds to them."""
+    model, flags = _model(flags)
+    dtype = flags.dtype or (flags.precision if flags.fp16 or flags.bf16 else None)
+    bare = Question(cluster, **model, dtype=dtype, attention_kernel=flags.attention_kernel)
+    flags = flags.filled({}, {name: bare.precision == name for name in ("fp16", "bf16")})
+    run = describe_run(flags, bare.shape, bare.length, Layout(1, 1, 1), offered_paths(cluster))
+
+    fields = {name: getattr(run, name) for name in SETTLED}
+    fields |= {BLANKS[name]: value for name, value in flags.chosen(*BLANKS).items()}
+    if flags.chosen("sharding", "use_distributed_optimizer", "use_megatron_fsdp"):
+        fields["sharding"] = choose_sharding(flags)
+    if FP32_SUMS in flags.given and not flags.values[FP32_SUMS] and not flags.fp16:
+        raise UsageError(f"{flags.given[FP32_SUMS]} needs --fp16")
+    if FP32_SUMS in flags.given or (flags.bf16 and flags.grad_reduce_in_bf16):
+        fields["fp32_gradients"] = run.fp32_gradients
+    return replace(bare, global_batch_size=flags.global_batch_size, **fields), flags
 
 
-def model_fields(
-    args: argparse.Namespace, preset: str | None, length: int | None
-) -> dict[str, Any]:
-    """Gather the fields of a `Question` that describe the model. A flag wins over `--model`."""
-    sizes = _given_sizes(args)
-    if not args.model:
+def _model(flags: Flags) -> tuple[dict[str, Any], Flags]:
+    """Return the fields of a `Question` that describe the model. A flag wins over `--model`."""
+    preset, sizes, length = flags.preset, asked_shape(flags), flags.seq_length
+    if not flags.model:
         if not preset and sizes.keys() >= {"num_layers", "hidden_size", "num_attention_heads"}:
-            preset = nearest_preset(PRESETS[PRESET].shape(**sizes))
-        return {"preset": preset or PRESET, "seq_length": length, "sizes": sizes}
+            preset = nearest_preset(PRESETS[DEFAULT_PRESET].shape(**sizes))
+        return {"preset": preset or DEFAULT_PRESET, "seq_length": length, "sizes": sizes}, flags
     from megatron_ext.convert.stored_model import plan_defaults
 
-    fields = plan_defaults(args.model, length)
-    if {"num_layers", "decoder_num_layers", "architecture"} & sizes.keys():
-        fields["sizes"]["encoder_num_layers"] = 0  # so that it is derived anew
-    return fields | {"preset": preset or fields["preset"], "sizes": fields["sizes"] | sizes}
+    stored = plan_defaults(flags.model, length)
+    model = {name: stored.pop(name) for name in ("preset", "seq_length", "sizes")}
+    model |= {"preset": preset or model["preset"], "sizes": _overridden(model["sizes"], sizes)}
+    return model, flags.filled(stored, {})
 
 
-def _given_sizes(args: argparse.Namespace) -> dict[str, Any]:
-    """Gather the fields of `Shape` that the flags set."""
-    values = {name: vars(args).get(name) for name in (*shape_flags.FIELDS, "decoder_num_layers")}
-    given = {name: value for name, value in values.items() if value is not None}
-    if vars(args).get("group_query_attention"):
-        given.setdefault("num_query_groups", 1)  # Megatron's default
-    return given
-
-
-def _whole(text: str) -> int:
-    if not (text.isdecimal() and 1 <= int(text) <= LARGEST):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {LARGEST}")
-    return int(text)
-
-
-def _above_zero(text: str) -> float:
-    if not 0 < float(text) <= LARGEST:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0 and up to {LARGEST}")
-    return float(text)
+def _overridden(stored: dict[str, Any], asked: dict[str, Any]) -> dict[str, Any]:
+    """Put `asked` over a stored shape, without the stored fields that would no longer suit it."""
+    facts = find_architecture(stored["architecture"])
+    changed = facts.fields_from_options(asked, stored["num_layers"])
+    stale = [name for name, size in facts.depends_on.items() if size in changed]
+    if asked.get("architecture", facts.name) != facts.name:
+        stale = [*facts.depends_on, *facts.own_fields()]
+    return {name: value for name, value in stored.items() if name not in stale} | asked

@@ -32,7 +32,7 @@ CONTEXT: dict[str, Cell] = {
     "length": "{seq_length}",
     "nodes": "{nodes}",
     "GPUs": "{gpus}",
-    "Gbit/s": lambda plan: _number(plan["network_gbit"]) * (plan["nodes"] > 1),
+    "Gbit/s": lambda plan: _number(plan["network_gbit"]) if plan["nodes"] > 1 else "",
     "tokens": lambda plan: _large(plan["tokens"]),
     "loss": "{loss:.3f}",
 }
@@ -92,6 +92,9 @@ def describe(figures: Figures) -> str:
     if figures.get("written"):
         parts.append(f"Wrote {printable(shlex.join(figures['written']))}")
     parts.append("\n".join(_bullet(line) for line in figures["assumptions"]))
+    if not_modelled := figures["not_modelled"]:
+        bullets = [_bullet(f"{flag}: {assumed}.") for flag, assumed in not_modelled.items()]
+        parts.append("\n".join(["Not modelled:", *bullets]))
     return "\n\n".join(parts)
 
 
@@ -144,6 +147,6 @@ def describe_runs(figures: Figures) -> str:
         if summary[key]:
             counts = ", ".join(f"{n} {name}" for name, n in summary[f"{key}_verdicts"].items())
             lines.append(f"{outcome}: {summary[key]} runs, predicted as {counts}")
-    heading = ["Defaults for empty cells and unknown frameworks:"] * bool(defaults)
+    heading = ["Defaults for empty cells and unknown frameworks:"] if defaults else []
     body = figure_table(RUNS, figures["runs"])
     return paragraphs(body, "\n".join(heading + defaults), "\n".join(lines))

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from megatron_ext.config.flags import Flags
 from megatron_ext.planner import layouts, scaling_law, sweeps
 from megatron_ext.planner.assumptions import assumptions, describe_cluster, warnings
 from megatron_ext.planner.calibration import Figures, calibrate
@@ -16,6 +17,7 @@ from megatron_ext.planner.hardware import Cluster
 from megatron_ext.planner.layouts import search
 from megatron_ext.planner.memory import DOES_NOT_FIT, likely_need
 from megatron_ext.planner.plan import Plan, layout_flags
+from megatron_ext.planner.predict import predict
 from megatron_ext.planner.question import Question
 from megatron_ext.planner.sbatch import job_script, rehearsal_command, rehearsal_script
 from megatron_ext.util.errors import UsageError
@@ -68,6 +70,7 @@ def _search(
     top: int,
     sbatch: Path | None,
     rehearsal: Path | None,
+    passed_on: Sequence[str] = (),
 ) -> Figures:
     plans = _ranked(questions[0], nodes, top)
     best = plans[0]
@@ -80,13 +83,20 @@ def _search(
     if sbatch and rehearsal and sbatch.resolve() == rehearsal.resolve():
         raise UsageError("--sbatch and --rehearsal name the same file")
     if sbatch:
-        sbatch.write_text(job_script(best, tokens))
+        sbatch.write_text(job_script(best, tokens, passed_on))
     if rehearsal:
         rehearsal.write_text(rehearsal_script(best))
     return _listed(plans, tokens, *_faster_but_tight(questions[0], best)) | {
         "rehearsal": rehearsal_command(best) if may_fit else None,
         "written": [str(path) for path in (sbatch, rehearsal) if path],
     }
+
+
+def _predict(questions: list[Question], tokens: float | None, nodes: int, flags: Flags) -> Figures:
+    plan, notes = predict(questions[0], flags, nodes), []
+    if not flags.micro_batch_size and plan.job.cluster.has_gpus:
+        notes.append("The micro-batch is the trainer's choice for a GPU whose memory is all free.")
+    return _listed([plan], tokens, *notes)
 
 
 def _largest(questions: list[Question], tokens: float | None, nodes: int) -> Figures:
@@ -148,6 +158,7 @@ def _strategy(questions: list[Question], tokens: float | None, nodes: list[int])
 
 ANSWERS: dict[str, Callable[..., Figures]] = {
     "search": _search,
+    "predict": _predict,
     "largest": _largest,
     "fewest": _fewest,
     "scaling": _scaling,

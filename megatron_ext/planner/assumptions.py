@@ -19,6 +19,7 @@ TIGHT_ADVICE = (
 
 
 def describe_cluster(cluster: Cluster) -> str:
+    """Describe a cluster's constants in one sentence."""
     network, most = cluster.network, hardware.MOST_FITTED_NODES
     rate = f"{network.gbit:.4g} Gbit/s to each node"
     if network.congestion:
@@ -32,12 +33,14 @@ def describe_cluster(cluster: Cluster) -> str:
 
 
 def assumptions(plan: Plan) -> list[str]:
+    """List what every figure of a plan takes for granted."""
     job = plan.job
+    dropout = "dropout" if job.has_dropout else "no dropout"
     return [
         f"These are predictions. On published V100 and A100 runs of other frameworks, step time "
         f"was off by {MEAN_ERROR:.0%} on average, and nine times in ten by at most "
         f"{ERROR_RANGE:.0%}. This trainer has been measured on one H200 only.",
-        f"{job.dtype}, {job.optimizer.title()}, no dropout, a uniform prefix, and a corpus whose "
+        f"{job.dtype}, {job.optimizer.title()}, {dropout}, a uniform prefix, and a corpus whose "
         f"vocabulary is at most {job.shape.vocab_size:,}.",
         f"A GPU likely needs {job.framework.fragmentation:.0%} more than it allocates, and "
         f"{CONTEXT_BYTES / GIB:g} GiB for CUDA and NCCL. A layout is tight unless it has room for "
@@ -47,6 +50,7 @@ def assumptions(plan: Plan) -> list[str]:
 
 
 def warnings(plan: Plan) -> Iterator[str]:
+    """Yield what a user should know before submitting a plan."""
     job, usual = plan.job, PRESETS[plan.preset].step_tokens
     if plan.verdict == TIGHT:
         yield TIGHT_ADVICE
@@ -57,8 +61,8 @@ def warnings(plan: Plan) -> Iterator[str]:
         )
     if job.state.gradient == 2 and job.layout.micro_batches >= FP32_SUMS_FROM:
         yield (
-            f"{job.layout.micro_batches} micro-batches are summed in fp16, which more than doubles "
-            "the gradient's error."
+            f"{job.layout.micro_batches} micro-batches are summed in {job.dtype}, which more than "
+            "doubles the gradient's error."
         )
     if fields := flagless_fields(job.shape, plan.preset, job.seq_length):
         yield (

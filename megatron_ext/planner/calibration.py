@@ -162,7 +162,7 @@ def _trial(cluster: Cluster, setting: Figures) -> Job:
     length, kernel = setting["seq_length"], setting["attention_kernel"]
     is_causal, framework = setting["prefix_length"] == "none", ENGINES[setting["engine"]]
     return Job(
-        Shape(**setting["shape"]),
+        Shape.from_fields(setting["shape"]),
         length,
         layout,
         setting["dtype"],

@@ -53,17 +53,20 @@ def _spaced(counts: list[int]) -> list[int]:
     """Keep the tick positions whose labels do not overlap on a logarithmic axis."""
     kept, gap = counts[:1], (counts[-1] / counts[0]) ** (1 / 11)
     for count in counts[1:]:
-        kept += [count] * (count >= gap * kept[-1])
+        if count >= gap * kept[-1]:
+            kept.append(count)
     return kept
 
 
 def tidy(axes: Axes) -> None:
+    """Give a panel plain numbers, a light grid and an open frame."""
     axes.xaxis.set_major_formatter("{x:g}")
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(color="#ececec")
 
 
 def save(figure: Figure, path: Path) -> None:
+    """Save a figure in the format that the file's name asks for."""
     if path.suffix.lower() not in FORMATS:
         raise UsageError(f"the chart's name must end in {', '.join(FORMATS)}, unlike {path}")
     figure.savefig(path, dpi=110)

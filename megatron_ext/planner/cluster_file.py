@@ -18,11 +18,12 @@ REQUIRED = ("format_version", "gpu", "gpu_memory", "gpus_per_node", "between_nod
 OPTIONAL = ("within_node", "fabric", "congestion", "overlap", "storage", "host_time")
 # Case matters: Gb/s and GB/s differ eightfold.
 RATES = {"Gbit/s": 1, "Gb/s": 1, "Gbps": 1, "GB/s": 8, "Mbit/s": 1e-3, "Tbit/s": 1e3}
-SIZES = {"GiB": 1, "GB": 1, "MiB": 1 / 1024}  # a card's "32 GB" are GiB
+SIZES = {"GiB": 1, "GB": 1, "MiB": 1 / 1024}  # a GPU's "32 GB" are GiB
 TIMES = {"ms": 1, "us": 1e-3}
 
 
 def load_cluster(name_or_path: str | Path) -> Cluster:
+    """Return a built-in cluster, or the one that a TOML file describes."""
     if (name := str(name_or_path).lower()) in PROFILES:
         return hardware.profile(name)
     path = Path(name_or_path)

@@ -9,7 +9,7 @@ from megatron_ext.util.errors import UsageError
 
 GIB = 2**30
 BYTES_PER_GBIT = 1e9 / 8
-USABLE_SHARE = 0.99  # of a card's nominal size, which is in GiB whatever the box says
+USABLE_SHARE = 0.99  # of a GPU's nominal size, which is in GiB whatever the box says
 MOST_FITTED_NODES = 64  # of the runs that show congestion; it is not extrapolated past them
 
 # What scripts/fit_planner.py prints. The fields of `Gpu` and `Network` say what each one means.
@@ -87,7 +87,7 @@ class Cluster:
         return self.gpu_memory_gib * USABLE_SHARE * GIB
 
     def with_network(self, gbit: float) -> Cluster:
-        """The same nodes on a network that delivers `gbit` to each, however many they are."""
+        """Return the same nodes on a network that delivers `gbit` to each, at any count."""
         return replace(self, network=replace(self.network, gbit=gbit, congestion=0.0))
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 from bisect import insort
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from megatron_ext.config.gradients import needs_fp32_sums
-from megatron_ext.config.layout import SHARDINGS, Layout
-from megatron_ext.config.run import RECOMPUTATIONS, Run
+from megatron_ext.config.layout import Layout
+from megatron_ext.config.optimizers import find_optimizer
+from megatron_ext.config.run import RECOMPUTATIONS
 from megatron_ext.planner.job import Job
 from megatron_ext.planner.memory import Memory, likely_need, peak_memory, scores_fit, worst_need
 from megatron_ext.planner.plan import Plan
@@ -38,12 +38,13 @@ def search(question: Question, nodes: int, top: int = 1) -> list[Plan]:
 
 
 def rank(question: Question, jobs: list[Job], top: int = 1) -> list[Plan]:
+    """Rank `jobs` as `search` does."""
     for need in (worst_need, likely_need):
         if plans := fastest(question, jobs, need, top):
             return plans
-    leaner = (each for job in jobs for each in _with_each_kernel(job))
+    leaner = (each for job in jobs for each in with_each_kernel(job))
     closest = min(leaner, key=lambda job: peak_memory(job).needed)
-    return [Plan(question.preset, closest, peak_memory(closest), step_time(closest))]
+    return [Plan.of(question.preset, closest)]
 
 
 def fastest(question: Question, jobs: list[Job], need: Need, top: int = 1) -> list[Plan]:
@@ -76,19 +77,20 @@ def _slowness(plan: Plan) -> tuple[float, float]:
     return -plan.tokens_per_second, plan.memory.needed
 
 
-def _with_each_kernel(job: Job) -> Iterator[Job]:
+def with_each_kernel(job: Job) -> Iterator[Job]:
     """Yield the job, and then as it runs on a GPU that has no room for the scores.
 
     The flags name that kernel only if the trainer would otherwise time one that is tight.
     """
     yield job
-    has_choice = job.kernel == "auto" and job.cluster.has_gpus and not job.shape.has_relative_bias
+    needs_scores = job.shape.has_relative_bias or job.attention_dropout  # `tiled` has neither
+    has_choice = job.kernel == "auto" and job.cluster.has_gpus and not needs_scores
     if has_choice and job.keeps_scores and job.recompute != "selective":
         yield replace(job, kernel="tiled", kernel_is_implied=not scores_fit(job))
 
 
 def _fitting(job: Job, need: Need) -> tuple[Job, Memory] | None:
-    for each in _with_each_kernel(job):
+    for each in with_each_kernel(job):
         if need(each, memory := peak_memory(each)) <= job.cluster.capacity:
             return each, memory
     return None
@@ -96,7 +98,8 @@ def _fitting(job: Job, need: Need) -> tuple[Job, Memory] | None:
 
 def anything_fits(question: Question, nodes: int) -> bool:
     """Tell whether some layout fits without being tight."""
-    lean = replace(question, recompute=question.recompute or "full", chunks=question.chunks or 1)
+    chunks = None if question.chunk_layers else question.chunks or 1
+    lean = replace(question, recompute=question.recompute or "full", chunks=chunks)
     return any(_fitting(job, worst_need) for job in smallest_jobs(lean, nodes))
 
 
@@ -108,17 +111,29 @@ def _splits(question: Question, world: int) -> Iterator[Layout]:
     """Yield each way to split the model and its rows. TP stays in a node unless it is set."""
     shape, length, is_megatron = question.shape, question.length, question.engine == "megatron"
     tps = _divisors(question.cluster.gpus_per_node, question.tp)
-    has_cp = is_megatron and not shape.encoder_num_layers
+    has_cp = is_megatron and shape.facts.has_context_parallelism
     cps = _divisors(shape.num_attention_heads if has_cp else 1, question.cp)
     cps = [cp for cp in cps if cp in (1, question.cp) or length >= cp * SHORTEST_SHARE]
     pps = _divisors(shape.num_layers if is_megatron else 1, question.pp)
     for tp, cp, pp in itertools.product(tps, cps, pps):
         if world % (tp * cp * pp):
             continue
-        is_split = is_megatron and tp > 1 and length % (tp * cp) == 0
-        for chunks in _divisors(shape.num_layers // pp if pp > 1 else 1, question.chunks):
-            if chunks <= (question.chunks or MOST_CHUNKS):
-                yield Layout(world, 1, 1, tp, pp, chunks, sequence_parallel=is_split, cp=cp)
+        is_split = question.sequence_parallel
+        if is_split is None:
+            is_split = is_megatron and length % (tp * cp) == 0
+        is_split = is_split and tp > 1
+        for chunks in _chunks(question, pp):
+            yield Layout(world, 1, 1, tp, pp, chunks, sequence_parallel=is_split, cp=cp)
+
+
+def _chunks(question: Question, pp: int) -> list[int]:
+    """List the numbers of interleaved chunks to try on each of `pp` stages."""
+    layers = question.shape.num_layers // pp
+    if question.chunks:
+        return [question.chunks]
+    if size := question.chunk_layers:
+        return [layers // size] if layers and layers % size == 0 else []
+    return [chunks for chunks in _divisors(layers if pp > 1 else 1, None) if chunks <= MOST_CHUNKS]
 
 
 def smallest_jobs(question: Question, nodes: int) -> Iterator[Job]:
@@ -127,34 +142,20 @@ def smallest_jobs(question: Question, nodes: int) -> Iterator[Job]:
         layout = _with_batch(question, split)
         if layout is None or layout.problems(question.shape, question.length):
             continue
-        shardings = SHARDINGS if layout.dp_cp > 1 else ["none"]
-        for sharding in [question.sharding] if question.sharding else shardings:
-            job = _job(question, replace(layout, sharding=sharding), "none")
+        for sharding in _shardings(question, layout):
+            job = question.job(replace(layout, sharding=sharding), "none")
             for name in [question.recompute] if question.recompute else RECOMPUTATIONS:
                 # Selective recomputation saves only the scores.
                 if name != "selective" or job.keeps_scores or question.recompute:
                     yield replace(job, recompute=name)
 
 
-def _job(question: Question, layout: Layout, recompute: str) -> Job:
-    fp32_gradients = question.fp32_gradients
-    if question.precision != "fp16":
-        fp32_gradients = None
-    elif fp32_gradients is None and question.engine == "megatron":
-        fp32_gradients = needs_fp32_sums(question.precision, layout)
-    run = Run(
-        question.shape,
-        question.length,
-        layout,
-        question.precision,
-        recompute,
-        question.attention_kernel,
-        engine=question.engine,
-        optimizer=question.optimizer,
-        optimizer_options={"adafactor_beta1": question.adafactor_beta1},
-        fp32_gradients=fp32_gradients,
-    )
-    return Job.on(question.cluster, run)
+def _shardings(question: Question, layout: Layout) -> Sequence[str]:
+    """List the shardings to try. Without data parallelism there is nothing to shard over."""
+    if question.sharding:
+        return [question.sharding]
+    possible = find_optimizer(question.optimizer).shardings
+    return ["none"] if layout.dp_cp == 1 and "none" in possible else possible
 
 
 def _growing(question: Question, job: Job) -> Iterator[Job]:
@@ -163,7 +164,7 @@ def _growing(question: Question, job: Job) -> Iterator[Job]:
     for size in () if question.micro_batch_size else MICRO_BATCHES[1:]:
         layout = replace(job.layout, micro_batch_size=size)
         if layout.global_batch_size % layout.batch_multiple == 0:
-            yield _job(question, layout, job.recompute)
+            yield question.job(layout, job.recompute)
 
 
 def _with_batch(question: Question, layout: Layout) -> Layout | None:
@@ -176,6 +177,7 @@ def _with_batch(question: Question, layout: Layout) -> Layout | None:
 
 
 def why_no_layout(question: Question, nodes: int) -> str:
+    """Say which rules the plainest layout that the question allows would break."""
     plainest = Layout(
         nodes * question.cluster.gpus_per_node,
         question.micro_batch_size or 1,
@@ -183,7 +185,12 @@ def why_no_layout(question: Question, nodes: int) -> str:
         question.tp or 1,
         question.pp or 1,
         question.chunks or 1,
+        sequence_parallel=bool(question.sequence_parallel),
         cp=question.cp or 1,
     )
     problems = plainest.problems(question.shape, question.length)
+    if layers := question.chunk_layers:
+        problems.append(
+            f"--num-layers-per-virtual-pipeline-stage {layers} must divide the layers of a stage"
+        )
     return f"the trainer accepts no such layout on {nodes} nodes: {'; '.join(problems)}"

@@ -3,27 +3,36 @@
 from __future__ import annotations
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from megatron_ext.config.gradients import needs_fp32_sums
+from megatron_ext.config.optimizers import find_optimizer
 from megatron_ext.config.presets import PRESETS
+from megatron_ext.config.run import Run
 from megatron_ext.planner.hardware import ERROR_RANGE, GIB
 from megatron_ext.planner.job import Job
-from megatron_ext.planner.memory import Memory, verdict, worst_need
+from megatron_ext.planner.memory import Memory, peak_memory, verdict, worst_need
 from megatron_ext.planner.saving import SavePlan, plan_saves
-from megatron_ext.planner.shape_flags import shape_flags
-from megatron_ext.planner.timing import StepTime
+from megatron_ext.planner.shape_flags import shape_flags, spell_flags
+from megatron_ext.planner.timing import StepTime, step_time
 
 DAY = 86400
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A job with its predicted memory and step time."""
+
     preset: str
     job: Job
     memory: Memory
     time: StepTime
+
+    @classmethod
+    def of(cls, preset: str, job: Job) -> Plan:
+        """Predict a job's memory and step time."""
+        return cls(preset, job, peak_memory(job), step_time(job))
 
     @property
     def missing_gib(self) -> float:
@@ -32,12 +41,12 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        """The best guess, as a yes or no. `verdict` says how sure it is."""
+        """Whether the GPU holds the likely need. `verdict` says how sure it is."""
         return not self.missing_gib
 
     @property
     def verdict(self) -> str:
-        """One of "fits", "tight" and "does not fit"."""
+        """The verdict on memory, which is "fits", "tight" or "does not fit"."""
         return verdict(self.job, self.memory)
 
     @property
@@ -78,7 +87,7 @@ class Plan:
             "cluster": job.cluster.name,
             "preset": self.preset,
             "parameters": job.shape.parameter_count(),
-            "shape": asdict(job.shape),
+            "shape": job.shape.as_fields(),
             "seq_length": job.seq_length,
             "nodes": job.nodes,
             "gpus": layout.world_size,
@@ -88,6 +97,7 @@ class Plan:
             "pp": layout.pp,
             "chunks": layout.chunks,
             "dp": layout.dp,
+            "sequence_parallel": layout.sequence_parallel,
             "sharding": layout.sharding,
             "recompute": job.recompute,
             "dtype": job.dtype,
@@ -122,28 +132,50 @@ def _range(predicted: float) -> list[float]:
 
 
 def layout_flags(job: Job) -> list[str]:
-    layout = job.layout
-    flags = [f"--{job.dtype}"] * (job.dtype != "fp32")
-    flags += ["--engine", "deepspeed"] * (job.framework.engine == "deepspeed")
-    if job.fp32_gradients:
-        flags.append("--accumulate-allreduce-grads-in-fp32")
-    elif job.fp32_gradients is False and needs_fp32_sums(job.dtype, layout):
-        flags.append("--no-accumulate-allreduce-grads-in-fp32")
-    flags += ["--optimizer", job.optimizer] * (job.optimizer != "adam")
-    flags += [
-        "--adafactor-beta1",
-        str(beta1 := job.optimizer_options.get("adafactor_beta1")),
-    ] * bool(beta1)
-    if job.kernel != "auto" and not job.kernel_is_implied:
-        flags += ["--attention-kernel", job.kernel]
-    for flag, size in {
-        "--tensor-model-parallel-size": layout.tp,
-        "--context-parallel-size": layout.cp,
-        "--pipeline-model-parallel-size": layout.pp,
-        "--num-virtual-stages-per-pipeline-rank": layout.chunks,
-    }.items():
-        flags += [flag, str(size)] * (size > 1)
-    flags += ["--sequence-parallel"] * layout.sequence_parallel + ["--sharding", layout.sharding]
-    flags += ["--recompute-granularity", job.recompute] * (job.recompute != "none")
-    flags += ["--micro-batch-size", str(layout.micro_batch_size)]
-    return [*flags, "--global-batch-size", str(layout.global_batch_size)]
+    """Spell all of a job but its shape and length. What the trainer does by default is left out."""
+    layout, optimizer = job.layout, find_optimizer(job.optimizer)
+    own_defaults = optimizer.default_options()
+    # Each flag's value and default, by the name that it is stored under.
+    settings: dict[str, tuple[Any, Any]] = {
+        "fp16": (job.dtype == "fp16", False),
+        "bf16": (job.dtype == "bf16", False),
+        "engine": (job.engine, Run.engine),
+        "accumulate_allreduce_grads_in_fp32": (_fp16_sums_flag(job), None),
+        "grad_reduce_in_bf16": (job.gradient_dtype == "bf16", False),
+        "optimizer": (job.optimizer, Run.optimizer),
+        **{name: (job.optimizer_options.get(name, x), x) for name, x in own_defaults.items()},
+        "attention_kernel": (Run.kernel if job.kernel_is_implied else job.kernel, Run.kernel),
+        "fast_paths": (_fast_paths_flag(job), None),
+        "hidden_dropout": (job.hidden_dropout, Run.hidden_dropout),
+        "attention_dropout": (job.attention_dropout, Run.attention_dropout),
+        "make_vocab_size_divisible_by": (job.vocab_multiple, Run.vocab_multiple),
+        "tensor_model_parallel_size": (layout.tp, 1),
+        "context_parallel_size": (layout.cp, 1),
+        "pipeline_model_parallel_size": (layout.pp, 1),
+        "num_virtual_stages_per_pipeline_rank": (layout.chunks, 1),
+        "sequence_parallel": (layout.sequence_parallel, False),
+        "sharding": (layout.sharding, None),
+        "recompute_granularity": (job.recompute, Run.recompute),
+        "micro_batch_size": (layout.micro_batch_size, None),
+        "global_batch_size": (layout.global_batch_size, None),
+    }
+    changed = {name: value for name, (value, default) in settings.items() if value != default}
+    return spell_flags(changed, optimizer.add_flags)
+
+
+def _fp16_sums_flag(job: Job) -> bool | None:
+    """Tell whether to ask for fp32 sums or to decline them. None means that no flag is needed."""
+    if job.dtype != "fp16" or job.engine != "megatron":
+        return None
+    if job.fp32_gradients or needs_fp32_sums(job.dtype, job.layout):
+        return job.fp32_gradients
+    return None
+
+
+def _fast_paths_flag(job: Job) -> list[str] | None:
+    """Return the values of `--fast-paths`, or None where `auto` gives the job's paths."""
+    usual = replace(job, fast_paths=None).paths
+    idle = set() if job.shape.position_embedding_type == "rope" else {"rotary"}
+    if job.paths - idle == usual - idle:
+        return None
+    return list(job.fast_paths or ["none"])

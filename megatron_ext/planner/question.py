@@ -1,37 +1,44 @@
-"""What the user fixes of a model, its training and its layout."""
+"""A question to the planner: a `Run` on a cluster, with blanks for the search to fill."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any
 
+from megatron_ext.config.gradients import needs_fp32_sums
 from megatron_ext.config.kernels import find_kernel
-from megatron_ext.config.layout import SHARDINGS
+from megatron_ext.config.layout import SHARDINGS, Layout
 from megatron_ext.config.optimizers import find_optimizer
 from megatron_ext.config.presets import find_preset
-from megatron_ext.config.run import DTYPE_BYTES, RECOMPUTATIONS
+from megatron_ext.config.run import DTYPE_BYTES, ENGINES, RECOMPUTATIONS, Run
 from megatron_ext.config.shape import Shape
 from megatron_ext.planner import kernels
-from megatron_ext.planner.frameworks import ENGINES
 from megatron_ext.planner.hardware import Cluster
+from megatron_ext.planner.job import Job
 from megatron_ext.util.errors import UsageError
 
+DEFAULT_PRESET = "gpt3-175b"
 CHOICES = {
     "dtype": (None, *DTYPE_BYTES),
     "sharding": (None, *SHARDINGS),
     "recompute": (None, *RECOMPUTATIONS),
     "engine": ENGINES,
 }
+FRACTIONS = ("adafactor_beta1", "hidden_dropout", "attention_dropout")
 
 
 @dataclass(frozen=True)
 class Question:
-    """A model to train and its cluster. A field that is None is searched, or is the preset's."""
+    """A model to train, and its cluster.
+
+    The fields are those of `Run` and its `Layout`. One that is None is searched, or else follows
+    from the preset and the GPU.
+    """
 
     cluster: Cluster
-    preset: str = "gpt3-175b"
+    preset: str = DEFAULT_PRESET
     _: KW_ONLY
     sizes: Mapping[str, Any] = field(default_factory=dict)  # fields of `Shape` that differ
     seq_length: int | None = None
@@ -41,69 +48,50 @@ class Question:
     cp: int | None = None
     pp: int | None = None
     chunks: int | None = None
+    chunk_layers: int | None = None  # in place of `chunks`, which then follow from the stages
+    sequence_parallel: bool | None = None  # under tensor parallelism; by default where possible
     micro_batch_size: int | None = None
     sharding: str | None = None
     recompute: str | None = None
-    engine: str = "megatron"
-    optimizer: str = "adam"
-    adafactor_beta1: float = 0.0
-    attention_kernel: str = "auto"
-    fp32_gradients: bool | None = None  # in fp16; by default where many micro-batches are summed
+    engine: str = Run.engine
+    optimizer: str = Run.optimizer
+    optimizer_options: Mapping[str, Any] = field(default_factory=dict)
+    adafactor_beta1: float = 0.0  # a short way to give that one of `optimizer_options`
+    attention_kernel: str = Run.kernel
+    fp32_gradients: bool | None = None  # in fp16, by default where many micro-batches are summed
+    fast_paths: tuple[str, ...] | None = None
+    hidden_dropout: float = Run.hidden_dropout
+    attention_dropout: float = Run.attention_dropout
+    vocab_multiple: int = Run.vocab_multiple
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if type(value) is int and value < 1 and name != "adafactor_beta1":
-                raise UsageError(f"{name} must be at least 1, not {value}")
-        for name, choices in CHOICES.items():
-            if getattr(self, name) not in choices:
-                raise UsageError(f"{name} must be one of {', '.join(filter(None, choices))}")
-        self._check_engine()
-        self._check_training()
-        self._check_architecture()
+        for check in (self._value_mistakes, self._engine_mistakes, self._training_mistakes):
+            for mistake in check():
+                raise UsageError(mistake)
 
-    def _check_architecture(self) -> None:
-        shape, kernel = self.shape, self.attention_kernel
-        lacking = {
-            "--context-parallel-size": (self.cp or 1) > 1,
-            "--attention-kernel flex": kernel == "flex",
-        }
-        for name, is_asked in lacking.items():
-            if is_asked and shape.encoder_num_layers:
-                raise UsageError(f"an encoder-decoder has no {name}: drop one of them")
-        if shape.has_relative_bias and kernel != "auto" and not find_kernel(kernel).keeps_scores:
-            raise UsageError(f"--attention-kernel {kernel} adds no relative bias: use auto")
-
-    def _check_engine(self) -> None:
-        lacking = {
-            "pipeline": max(self.pp or 1, self.chunks or 1) > 1,
-            "--context-parallel-size": (self.cp or 1) > 1,
-            f"--optimizer {self.optimizer}": self.engine
-            not in find_optimizer(self.optimizer).engines,
-            "--accumulate-allreduce-grads-in-fp32": self.fp32_gradients,
-        }
-        for name, is_asked in lacking.items():
-            if is_asked and self.engine == "deepspeed":
-                raise UsageError(f"the DeepSpeed engine has no {name}")
-
-    def _check_training(self) -> None:
-        gpu, kernel, beta1 = self.cluster.gpu, self.attention_kernel, self.adafactor_beta1
-        if self.dtype == "bf16" and not gpu.has_bf16:
-            raise UsageError(f"the {gpu.name} has no bf16: use fp16")
-        if kernel != "auto" and not kernels.runs_on(kernel, gpu):
-            raise UsageError(f"--attention-kernel {kernel} needs an A100 or newer: use auto")
-        if not 0 <= beta1 < 1:
-            raise UsageError(f"--adafactor-beta1 must lie in [0, 1), not {beta1}")
-        if beta1 and self.optimizer != "adafactor":
-            raise UsageError("--adafactor-beta1 needs --optimizer adafactor")
-        if self.fp32_gradients is False and self.precision != "fp16":
-            raise UsageError("only fp16 gradients are summed in fewer than 32 bits: add --fp16")
-        if self.length > (longest := self.shape.max_position_embeddings):
-            raise UsageError(
-                f"--seq-length {self.length} must not exceed --max-position-embeddings {longest}"
-            )
+    def job(self, layout: Layout, recompute: str) -> Job:
+        """Fill in the blanks, and place the run on the cluster."""
+        run = Run(
+            self.shape,
+            self.length,
+            layout,
+            self.precision,
+            recompute,
+            self.attention_kernel,
+            engine=self.engine,
+            optimizer=self.optimizer,
+            optimizer_options=self._options,
+            fp32_gradients=self._sums_in_fp32(layout),
+            fast_paths=self.fast_paths,
+            hidden_dropout=self.hidden_dropout,
+            attention_dropout=self.attention_dropout,
+            vocab_multiple=self.vocab_multiple,
+        )
+        return Job.on(self.cluster, run)
 
     @cached_property
     def length(self) -> int:
+        """The length of a sample."""
         usual = find_preset(self.preset).seq_length
         return self.seq_length or min(usual, self.sizes.get("max_position_embeddings", usual))
 
@@ -120,5 +108,72 @@ class Question:
 
     @property
     def precision(self) -> str:
-        gpu = self.cluster.gpu
-        return self.dtype or ("fp32" if gpu.name == "CPU" else "bf16" if gpu.has_bf16 else "fp16")
+        """The dtype that was asked for, or else the best one that the device has."""
+        if self.dtype:
+            return self.dtype
+        if not self.cluster.has_gpus:
+            return "fp32"
+        return "bf16" if self.cluster.gpu.has_bf16 else "fp16"
+
+    @cached_property
+    def _options(self) -> dict[str, Any]:
+        options = find_optimizer(self.optimizer).default_options() | dict(self.optimizer_options)
+        if self.adafactor_beta1:
+            options["adafactor_beta1"] = self.adafactor_beta1
+        return options
+
+    def _sums_in_fp32(self, layout: Layout) -> bool | None:
+        is_open = self.fp32_gradients is None and self.engine == "megatron"
+        if is_open and self.precision == "fp16":
+            return needs_fp32_sums(self.precision, layout)
+        return self.fp32_gradients
+
+    def _value_mistakes(self) -> Iterator[str]:
+        for name, value in vars(self).items():
+            if name in FRACTIONS:
+                if not 0 <= value < 1:
+                    yield f"--{name.replace('_', '-')} must lie in [0, 1), not {value}"
+            elif type(value) is int and value < 1:
+                yield f"{name} must be at least 1, not {value}"
+        for name, choices in CHOICES.items():
+            if getattr(self, name) not in choices:
+                yield f"{name} must be one of {', '.join(filter(None, choices))}"
+        if self.chunks and self.chunk_layers:
+            yield (
+                "choose one of --num-layers-per-virtual-pipeline-stage and "
+                "--num-virtual-stages-per-pipeline-rank"
+            )
+
+    def _engine_mistakes(self) -> Iterator[str]:
+        optimizer = find_optimizer(self.optimizer)
+        lacking = {
+            "pipeline": max(self.pp or 1, self.chunks or 1) > 1,
+            "--context-parallel-size": (self.cp or 1) > 1,
+            "--sequence-parallel": self.sequence_parallel,
+            f"--optimizer {self.optimizer}": self.engine not in optimizer.engines,
+            "--accumulate-allreduce-grads-in-fp32": self.fp32_gradients,
+        }
+        for name, is_asked in lacking.items():
+            if is_asked and self.engine == "deepspeed":
+                yield f"the DeepSpeed engine has no {name}"
+        if self.engine not in optimizer.engines:
+            yield f"--optimizer {self.optimizer} needs --engine {' or '.join(optimizer.engines)}"
+        if self.sharding and self.sharding not in optimizer.shardings:
+            shardings = " or ".join(optimizer.shardings)
+            yield f"--optimizer {self.optimizer} needs --sharding {shardings}"
+
+    def _training_mistakes(self) -> Iterator[str]:
+        gpu, kernel = self.cluster.gpu, self.attention_kernel
+        if self.dtype == "bf16" and not gpu.has_bf16:
+            yield f"the {gpu.name} has no bf16: use fp16"
+        if kernel != "auto" and not kernels.runs_on(kernel, gpu):
+            yield f"--attention-kernel {kernel} needs an A100 or newer: use auto"
+        if kernel != "auto" and self.attention_dropout and not find_kernel(kernel).has_dropout:
+            yield f"--attention-kernel {kernel} has no --attention-dropout: use auto"
+        if self.adafactor_beta1 and self.optimizer != "adafactor":
+            yield "--adafactor-beta1 needs --optimizer adafactor"
+        if self.fp32_gradients is False and self.precision == "fp32":
+            yield "only 16-bit gradients are summed in fewer than 32 bits: add --fp16"
+        if self.length > (longest := self.shape.max_position_embeddings):
+            yield f"--seq-length {self.length} must not exceed --max-position-embeddings {longest}"
+        yield from self.shape.facts.refusals(self.shape, self.cp or 1, kernel)

@@ -18,7 +18,7 @@ from megatron_ext.planner.hardware import FITTED, GIB, Cluster
 from megatron_ext.planner.job import Job
 from megatron_ext.planner.kernels import choose_kernel
 from megatron_ext.planner.memory import DOES_NOT_FIT, FITS, TIGHT, peak_memory, verdict
-from megatron_ext.planner.sheet import Row, read_rows
+from megatron_ext.planner.sheet import CsvRow, read_rows
 from megatron_ext.planner.timing import step_time
 from megatron_ext.util.errors import UsageError
 
@@ -40,7 +40,7 @@ USUAL = {
 class RowParser:
     """Builds a `Job` from a row, and notes each default taken. It reads no measured column."""
 
-    def __init__(self, row: Row, fitted: Mapping[str, float] = FITTED) -> None:
+    def __init__(self, row: CsvRow, fitted: Mapping[str, float] = FITTED) -> None:
         self._row = row
         self.defaults: dict[str, Any] = {}
         try:
@@ -123,7 +123,8 @@ class RowParser:
         return Layout(gpus, micro, batch, tp, pp, chunks if pp > 1 else 1, sharding, is_split)
 
 
-def predict_row(row: Row, fitted: Mapping[str, float] = FITTED) -> dict[str, Any]:
+def predict_row(row: CsvRow, fitted: Mapping[str, float] = FITTED) -> dict[str, Any]:
+    """Predict one row's run, and compare it with what the row says was measured."""
     parsed = RowParser(row, fitted)
     memory, seconds = peak_memory(parsed.job), step_time(parsed.job).seconds
     measured_seconds, measured_memory = row.number("step_seconds"), row.number("peak_mem_gb")
@@ -145,11 +146,14 @@ def predict_row(row: Row, fitted: Mapping[str, float] = FITTED) -> dict[str, Any
 
 
 def predict_runs(path: Path | str) -> dict[str, Any]:
+    """Predict every run of a CSV file, and summarize the errors."""
     runs = [predict_row(row) for row in read_rows(Path(path), REQUIRED)]
     return {"runs": runs, "summary": summarize(runs)}
 
 
 def summarize(runs: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return the mean errors, and how the verdicts compare with what happened."""
+
     def mean_error(name: str) -> float | None:
         errors = [abs(run[name]) for run in runs if run[name] is not None]
         return statistics.fmean(errors) if errors else None

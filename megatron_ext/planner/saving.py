@@ -16,6 +16,8 @@ KEPT, MILESTONES = 3, 10
 
 
 class SavePlan(NamedTuple):
+    """How often a run saves, what it keeps, and what that costs."""
+
     checkpoint_bytes: float
     save_seconds: float
     save_interval: int
@@ -45,6 +47,7 @@ def plan_saves(job: Job, step_seconds: float, steps: int) -> SavePlan:
 
 
 def describe_saves(saves: SavePlan) -> str:
+    """Describe a plan for checkpoints in a few sentences."""
     size = _size(saves.checkpoint_bytes)
     return (
         f"A checkpoint is {size} and takes about {saves.save_seconds:,.0f} s. "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import shlex
 import textwrap
+from collections.abc import Sequence
 from dataclasses import replace
 
 from megatron_ext.planner import rehearsal
@@ -35,20 +36,31 @@ PATH=$PATH:$SLURM_SUBMIT_DIR/.venv/bin
 SAVE_SECONDS = 1500  # the least allowed for a checkpoint between Slurm's warning and its time limit
 WATCHDOG_SHARE = 0.8  # of --distributed-timeout-minutes, after which a rank counts as hung
 LEAST_HOURS = 20
+LINE_WIDTH = 88
+RUN_LENGTH_FLAGS = ("--train-iters", "--train-samples", "--epochs")
 
 
-def job_script(plan: Plan, tokens: float | None = None) -> str:
+def job_script(plan: Plan, tokens: float | None = None, passed_on: Sequence[str] = ()) -> str:
+    """Write a plan's job. The user's other flags are `passed_on`, and replace the job's own."""
     job, saves = plan.job, plan.saves(tokens)
     # The warning may come just as a step begins, and it and the save may be slower than planned.
     seconds = max(SAVE_SECONDS, 3 * saves.save_seconds) + 2 * plan.time.seconds
     warning = 60 * math.ceil(seconds / 60)
     minutes = math.ceil(warning / WATCHDOG_SHARE / 60)  # so it never ends what Slurm still allows
-    flags = [*plan.flags, *saves.flags, "--distributed-timeout-minutes", str(minutes)]
-    flags += ["--train-iters", str(plan.steps(tokens))] * bool(tokens)
-    per_node = job.cluster.gpus_per_node * job.cluster.has_gpus
+    flags, given = plan.flags, {word.partition("=")[0] for word in passed_on}
+    plans_saves = given.isdisjoint(saves.flags[::2])  # its three flags depend on each other
+    if plans_saves:
+        flags += saves.flags
+    if "--distributed-timeout-minutes" not in given:
+        flags += ["--distributed-timeout-minutes", str(minutes)]
+    if tokens and given.isdisjoint(RUN_LENGTH_FLAGS):
+        flags += ["--train-iters", str(plan.steps(tokens))]
+    flags += passed_on
+    per_node = job.cluster.gpus_per_node if job.cluster.has_gpus else 0
     remark = f"Predicted: {plan.time.seconds:.3g} s a step, {plan.tokens_per_second:,.0f} tokens/s."
+    remarks = [remark, describe_saves(saves)] if plans_saves else [remark]
     return TEMPLATE.format(
-        remarks=_remarks(remark, describe_saves(saves), *warnings(plan)),
+        remarks=_remarks(*remarks, *warnings(plan)),
         name=_job_name(plan),
         nodes=job.nodes,
         time=f"{max(LEAST_HOURS, math.ceil(4 * warning / 3600))}:00:00",
@@ -59,8 +71,9 @@ def job_script(plan: Plan, tokens: float | None = None) -> str:
 
 
 def rehearsal_script(plan: Plan) -> str:
+    """Write a job that tries the plan's layout with a tiny model."""
     jobs, launches = rehearsal.small_jobs(plan.job), []
-    per_node = max(job.cluster.gpus_per_node for job in jobs) * plan.job.cluster.has_gpus
+    per_node = max(job.cluster.gpus_per_node for job in jobs) if plan.job.cluster.has_gpus else 0
     for small in jobs[:-1]:
         pause = ["--exit-interval", str(rehearsal.STEPS_A_LAYOUT)]
         flags = [*rehearsal.small_flags(small, len(jobs)), *pause]
@@ -106,17 +119,31 @@ def _remarks(first: str, *others: str) -> str:
 
 
 def _gres(gpus: int) -> str:
-    return f"#SBATCH --gres=gpu:{gpus}\n" * bool(gpus)
+    return f"#SBATCH --gres=gpu:{gpus}\n" if gpus else ""
 
 
 def _launch(job: Job, gpus: int, flags: list[str]) -> str:
     """Write a `sagpt launch` for a job that has asked Slurm for `gpus` on each node."""
-    ranks = f" --nproc-per-node {job.cluster.gpus_per_node}" * (job.cluster.gpus_per_node != gpus)
-    return f'sagpt launch{ranks} --run-dir "runs/$SLURM_JOB_NAME" \\\n{_wrapped(flags)} "$@"'
+    command = "sagpt launch"
+    if job.cluster.gpus_per_node != gpus:
+        command += f" --nproc-per-node {job.cluster.gpus_per_node}"
+    if "--run-dir" not in flags:
+        command += ' --run-dir "runs/$SLURM_JOB_NAME"'
+    return f'{command} \\\n{_wrapped(flags)} "$@"'
 
 
-def _wrapped(flags: list[str]) -> str:
+def _wrapped(words: list[str]) -> str:
     """Wrap flags into shell lines, breaking only before a flag."""
-    joined = shlex.join(flags).replace(" ", "\0").replace("\0--", " --")
-    lines = textwrap.wrap(joined, 88, break_on_hyphens=False)
-    return " \\\n".join(f"    {line}" for line in lines).replace("\0", " ")
+    flags: list[str] = []  # each with its values
+    for word in map(shlex.quote, words):
+        if word.startswith("--"):
+            flags.append(word)
+        else:
+            flags[-1] += f" {word}"
+    lines = flags[:1]
+    for flag in flags[1:]:
+        if len(lines[-1]) + 1 + len(flag) <= LINE_WIDTH:
+            lines[-1] += f" {flag}"
+        else:
+            lines.append(flag)
+    return " \\\n".join(f"    {line}" for line in lines)

@@ -1,4 +1,4 @@
-"""Loss against model size and tokens: L = E + A / N^alpha + B / D^beta.
+"""Predict the loss from a model's size and its tokens: L = E + A / N^alpha + B / D^beta.
 
 The form is that of Hoffmann et al. (2022). The constants are the refit by Besiroglu et al. (2024),
 "Chinchilla Scaling: A replication attempt", as public code quotes its equation 3.
@@ -18,10 +18,12 @@ CAVEAT = (
 
 
 def loss_after(parameters: float, tokens: float) -> float:
+    """Return the loss of a model that has trained on `tokens`."""
     return E + A / parameters**ALPHA + B / tokens**BETA
 
 
 def tokens_to_reach(parameters: float, loss: float) -> float:
+    """Return the tokens that a model needs to reach `loss`."""
     floor = E + A / parameters**ALPHA
     if loss <= floor:
         raise UsageError(

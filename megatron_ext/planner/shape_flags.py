@@ -1,68 +1,83 @@
-"""Spell a shape as the trainer's flags."""
+"""Spell a shape, and the rest of a run, as the trainer's flags. The flag table has their names."""
 
 from __future__ import annotations
 
+import argparse
 import functools
-from dataclasses import asdict
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from megatron_ext.config.flag_table import MEGATRON_FLAGS, OWN_FLAGS, SHAPE_FLAGS, add_flags
 from megatron_ext.config.presets import PRESETS
 from megatron_ext.config.shape import Shape
 from megatron_ext.util.errors import UsageError
 
-# The fields of `Shape` that a flag sets, by what the flag takes.
-COUNTS = """num_layers hidden_size num_attention_heads vocab_size max_position_embeddings
-    ffn_hidden_size kv_channels num_query_groups rotary_base rotary_seq_len_interpolation_factor
-    encoder_num_layers relative_attention_num_buckets relative_attention_max_distance"""
-NUMBERS = "rotary_percent rope_scaling_factor layernorm_epsilon"
-SWITCHES = """rotary_interleaved use_rope_scaling add_qkv_bias qk_layernorm swiglu squared_relu
-    openai_gelu untie_embeddings_and_output_weights add_bias_linear"""
-CHOICES = {
-    "architecture": ("decoder", "encoder-decoder"),
-    "position_embedding_type": ("learned_absolute", "rope", "relative", "none"),
-    "normalization": ("LayerNorm", "RMSNorm"),
-}
-FIELDS = (*CHOICES, *COUNTS.split(), *NUMBERS.split(), *SWITCHES.split())
-_OTHER_NAMES = {"layernorm_epsilon": "--norm-epsilon", "add_bias_linear": "--disable-bias-linear"}
+AddFlags = Callable[[argparse.ArgumentParser], None]
 
 
-def flag_name(field: str) -> str:
-    return _OTHER_NAMES.get(field, f"--{field.replace('_', '-')}")
-
-
-def switched_value(field: str) -> bool:
-    """The value that a switch gives its field. Megatron has no flag for the other one."""
-    return field != "add_bias_linear"
+def spell_flags(values: Mapping[str, Any], add_own_flags: AddFlags) -> list[str]:
+    """List the flags that store `values`, among the table's and those of one seam's member."""
+    words = []
+    for name, value in values.items():
+        spelt = _spell(name, value, add_own_flags)
+        if spelt is None:
+            raise UsageError(f"no flag sets {name} to {value}")
+        words += spelt
+    return words
 
 
 def shape_flags(shape: Shape, preset: str, length: int) -> list[str]:
-    """List the flags that turn a preset into `shape`, but for its `flagless_fields`."""
-    flags = []
+    """List the flags that turn a preset into `shape`, except for its `flagless_fields`."""
+    words = []
     for name, value in _differences(shape, preset, length).items():
-        if _has_flag(name, value):
-            flags += ["--group-query-attention"] * (name == "num_query_groups")
-            value = int(value) if name in COUNTS.split() else value
-            flags += [flag_name(name)] + [str(value)] * (name not in SWITCHES.split())
-    return flags
+        if name == "num_query_groups":
+            words.append("--group-query-attention")
+        words += _spell(name, value, shape.facts.add_flags) or []
+    return words
 
 
 def flagless_fields(shape: Shape, preset: str, length: int) -> list[str]:
     """List the settings of `shape` that the trainer takes from a checkpoint alone."""
-    differences = _differences(shape, preset, length).items()
-    return [f"{name}={value}" for name, value in differences if not _has_flag(name, value)]
+    return [
+        f"{name}={value}"
+        for name, value in _differences(shape, preset, length).items()
+        if not _spell(name, value, shape.facts.add_flags)
+    ]
 
 
-def _has_flag(name: str, value: Any) -> bool:
-    if name in SWITCHES.split():
-        return value == switched_value(name)
-    is_whole = name not in COUNTS.split() or (value is not None and value == int(value))
-    return name in FIELDS and is_whole
+def _spell(name: str, value: Any, add_own_flags: AddFlags) -> list[str] | None:
+    """Return the words that store `value` under `name`, or None if no flag does."""
+    for action in _actions(add_own_flags):
+        if action.dest != name or value is None:
+            continue
+        flag = action.option_strings[0]
+        if isinstance(action, argparse.BooleanOptionalAction):
+            return [flag if value else action.option_strings[1]]
+        if action.nargs == 0:
+            if value == action.const:
+                return [flag]
+        elif action.nargs in (None, "?") and action.type is int:
+            return [flag, str(int(value))] if value == int(value) else None
+        elif action.nargs in (None, "?"):
+            return [flag, str(value)]
+        else:
+            return [flag, *map(str, value)]
+    return None
+
+
+@functools.cache
+def _actions(add_own_flags: AddFlags) -> list[argparse.Action]:
+    parser = argparse.ArgumentParser(add_help=False, conflict_handler="resolve")
+    for table in (SHAPE_FLAGS, MEGATRON_FLAGS, OWN_FLAGS):
+        add_flags(parser, table)
+    add_own_flags(parser)
+    return parser._actions
 
 
 @functools.lru_cache(maxsize=64)
 def _differences(shape: Shape, preset: str, length: int) -> dict[str, Any]:
-    """Keep the fields of `shape` that neither the preset nor the other fields imply."""
-    needed = asdict(shape)
+    """Return the fields of `shape` that neither the preset nor the other fields imply."""
+    needed = shape.as_fields()
     for name in reversed(list(needed)):
         others = {key: value for key, value in needed.items() if key != name}
         try:

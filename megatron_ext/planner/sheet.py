@@ -29,7 +29,9 @@ def read_text(path: Path) -> str:
 
 
 @dataclass(frozen=True)
-class Row:
+class CsvRow:
+    """One row of a CSV file, whose cells are parsed by their column's name."""
+
     where: str
     cells: Mapping[str, str]
     decimal_mark: str | None  # None where the file's numbers do not tell
@@ -83,7 +85,7 @@ def _without_spaces(cell: str) -> str:
     return re.sub(r"[\s'’]", "", cell)  # noqa: RUF001
 
 
-def read_rows(path: Path, required: Collection[str]) -> list[Row]:
+def read_rows(path: Path, required: Collection[str]) -> list[CsvRow]:
     """Read the rows of a CSV file that must have the `required` columns."""
     delimiter, ((_, names), *body) = _records(path, required)
     header = list(map(_column_name, names))
@@ -103,7 +105,7 @@ def read_rows(path: Path, required: Collection[str]) -> list[Row]:
         if any("\n" in cell and cell.count(delimiter) >= len(header) - 1 for cell in cells):
             raise UsageError(f"{path}, line {line}: a quote is not closed, and swallows other rows")
     return [
-        Row(f"{path}, line {line}", dict(zip(header, cells, strict=False)), mark)
+        CsvRow(f"{path}, line {line}", dict(zip(header, cells, strict=False)), mark)
         for line, cells in body
     ]
 

@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from megatron_ext.config.layout import Layout
+from megatron_ext.config.optimizers import find_optimizer
 from megatron_ext.config.presets import nearest_preset
 from megatron_ext.planner import layouts
 from megatron_ext.planner.job import Job
@@ -16,13 +18,18 @@ from megatron_ext.util.errors import UsageError
 
 MOST_NODES = 1024
 HEAD_SIZE = 128
-LEAST_BYTES = {"adam": 16, "adafactor": 8}  # for each parameter, over all ranks, in any layout
+WEIGHT_AND_GRADIENT_BYTES = 8  # the least for each parameter, over all ranks, in any layout
+
+
+def _least_bytes(question: Question) -> int:
+    """Count the bytes that a parameter takes in even the leanest layout."""
+    return WEIGHT_AND_GRADIENT_BYTES + question.job(Layout(1, 1, 1), "none").moment_bytes
 
 
 def fewest_nodes(question: Question) -> Plan:
     """Find the fewest nodes on which a layout fits without being tight."""
     cluster = question.cluster
-    least = LEAST_BYTES[question.optimizer] * question.shape.parameter_count() / cluster.capacity
+    least = _least_bytes(question) * question.shape.parameter_count() / cluster.capacity
     for nodes in range(math.ceil(least / cluster.gpus_per_node), MOST_NODES + 1):
         if anything_fits(question, nodes):
             return search(question, nodes)[0]
@@ -32,7 +39,7 @@ def fewest_nodes(question: Question) -> Plan:
 def largest_model(question: Question, nodes: int) -> Plan:
     """Find the largest model that fits, shaped like GPT-3 175B: about one head of 128 a layer."""
     cluster = question.cluster
-    most = nodes * cluster.gpus_per_node * cluster.capacity / LEAST_BYTES[question.optimizer]
+    most = nodes * cluster.gpus_per_node * cluster.capacity / _least_bytes(question)
     tp = question.tp or math.gcd(cluster.gpus_per_node, 8)
     deepest = math.ceil((max(1, most) / 12 / HEAD_SIZE**2) ** (1 / 3))
     for layers in range(deepest, 0, -1):
@@ -58,7 +65,9 @@ def scaling(question: Question, node_counts: Sequence[int] | None = None) -> lis
 def strategies(question: Question, nodes: int) -> dict[str, Plan | None]:
     """Plan full sharding and a pipeline across the nodes. None means no valid layout."""
     jobs = list(layouts.smallest_jobs(question, nodes))
-    sharded = list(layouts.smallest_jobs(replace(question, sharding="full"), nodes))
+    sharded = []
+    if "full" in find_optimizer(question.optimizer).shardings:
+        sharded = list(layouts.smallest_jobs(replace(question, sharding="full"), nodes))
     if not jobs:
         raise UsageError(layouts.why_no_layout(question, nodes))
 
