@@ -1,4 +1,4 @@
-"""The `sagpt plan` command, which has one subcommand for each question."""
+"""The `sagpt plan` command has one subcommand for each question."""
 
 from __future__ import annotations
 
@@ -25,6 +25,10 @@ FROM_A_MODEL = (
     "The flags give the shape of {}, with new weights. Add --pretrained-checkpoint to start from "
     "those of a run or an imported model, or --load to go on with a run."
 )
+OWN_SCHEDULE = (
+    "Days and checkpoints are planned for --tokens, or else for the preset's budget, whatever the "
+    "training flags say of the run's length and of saving."
+)
 SEARCHES = (
     "What the flags leave open of the layout is searched. The preset is gpt3-175b or the nearest "
     "in size, a step has the preset's tokens, and the dtype is bf16, or fp16 on a V100."
@@ -44,7 +48,7 @@ LEFT_OUT = {
 
 
 class _ReadQuestion(argparse._SubParsersAction):
-    """Hands a question's words to `read_question`, which knows more flags than `--help` lists."""
+    """This hands a question's words to `read_question`, which knows more than `--help` lists."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
         name, *words = values
@@ -123,6 +127,8 @@ def _answer(name: str, line: CommandLine) -> Figures:
     figures = answers.answer(name, [question for question, _ in asked], **options)
     if flags.model:
         figures["assumptions"].append(FROM_A_MODEL.format(flags.model))
+    if flags.chosen("train_iters", "train_samples", "epochs", "save_interval"):
+        figures["assumptions"].append(OWN_SCHEDULE)
     figures["assumptions"] += [f"{note}." for note in flags.notes]
     return figures | {"not_modelled": line.not_modelled}
 

@@ -22,7 +22,7 @@ LARGEST = 10**9  # a rotary base runs into the millions
 
 
 class CommandLine(NamedTuple):
-    """The flags of one question, and what becomes of those that are no part of a `Run`."""
+    """This holds one question's flags, and what becomes of those that are no part of a `Run`."""
 
     flags: Flags
     passed_on: list[str]  # to a job file, as they were given
@@ -30,7 +30,7 @@ class CommandLine(NamedTuple):
 
 
 class MemberNames(tuple[str, ...]):
-    """The built-in members of a seam, as a flag's choices. Other names are looked up later."""
+    """These choices list a seam's built-in members, and let other names be looked up later."""
 
     def __contains__(self, name: object) -> bool:
         return True

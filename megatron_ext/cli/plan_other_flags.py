@@ -1,4 +1,4 @@
-"""What `sagpt plan` does with the training flags that are no part of a `Run`.
+"""Accept, name or refuse the training flags that are no part of a `Run`.
 
 The common ones are listed here, so that they need no torch. The trainer's own parser is asked about
 any other. A test holds each listed flag to that parser.
@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from megatron_ext.cli.numbers import count
 from megatron_ext.config.flags import Flags
+from megatron_ext.config.run import Run
 from megatron_ext.util.errors import UsageError
 
 LAUNCHER_FLAGS = ("--script", "--max-crashes")
@@ -96,6 +97,7 @@ def add_listed_flags(parser: argparse.ArgumentParser) -> None:
         else:
             kind = count if flag.endswith("-batch-size") else str
             parser.add_argument(flag, type=kind, help=argparse.SUPPRESS)
+    parser.set_defaults(objective=Run.objective)
 
 
 def listed_words(flags: Flags) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Fitting a run into one GPU's memory. This is all that the trainer asks of the planner."""
+"""Fit a run into one GPU's memory. This is all that the trainer asks of the planner."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ MOST_TOKENS = 2**17  # on a rank at a time: the host is long since idle, and ind
 
 @dataclass(frozen=True)
 class MemoryBudget:
-    """The memory that one rank may take."""
+    """A budget is the memory that one rank may take."""
 
     free_bytes: float
     total_bytes: float = 0  # of the GPU, which decides how many logits the loss keeps

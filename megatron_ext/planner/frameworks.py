@@ -1,4 +1,4 @@
-"""What each training framework keeps in memory, and how it communicates."""
+"""Describe what each training framework keeps in memory, and how it communicates."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 
 class StateBytes(NamedTuple):
-    """The bytes that training keeps for each parameter, beside the weight itself."""
+    """These are the bytes that training keeps for each parameter, beside the weight itself."""
 
     gradient: int
     optimizer: int  # master weights, Adam's moments, and fp32 gradients where those are kept

@@ -1,4 +1,4 @@
-"""GPUs, networks and clusters: data-sheet figures, and the constants fitted to published runs."""
+"""Describe GPUs, networks and clusters, by data sheets and constants fitted to published runs."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ class Cluster:
 
     @property
     def capacity(self) -> float:
-        """The usable memory of one GPU, in bytes."""
+        """Count the usable bytes of one GPU's memory."""
         return self.gpu_memory_gib * USABLE_SHARE * GIB
 
     def with_network(self, gbit: float) -> Cluster:

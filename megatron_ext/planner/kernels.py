@@ -1,4 +1,4 @@
-"""The attention kernel that the trainer is expected to take on each kind of device."""
+"""Name the attention kernel that the trainer is expected to take on each kind of device."""
 
 from __future__ import annotations
 

@@ -189,7 +189,7 @@ def why_no_layout(question: Question, nodes: int) -> str:
         cp=question.cp or 1,
     )
     problems = plainest.problems(question.shape, question.length)
-    if layers := question.chunk_layers:
+    if not problems and (layers := question.chunk_layers):
         problems.append(
             f"--num-layers-per-virtual-pipeline-stage {layers} must divide the layers of a stage"
         )

@@ -1,4 +1,4 @@
-"""A layout with its predicted memory and speed, and its training flags."""
+"""Predict one layout's memory and speed, and give its figures and its training flags."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ DAY = 86400
 
 @dataclass(frozen=True)
 class Plan:
-    """A job with its predicted memory and step time."""
+    """A plan is a job with its predicted memory and step time."""
 
     preset: str
     job: Job
@@ -36,17 +36,17 @@ class Plan:
 
     @property
     def missing_gib(self) -> float:
-        """The memory that the fullest GPU lacks, headroom included; 0 if the layout fits."""
+        """Return the memory that the fullest GPU lacks, with headroom, or 0 if the layout fits."""
         return max(0.0, self.memory.needed - self.job.cluster.capacity) / GIB
 
     @property
     def fits(self) -> bool:
-        """Whether the GPU holds the likely need. `verdict` says how sure it is."""
+        """Tell whether the GPU holds the likely need. `verdict` says how sure it is."""
         return not self.missing_gib
 
     @property
     def verdict(self) -> str:
-        """The verdict on memory, which is "fits", "tight" or "does not fit"."""
+        """Return the verdict on memory, which is "fits", "tight" or "does not fit"."""
         return verdict(self.job, self.memory)
 
     @property
@@ -58,7 +58,7 @@ class Plan:
 
     @property
     def flags(self) -> list[str]:
-        """The training flags, for `sagpt launch` or examples/pretrain_sagpt.py."""
+        """List the training flags, for `sagpt launch` or examples/pretrain_sagpt.py."""
         job = self.job
         shape = shape_flags(job.shape, self.preset, job.seq_length)
         return [

@@ -1,4 +1,4 @@
-"""A question to the planner: a `Run` on a cluster, with blanks for the search to fill."""
+"""A question to the planner is a `Run` on a cluster, with blanks for the search to fill."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ FRACTIONS = ("adafactor_beta1", "hidden_dropout", "attention_dropout")
 
 @dataclass(frozen=True)
 class Question:
-    """A model to train, and its cluster.
+    """A question gives a model to train, and its cluster.
 
     The fields are those of `Run` and its `Layout`. One that is None is searched, or else follows
     from the preset and the GPU.
@@ -91,7 +91,7 @@ class Question:
 
     @cached_property
     def length(self) -> int:
-        """The length of a sample."""
+        """Return the length of a sample."""
         usual = find_preset(self.preset).seq_length
         return self.seq_length or min(usual, self.sizes.get("max_position_embeddings", usual))
 
@@ -102,13 +102,13 @@ class Question:
 
     @cached_property
     def rows(self) -> int:
-        """The rows of a step. At any length the preset's tokens stay, as its learning rate does."""
+        """Count a step's rows. At any length the preset's tokens stay, like its learning rate."""
         usual = round(find_preset(self.preset).step_tokens / self.length)
         return self.global_batch_size or max(1, usual)
 
     @property
     def precision(self) -> str:
-        """The dtype that was asked for, or else the best one that the device has."""
+        """Name the dtype that was asked for, or else the best one that the device has."""
         if self.dtype:
             return self.dtype
         if not self.cluster.has_gpus:

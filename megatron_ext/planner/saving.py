@@ -16,7 +16,7 @@ KEPT, MILESTONES = 3, 10
 
 
 class SavePlan(NamedTuple):
-    """How often a run saves, what it keeps, and what that costs."""
+    """This says how often a run saves, what it keeps, and what that costs."""
 
     checkpoint_bytes: float
     save_seconds: float

@@ -30,7 +30,7 @@ def read_text(path: Path) -> str:
 
 @dataclass(frozen=True)
 class CsvRow:
-    """One row of a CSV file, whose cells are parsed by their column's name."""
+    """This is one row of a CSV file, whose cells are parsed by their column's name."""
 
     where: str
     cells: Mapping[str, str]

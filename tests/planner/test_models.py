@@ -10,6 +10,7 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from megatron_ext.config.flag_table import SHAPE_FLAGS
 from megatron_ext.config.layout import Layout
 from megatron_ext.config.presets import PRESETS
 from megatron_ext.config.shape import Shape
@@ -34,6 +35,12 @@ LLAMA = {
     "max_position_embeddings": 8192, "rms_norm_eps": 1e-05, "rope_theta": 500000.0,
 }  # fmt: skip
 QWEN = LLAMA | {"model_type": "qwen2", "max_position_embeddings": 32768, "sliding_window": 4096}
+SWITCHES = [
+    options.get("dest", flag[2:].replace("-", "_"))
+    for flag, options in SHAPE_FLAGS.items()
+    if "action" in options
+]
+NUMBERS = ("rotary_percent", "rope_scaling_factor", "layernorm_epsilon")
 
 
 def trainers_shape(words, ranks=1):
@@ -54,8 +61,8 @@ def assert_trainable(found):
     st.fixed_dictionaries(
         {},
         optional={
-            **dict.fromkeys(shape_flags.SWITCHES.split(), st.booleans()),
-            **dict.fromkeys(shape_flags.NUMBERS.split(), st.sampled_from([1e-6, 0.5])),
+            **dict.fromkeys(SWITCHES, st.booleans()),
+            **dict.fromkeys(NUMBERS, st.sampled_from([1e-6, 0.5])),
             **dict.fromkeys(("hidden_size", "ffn_hidden_size", "vocab_size"), st.just(256)),
             **dict.fromkeys(("num_query_groups", "kv_channels", "num_layers"), st.just(2)),
             "rotary_seq_len_interpolation_factor": st.just(2.0),

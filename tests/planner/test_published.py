@@ -56,6 +56,14 @@ def test_steps_measured_on_an_h200(preset, micro, rows, fast_paths, tokens_per_s
     assert gib is None or gib <= peak_memory(job).allocated / hardware.GIB < 1.1 * gib
 
 
+def test_the_h200_step_that_the_planner_misses():
+    """It predicts 125M without fast paths at micro-batch 32 too fast, and too large."""
+    run = Run(PRESETS["gpt3-125m"].shape(), 1024, Layout(1, 32, 128), "bf16", fast_paths=())
+    job = Job.on(hardware.profile("h200-141gb-x8"), run)
+    assert job.step_tokens / step_time(job).seconds / 348104 == pytest.approx(1.31, abs=0.01)
+    assert peak_memory(job).allocated / hardware.GIB / 11.2 == pytest.approx(1.36, abs=0.01)
+
+
 @pytest.mark.long
 def test_runs_left_out_of_the_fit_keep_the_bounds_and_give_the_stated_error():
     runs = fitting.leave_one_out()
