@@ -25,9 +25,20 @@ KNOWN_TENSOR = re.compile(
     re.VERBOSE,
 )
 # These fields of `Shape` cannot be read from the size of any tensor.
-HIDDEN_FIELDS = """num_attention_heads max_position_embeddings position_embedding_type rotary_base
-    rotary_percent rotary_interleaved rotary_seq_len_interpolation_factor use_rope_scaling
-    rope_scaling_factor layernorm_epsilon squared_relu openai_gelu"""
+HIDDEN_FIELDS = (
+    "num_attention_heads",
+    "max_position_embeddings",
+    "position_embedding_type",
+    "rotary_base",
+    "rotary_percent",
+    "rotary_interleaved",
+    "rotary_seq_len_interpolation_factor",
+    "use_rope_scaling",
+    "rope_scaling_factor",
+    "layernorm_epsilon",
+    "squared_relu",
+    "openai_gelu",
+)
 
 
 def flag_name(field: str) -> str:
@@ -64,7 +75,7 @@ def _refuse_foreign(stock: StockCheckpoint) -> None:
 
 def _shape(stock: StockCheckpoint, given: Mapping[str, Any]) -> Shape:
     known = {**given, **{k: v for k, v in stock.settings.items() if v is not None}}
-    fields = {name: known[name] for name in HIDDEN_FIELDS.split() if name in known}
+    fields = {name: known[name] for name in HIDDEN_FIELDS if name in known}
     fields |= _visible_fields(stock)
     _require_known(stock, fields)
     if stock.settings and (fields["swiglu"] or fields.get("squared_relu")):
@@ -97,7 +108,7 @@ def _visible_fields(stock: StockCheckpoint) -> dict[str, Any]:
 def _require_known(stock: StockCheckpoint, fields: dict[str, Any]) -> None:
     needed = ("num_attention_heads", "position_embedding_type", "max_position_embeddings")
     if missing := [flag_name(name) for name in needed if name not in fields]:
-        others = [flag_name(name) for name in HIDDEN_FIELDS.split() if name not in needed]
+        others = [flag_name(name) for name in HIDDEN_FIELDS if name not in needed]
         raise UsageError(
             f"{stock.folder} stores no arguments, and its tensors do not show "
             f"{', '.join(missing)}: give {'them' if missing[1:] else 'it'} as the model was "

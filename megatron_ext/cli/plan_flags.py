@@ -98,7 +98,7 @@ def read_question(declared: argparse.ArgumentParser, words: Sequence[str]) -> Co
         parser.add_argument(flag, **_options(flag))
     plan_other_flags.add_listed_flags(parser)
     _add_members_flags(parser, words)
-    flags, mistakes, unknown = parser.read(words)
+    flags, mistakes, unknown = parser.read([_spelt_out(word, parser, declared) for word in words])
     for flag in flags.given.values():
         if flag in left_out:
             mistakes.append(f"`{parser.prog}` does not take {flag}, which it chooses itself")
@@ -117,6 +117,15 @@ def read_question(declared: argparse.ArgumentParser, words: Sequence[str]) -> Co
         hint = did_you_mean(unknown[0].partition("=")[0], parser._option_string_actions)
         raise UsageError(f"`{parser.prog}` does not take {unknown[0]}{hint}")
     return CommandLine(flags, passed_on, not_modelled)
+
+
+def _spelt_out(word: str, parser: Any, declared: Any) -> str:
+    """Complete a word that abbreviates exactly one of the flags that `--help` lists."""
+    flag, equals, value = word.partition("=")
+    if not flag.startswith("--") or flag in parser._option_string_actions:
+        return word
+    matches = [name for name in declared._option_string_actions if name.startswith(flag)]
+    return f"{matches[0]}{equals}{value}" if len(matches) == 1 else word
 
 
 def _add_members_flags(parser: argparse.ArgumentParser, words: Sequence[str]) -> None:

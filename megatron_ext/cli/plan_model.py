@@ -65,7 +65,7 @@ def _model(flags: Flags) -> tuple[dict[str, Any], Flags]:
         if not preset and sizes.keys() >= {"num_layers", "hidden_size", "num_attention_heads"}:
             preset = nearest_preset(PRESETS[DEFAULT_PRESET].shape(**sizes))
         return {"preset": preset or DEFAULT_PRESET, "seq_length": length, "sizes": sizes}, flags
-    from megatron_ext.convert.stored_model import plan_defaults
+    from megatron_ext.cli.plan_stored_model import plan_defaults
 
     stored = plan_defaults(flags.model, length)
     model = {name: stored.pop(name) for name in ("preset", "seq_length", "sizes")}

@@ -211,8 +211,8 @@ class EncoderDecoderFacts(ArchitectureFacts):
     def refusals(cls, shape: Shape, cp: int, kernel: str) -> Iterator[str]:
         if cp > 1:
             yield "an encoder-decoder has no --context-parallel-size: drop one of them"
-        if kernel == "flex":
-            yield "an encoder-decoder has no --attention-kernel flex: drop one of them"
+        if kernel != "auto" and find_kernel(kernel).compiles_for_each_length:
+            yield f"an encoder-decoder has no --attention-kernel {kernel}: drop one of them"
         else:
             yield from super().refusals(shape, 1, kernel)
 

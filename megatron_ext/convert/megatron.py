@@ -138,7 +138,7 @@ def _refuse_contradictions(
 
 def _assumed(shape: Shape, given: dict[str, Any]) -> list[str]:
     """List the defaults that stand in for arguments which were neither stored nor given."""
-    names = HIDDEN_FIELDS.split()[3:]
+    names = list(HIDDEN_FIELDS[3:])
     if shape.position_embedding_type != "rope":
         names = [name for name in names if "rotary" not in name and "rope" not in name]
     return [f"{name}={getattr(shape, name)}" for name in names if name not in given]

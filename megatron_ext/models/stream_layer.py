@@ -17,6 +17,7 @@ from megatron.core.transformer.attention import Attention, CrossAttentionSubmodu
 from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
 
+from megatron_ext.config.kernels import find_kernel
 from megatron_ext.config.shape import Shape
 from megatron_ext.models import layer, relative_bias
 from megatron_ext.models.attention import SpanAttention
@@ -50,10 +51,11 @@ class StreamAttention(SpanAttention):
         return mask.queries.from_rows(self.attend(q, k, v, mask.by_row, bias))
 
     def _takes_streams(self, q: Tensor, bias: bool) -> bool:
-        """Tell whether the kernel reads streams. Only `triton` skips other rows' keys for free."""
+        """Tell whether the kernel reads streams, and so skips other rows' keys at no cost."""
         dropout = self.training and self.config.attention_dropout > 0
         work = Workload(q.device, q.dtype, q.shape[-1], dropout, bias=bias, any_length=True)
-        return rank_kernels(self.kernel, work)[0][0] == "triton" and self.cache is None
+        kernel, _reason = rank_kernels(self.kernel, work)[0]
+        return find_kernel(kernel).reads_streams and self.cache is None
 
 
 def _attend(

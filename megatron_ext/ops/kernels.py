@@ -199,11 +199,6 @@ KERNELS = KernelTable(
 )
 
 
-def kernel_facts() -> dict[str, KernelFacts]:
-    """Return every kernel's facts. Unlike `kernel_names`, this imports the added kernels."""
-    return {name: kernel.facts for name, kernel in KERNELS.items()}
-
-
 def check_kernel_name(name: str) -> None:
     """Refuse a name that is neither a kernel's nor `auto`."""
     if name not in (known := ("auto", *KERNELS)):

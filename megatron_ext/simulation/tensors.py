@@ -56,7 +56,8 @@ def install(gpu: SimulatedGpu) -> None:
         return tensor.clone()
 
     def new_tensor(tensor: Tensor, data: Any, **options: Any) -> Tensor:
-        options = {"dtype": tensor.dtype, "device": tensor.device} | options
+        options.setdefault("dtype", tensor.dtype)
+        options.setdefault("device", tensor.device)
         return torch.tensor(data, **options)
 
     def resize_storage(storage: torch.UntypedStorage, size: int) -> torch.UntypedStorage:

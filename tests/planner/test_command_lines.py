@@ -187,3 +187,9 @@ def test_the_other_listed_flags_are_the_trainers():
     for flag in set(plan_other_flags.LISTED) - set(plan_other_flags.LAUNCHER_FLAGS):
         ours, real = (each._option_string_actions[flag] for each in (parser, full_parser()))
         assert ours.nargs == ("+" if real.nargs in ("*", 3) else real.nargs), flag
+
+
+def test_a_flag_may_be_abbreviated(plan):
+    assert plan("search --preset gpt3-1.3b --node=2 --top 1 --tensor 2") == plan(
+        "search --preset gpt3-1.3b --nodes 2 --top 1 --tensor-model-parallel-size 2"
+    )

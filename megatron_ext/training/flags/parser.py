@@ -11,9 +11,9 @@ from megatron.training.arguments import add_megatron_arguments
 
 from megatron_ext.config.flag_table import OWN_FLAGS, add_flags
 from megatron_ext.config.flags import FlagParser, Flags
+from megatron_ext.config.kernels import kernel_names
 from megatron_ext.models.architecture import architectures
 from megatron_ext.objectives.base import add_objective_flags
-from megatron_ext.ops.kernels import kernel_facts
 from megatron_ext.optimizers.base import optimizer_kinds
 from megatron_ext.util.errors import did_you_mean
 
@@ -55,7 +55,7 @@ def own_parser() -> FlagParser:
         help="from `sagpt prepare`, or a mixture such as 0.7 A 0.3 B (default: built in)",
     )
     add("--run-dir", type=Path, metavar="DIR", help="resumed if used again (default: runs/PRESET)")
-    members = {"--architecture": architectures(), "--attention-kernel": ("auto", *kernel_facts())}
+    members = {"--architecture": architectures(), "--attention-kernel": ("auto", *kernel_names())}
     add_flags(parser, OWN_FLAGS, members)
     for architecture in architectures().values():
         architecture.add_flags(parser)
