@@ -84,7 +84,9 @@ def describe_run(
 ) -> Run:
     """Return the run. `offered_paths` are the fast paths that its device takes under `auto`."""
     is_wide = flags.precision == "fp32" or (flags.bf16 and not flags.grad_reduce_in_bf16)
-    is_partly = flags.recompute_method == "block"  # some layers then keep all their activations
+    # Some layers then keep all their activations, so it is priced as no recomputation. Megatron
+    # still gets the flag.
+    is_partly = flags.recompute_method == "block"
     own_options = find_optimizer(flags.optimizer).default_options()
     return Run(
         shape,

@@ -16,9 +16,10 @@ ENGINES = ("megatron", "deepspeed")
 
 @dataclass(frozen=True)
 class Run:
-    """Everything that decides what one training step computes, and what it costs.
+    """The settings that decide the memory and the speed of a training step.
 
-    `describe.py` makes one from flags. The schedule, the data and the folders are no part of it.
+    `describe.py` makes one from flags. The schedule, the data, the folders and the objective's
+    options are no part of it.
     """
 
     shape: Shape

@@ -57,6 +57,7 @@ class Samples(torch.utils.data.Dataset):
 
     def _row(self, index: int) -> Any:
         periods, index = divmod(max(0, index - self.since), self.period)
+        # In validation the blend's period comes first, then one for each corpus.
         if corpus := periods % (1 + len(self.corpora)):
             return self.corpora[corpus - 1][index]["row"]
         if self.split == Split.train:  # Megatron ends a blend without weights after one epoch

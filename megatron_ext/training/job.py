@@ -108,11 +108,11 @@ def _run(
         start = ranks.first(lambda: find_start(flags, folder.checkpoints))
         source = ranks.first(lambda: resolve_source(flags, folder, start, ranks.size))
         settings = ranks.together(lambda: resolve(flags, folder, start, source, ranks.size, gpu))
-        outcome = _train(settings, ranks, console, watchdog, warnings, callbacks)
+        outcome = run_engine(settings, ranks, console, watchdog, warnings, callbacks)
         ranks.first(lambda: JobMarkers(folder.path).report(outcome))
 
 
-def _train(
+def run_engine(
     settings: Settings,
     ranks: Ranks,
     console: Console,
@@ -124,24 +124,44 @@ def _train(
     folder, schedule, manifest = settings.folder, settings.schedule, settings.saving.manifest
     device = settings.choices.device
     forward = ForwardStep(
-        schedule.seq_length, manifest.shape, manifest.objective, device, watchdog.beat
+        schedule.seq_length, settings.run.shape, settings.objective, device, watchdog.beat
     )
     engine = ranks.together(lambda: _build_engine(settings, forward, ranks))
     recorder = Recorder(folder, schedule, ranks, console)
-    owns_index = "data_cache_path" not in settings.flags.given
-    samples = (manifest.objective, settings.mixture, settings.train_samples)
-    data = Datasets(engine.config, *samples, owns_index, ranks)
-    layers = engine.config.model.transformer
-    tuning = Tuning(settings, layers, data, ranks, watchdog)
-    tokenizer = settings.source.tokenizer()  # read now: pruning may delete its folder
-    state = (engine.state, tuning.choices, data.progress)
-    checkpoints = Checkpoints(settings.saving, folder, settings.start, tokenizer, ranks, *state)
+    data = Datasets(
+        engine.config,
+        settings.objective,
+        settings.mixture,
+        settings.train_samples,
+        owns_index="data_cache_path" not in settings.flags.given,
+        ranks=ranks,
+    )
+    model_config = engine.config.model.transformer
+    tuning = Tuning(settings, model_config, data, ranks, watchdog)
+    checkpoints = Checkpoints(
+        settings.saving,
+        folder,
+        settings.start,
+        settings.source.tokenizer(),  # read now: pruning may delete its folder
+        ranks,
+        find_state=engine.state,
+        choices=tuning.choices,
+        mixture=data.progress,
+    )
     requests = StopRequests(folder.path, ranks.rank, device)
     updates = manifest.training.updates if manifest.training else 0
     flags = settings.flags
     overflows = Overflows(flags.precision, flags.loss_scale, updates, scale_settling(flags))
-    controls = (engine.save_and_exit, checkpoints.set_loss_scale)
-    progress = Progress(schedule, forward, recorder, requests, watchdog, overflows, *controls)
+    progress = Progress(
+        schedule,
+        forward,
+        recorder,
+        requests,
+        watchdog,
+        overflows,
+        engine.save_and_exit,
+        checkpoints.set_loss_scale,
+    )
     validation = Validation(forward, data, recorder)
 
     def begin(_: Any) -> None:
@@ -157,7 +177,7 @@ def _train(
     manager = CallbackManager()
     for event in ("on_setup_start", "on_data_init_start"):  # each follows new process groups
         manager.register(event, lambda _: ranks.lift_timeouts())
-    connect = partial(create_communicators, flags, settings.run.layout, layers, device)
+    connect = partial(create_communicators, flags, settings.run.layout, model_config, device)
     manager.register("on_setup_start", lambda _: connect())
     manager.register("on_setup_start", lambda _: watchdog.suspend())  # for Megatron's index builder
     manager.add([data])

@@ -78,14 +78,18 @@ class ForwardStep:
         for ids in (batch.tokens, batch.labels):
             check_ids(ids.numpy(), self._vocab_size, "the data")
         groups = self._objective.group_rows(batch)
-        own = context_shard(batch)
+        shard = context_shard(batch)
         output = model(
-            own.tokens, own.position_ids, batch.spans, labels=own.labels, loss_mask=own.loss_mask
+            shard.tokens,
+            shard.position_ids,
+            batch.spans,
+            labels=shard.labels,
+            loss_mask=shard.loss_mask,
         )
-        return output, partial(self._loss, own, groups)
+        return output, partial(self._loss, shard, groups)
 
     def _loss(self, batch: Batch, groups: torch.Tensor, losses: torch.Tensor) -> tuple[Any, ...]:
-        """Sum the weighted losses, on the last stage."""
+        """Sum the weighted losses on the last stage. Return Megatron's loss, count and report."""
         weights = send(batch.loss_mask, losses.device)
         losses, weight = losses.float() * weights, float(batch.loss_mask.sum(dtype=torch.float64))
         total, targets = losses.sum(), int(batch.loss_mask.count_nonzero())

@@ -74,7 +74,7 @@ class Checkpoints(Callback):
             progress.consumed_train_samples = stored.consumed_samples
             if context.scheduler is not None:
                 context.scheduler.step(stored.scheduled_samples)
-        checkpoint_hook.apply(self.save)
+        checkpoint_hook.apply(self.save)  # from here on, each of Megatron's saves calls ours
 
     def on_train_step_end(self, context: CallbackContext) -> None:
         self._updates += not context.skipped_iter

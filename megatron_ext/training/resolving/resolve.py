@@ -232,7 +232,9 @@ def _saving(
     )
     manifest = Manifest(shape, objective, source.eod_id, start.step if start else 0, training)
     milestones = flags.save_retain_interval
-    return Saving(manifest, loads, flags.keep_checkpoints or (milestones and 1), milestones)
+    # --save-retain-interval alone keeps the latest checkpoint and the milestones.
+    keep = flags.keep_checkpoints or (1 if milestones else None)
+    return Saving(manifest, loads, keep, milestones)
 
 
 def _missing_state(flags: Flags, stored: TrainingRecord) -> str | None:

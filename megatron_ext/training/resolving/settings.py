@@ -11,6 +11,7 @@ from megatron_ext.checkpoint.manifest import Manifest
 from megatron_ext.config.flags import Flags
 from megatron_ext.config.run import Run
 from megatron_ext.data.mixture import Mixture
+from megatron_ext.objectives.base import Objective
 from megatron_ext.training.resolving.batch_schedule import BatchSchedule
 from megatron_ext.training.resolving.folder import RunFolder
 from megatron_ext.training.resolving.source import Source
@@ -69,6 +70,10 @@ class Settings:
     saving: Saving
     choices: DeviceChoices
     mixture: Mixture
+
+    @property
+    def objective(self) -> Objective:
+        return self.saving.manifest.objective
 
     @property
     def train_samples(self) -> int:
