@@ -15,7 +15,10 @@
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@1800
 
-PATH=$PATH:$SLURM_SUBMIT_DIR/.venv/bin
+PATH=$PATH:${SLURM_SUBMIT_DIR:-.}/.venv/bin
+# For `bash THIS_FILE --dry-run`, which reads the lines above in Slurm's place.
+export SAGPT_JOB_FILE=$0
+: "${SLURM_JOB_NAME:=$(sed -n 's/^#SBATCH --job-name=//p' "$0")}"
 exec sagpt launch --run-dir "runs/$SLURM_JOB_NAME" \
     --preset gpt3-175b --seq-length 1024 --fp16 --accumulate-allreduce-grads-in-fp32 \
     --tensor-model-parallel-size 4 --pipeline-model-parallel-size 32 --sequence-parallel \

@@ -11,5 +11,8 @@
 # Ten minutes before the time limit: enough for one step and a save.
 #SBATCH --signal=B:USR1@600
 
-PATH=$PATH:$SLURM_SUBMIT_DIR/.venv/bin
+PATH=$PATH:${SLURM_SUBMIT_DIR:-.}/.venv/bin
+# For `bash THIS_FILE --dry-run`, which reads the lines above in Slurm's place.
+export SAGPT_JOB_FILE=$0
+: "${SLURM_JOB_NAME:=$(sed -n 's/^#SBATCH --job-name=//p' "$0")}"
 exec sagpt launch "$@"

@@ -14,7 +14,10 @@
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@300
 
-PATH=$PATH:$SLURM_SUBMIT_DIR/.venv/bin
+PATH=$PATH:${SLURM_SUBMIT_DIR:-.}/.venv/bin
+# For `bash THIS_FILE --dry-run`, which reads the lines above in Slurm's place.
+export SAGPT_JOB_FILE=$0
+: "${SLURM_JOB_NAME:=$(sed -n 's/^#SBATCH --job-name=//p' "$0")}"
 sagpt launch --run-dir "runs/$SLURM_JOB_NAME" \
     --preset tiny --num-attention-heads 8 --seq-length 128 --train-iters 4 --eval-iters 1 \
     --fp16 --accumulate-allreduce-grads-in-fp32 --attention-kernel tiled \

@@ -17,7 +17,10 @@
 
 SIZE=(--preset tiny --train-iters 20)
 
-PATH=$PATH:$SLURM_SUBMIT_DIR/.venv/bin
+PATH=$PATH:${SLURM_SUBMIT_DIR:-.}/.venv/bin
+# For `bash THIS_FILE --dry-run`, which reads the lines above in Slurm's place.
+export SAGPT_JOB_FILE=$0
+: "${SLURM_JOB_NAME:=$(sed -n 's/^#SBATCH --job-name=//p' "$0")}"
 exec sagpt launch "${SIZE[@]}" --run-dir "runs/$SLURM_JOB_NAME" \
     --fp16 --tensor-model-parallel-size 4 --sequence-parallel --sharding full \
     --recompute-granularity full --save-interval 20 \

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import itertools
+import shlex
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +21,7 @@ from megatron_ext.util.errors import UsageError
 from megatron_ext.util.outputs import require_replaceable
 
 CLUSTER = "v100-32gb-x4"
+
 OPTIONS = ("tokens", "nodes", "top", "sbatch", "rehearsal", "chart", "loss", "gbit")
 FROM_A_MODEL = (
     "The flags give the shape of {}, with new weights. Add --pretrained-checkpoint to start from "
@@ -125,12 +127,27 @@ def _answer(name: str, line: CommandLine) -> Figures:
     if name == "predict":
         options["flags"] = asked[0][1]
     figures = answers.answer(name, [question for question, _ in asked], **options)
+    if name in ("search", "predict"):
+        figures["dry_run"] = _dry_run_command(figures["plans"][0], clusters[0].has_gpus, line)
     if flags.model:
         figures["assumptions"].append(FROM_A_MODEL.format(flags.model))
     if flags.chosen("train_iters", "train_samples", "epochs", "save_interval"):
         figures["assumptions"].append(OWN_SCHEDULE)
     figures["assumptions"] += [f"{note}." for note in flags.notes]
     return figures | {"not_modelled": line.not_modelled}
+
+
+def _dry_run_command(plan: Figures, has_gpus: bool, line: CommandLine) -> str | None:
+    """Spell the command that tries a plan with the real trainer. It simulates only GPUs."""
+    if not has_gpus:
+        return None
+    machines = ["--cluster", str(line.flags.cluster[0]), "--nodes", str(plan["nodes"])]
+    if line.flags.nproc_per_node:
+        machines += ["--nproc-per-node", str(line.flags.nproc_per_node)]
+    words = [*plan["flags"], *line.passed_on]
+    if not {"--corpus", "--data-path", "--mock-data"} & set(words):
+        words.append("--mock-data")  # the built-in corpus would bring its own small vocabulary
+    return shlex.join(["sagpt", "launch", "--dry-run", *machines, *words])
 
 
 def _with_trainers_defaults(flags: Flags) -> Flags:

@@ -87,6 +87,8 @@ def describe(figures: Figures) -> str:
         if plans[0]["verdict"] != DOES_NOT_FIT:
             parts.append(textwrap.fill(describe_saves(SavePlan(**plans[0]["checkpoints"])), WIDTH))
             parts.append(f"Training flags:\n  {shlex.join(plans[0]['flags'])}")
+    if figures.get("dry_run"):
+        parts.append(f"Dry run of the real trainer, with no GPU:\n  {figures['dry_run']}")
     if figures.get("rehearsal"):
         parts.append(f"Rehearsal on this machine's CPU:\n  {figures['rehearsal']}")
     if figures.get("written"):

@@ -32,7 +32,7 @@ class Diagnosis:
 def judge(facts: Facts) -> tuple[list[Diagnosis], list[str]]:
     """Return the problems, and notes on what is worth knowing but stops nothing."""
     # Where torch or the build cannot serve the GPU, failed checks are only a symptom.
-    causes = list(_gpu_problems(facts))
+    causes = list(gpu_problems(facts))
     problems = [*_stack_problems(facts), *(causes or _check_problems(facts))]
     return [*problems, *_package_problems(facts)], list(_notes(facts))
 
@@ -71,7 +71,7 @@ def _stack_problems(facts: Facts) -> Iterator[Diagnosis]:
         yield Diagnosis(f"{what}: {facts.stack.error}", fix)
 
 
-def _gpu_problems(facts: Facts) -> Iterator[Diagnosis]:
+def gpu_problems(facts: Facts) -> Iterator[Diagnosis]:
     torch_serves = True
     for sm, name in {gpu.sm: gpu.name for gpu in _gpus(facts) if gpu.sm}.items():
         if sm < V100:

@@ -108,7 +108,7 @@ class Objective(ABC):
         return max(prompt_length, self.block_size)
 
     def batch(self, rows: torch.Tensor, prefixes: PrefixLengths) -> Batch:
-        """Apply the training mask to given rows and prefixes. Training, generation and lm-eval call it."""
+        """Apply the mask to given rows and prefixes, in training, generation and lm-eval."""
         return build_batch(rows, prefixes, self.block_size, self.splitting_id)
 
     def for_evaluation(self, prefix_length: int | str | None) -> Objective:

@@ -51,12 +51,15 @@ def _chunks(weight: Tensor, entries: int) -> list[slice]:
     return [slice(first, min(stop, first + width)) for first in range(0, entries, width)]
 
 
-def _widened(logits: Tensor, entries: int) -> Tensor:
-    """Return the logits in at least fp32, with -inf from column `entries` on."""
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    if entries == logits.shape[1]:
-        return logits
-    return logits.masked_fill(_columns(logits) >= entries, -torch.inf)
+def _exponentials(logits: Tensor, entries: int, max_logit: Tensor) -> Tensor:
+    """Return exp(logit - max), and 0 from column `entries` on.
+
+    `max_logit` is at least fp32, so the subtraction widens the logits without a second copy.
+    """
+    shifted = logits - max_logit
+    if entries < logits.shape[1]:
+        shifted.masked_fill_(_columns(logits) >= entries, -torch.inf)
+    return shifted.exp_()
 
 
 def _columns(logits: Tensor) -> Tensor:
@@ -68,16 +71,17 @@ def _statistics(logits: Tensor, labels: Tensor, entries: int) -> Tensor:
 
     A single log-sum-exp would be rounded at the size of the logits, which in GPT-2 is about 100.
     """
-    wide, column = _widened(logits, entries), labels.clamp(0, entries - 1)
-    max_logit = wide.amax(dim=1, keepdim=True)
-    total = (wide - max_logit).exp_().sum(dim=1, keepdim=True)
-    return torch.stack([max_logit, total, torch.where(column == labels, wide.gather(1, column), 0)])
+    wide, column = torch.promote_types(logits.dtype, torch.float32), labels.clamp(0, entries - 1)
+    max_logit = logits[:, :entries].amax(dim=1, keepdim=True).to(wide)
+    total = _exponentials(logits, entries, max_logit).sum(dim=1, keepdim=True)
+    label_logit = torch.where(column == labels, logits.gather(1, column).to(wide), 0)
+    return torch.stack([max_logit, total, label_logit])
 
 
 def _gradient(
     logits: Tensor, labels: Tensor, entries: int, max_logit: Tensor, total: Tensor, upstream: Tensor
 ) -> Tensor:
-    grad = (_widened(logits, entries) - max_logit).exp_().mul_(upstream / total)
+    grad = _exponentials(logits, entries, max_logit).mul_(upstream / total)
     if torch.compiler.is_compiling():  # a scatter would be a kernel of its own
         return torch.where(_columns(logits) == labels, grad - upstream, grad).to(logits.dtype)
     column = labels.clamp(0, entries - 1)

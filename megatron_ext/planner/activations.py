@@ -51,7 +51,8 @@ def logit_bytes(job: Job, share: Share) -> float:
     kept = min(tokens * rows * job.element, job.kept_logit_bytes)
     widest = LOSS_CHUNK_ON_A_GPU if job.cluster.has_gpus else LOSS_CHUNK_ON_A_CPU
     # One chunk's logits and gradient, which are widened to fp32 on the way unless compiled.
-    chunk = min(widest, rows) * (2 * job.element + (0 if "loss" in job.paths else 8))
+    widened = 4 if job.cluster.has_gpus else 8  # a CPU first converts the logits in a copy
+    chunk = min(widest, rows) * (2 * job.element + (0 if "loss" in job.paths else widened))
     # The final norm's input, the scored positions' copy, and their gradient in fp32.
     return kept + tokens * (chunk + job.shape.hidden_size * (2 * job.element + 4))
 

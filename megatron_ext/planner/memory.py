@@ -41,12 +41,18 @@ class Memory(NamedTuple):
         return sum(self) - self.headroom
 
 
-def peak_memory(job: Job) -> Memory:
+def peak_memory(job: Job, stages: list[PipelineStage] | None = None) -> Memory:
     divisions = job.shape.facts.extreme_shares(job.shape, job.layout.micro_batch_size)
     cases = [(layer_bytes(job, shares), logit_bytes(job, shares[-1])) for shares in divisions]
     return max(
-        (_stage_memory(job, stage, *case) for stage in job.stages for case in cases), key=sum
+        (_stage_memory(job, stage, *case) for stage in stages or job.stages for case in cases),
+        key=sum,
     )
+
+
+def stage_memory(job: Job, position: int) -> Memory:
+    """Predict the peak of one of `job.stages`."""
+    return peak_memory(job, [stage for stage in job.stages if stage.position == position])
 
 
 def likely_need(job: Job, memory: Memory) -> float:

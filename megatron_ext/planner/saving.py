@@ -48,15 +48,16 @@ def plan_saves(job: Job, step_seconds: float, steps: int) -> SavePlan:
 
 def describe_saves(saves: SavePlan) -> str:
     """Describe a plan for checkpoints in a few sentences."""
-    size = _size(saves.checkpoint_bytes)
+    size = spell_bytes(saves.checkpoint_bytes)
     return (
         f"A checkpoint is {size} and takes about {saves.save_seconds:,.0f} s. "
         f"One is saved every {saves.save_interval:,} steps, and the last {KEPT} stay, with a "
-        f"milestone every {saves.milestone_interval:,}. The disk needs {_size(saves.disk_bytes)}."
+        f"milestone every {saves.milestone_interval:,}. "
+        f"The disk needs {spell_bytes(saves.disk_bytes)}."
     )
 
 
-def _size(size: float) -> str:
+def spell_bytes(size: float) -> str:
     unit, name = (1e12, "TB") if size > 999e9 else (1e9, "GB") if size > 999e6 else (1e6, "MB")
     return f"{size / unit:,.3g} {name}"
 

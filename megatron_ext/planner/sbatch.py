@@ -30,7 +30,10 @@ TEMPLATE = """\
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@{warning}
 
-PATH=$PATH:$SLURM_SUBMIT_DIR/.venv/bin
+PATH=$PATH:${{SLURM_SUBMIT_DIR:-.}}/.venv/bin
+# For `bash THIS_FILE --dry-run`, which reads the lines above in Slurm's place.
+export SAGPT_JOB_FILE=$0
+: "${{SLURM_JOB_NAME:=$(sed -n 's/^#SBATCH --job-name=//p' "$0")}}"
 {launches}
 """
 SAVE_SECONDS = 1500  # the least allowed for a checkpoint between Slurm's warning and its time limit

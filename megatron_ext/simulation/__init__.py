@@ -16,15 +16,19 @@ from megatron_ext.simulation.operators import Operators
 from megatron_ext.util.errors import UsageError
 
 
-def simulate(name: str) -> SimulatedGpu:
-    """Give this process the GPU `name` for the rest of its life, and return that GPU's records."""
+def simulate(name: str, *, gib: float | None = None, is_hollow: bool = False) -> SimulatedGpu:
+    """Give this process the GPU `name` for the rest of its life, and return that GPU's records.
+
+    `gib` replaces its usual memory. On a hollow GPU tensors hold no values, and the other ranks
+    do not exist.
+    """
     if name not in MODELS:
         raise UsageError(f"there is no simulated {name}: choose from {', '.join(MODELS)}")
     if torch.cuda.is_available():
         raise UsageError("this process has a GPU already: hide it with CUDA_VISIBLE_DEVICES=''")
     gloo_threads.apply()
     quiet_import.apply_to_training()  # Megatron would start the driver if it saw a GPU on import
-    gpu = SimulatedGpu(MODELS[name])
+    gpu = SimulatedGpu(MODELS[name]._replace(gib=gib or MODELS[name].gib), is_hollow)
     for part in (runtime, tensors, nccl, kernels):
         part.install(gpu)
     Operators(gpu).__enter__()

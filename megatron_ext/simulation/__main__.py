@@ -28,7 +28,7 @@ def main() -> None:
     finally:
         print(
             f"{gpu.name}, rank {os.environ.get('RANK', 0)}: {gpu.operators.total():,} operators, "
-            f"{gpu.waits.total():,} waits, at most {gpu.peak_bytes / 2**30:.2f} GiB",
+            f"{gpu.waits.total():,} waits, at most {gpu.memory.peak_bytes / 2**30:.2f} GiB",
             file=sys.stderr,
         )
         if gpu.faults:  # the script may have caught the exception, as a start-up check does

@@ -6,7 +6,6 @@ import contextlib
 import os
 import sys
 import uuid
-import weakref
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
@@ -14,7 +13,10 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, UntypedStorage
 
+from megatron_ext.simulation.memory import Memory
+
 PROGRAMS = ("megatron", "deepspeed")  # the packages whose lines a wait or a fault is charged to
+OBSERVERS = ("megatron_ext.simulation", "megatron_ext.dry_run")  # but never these
 
 
 class Model(NamedTuple):
@@ -26,7 +28,9 @@ class Model(NamedTuple):
 
 MODELS = {
     "V100": Model("V100", (7, 0), 80, 31.7),
+    "A100": Model("A100", (8, 0), 108, 79.1),
     "H100": Model("H100", (9, 0), 132, 79.1),
+    "H200": Model("H200", (9, 0), 132, 139.8),
 }
 
 
@@ -37,7 +41,8 @@ class DeviceFault(RuntimeError):
 class SimulatedGpu:
     """A tensor is on this GPU if its storage is, so views and aliases need no bookkeeping."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, is_hollow: bool) -> None:
+        self.is_hollow = is_hollow
         self.model, self.name = model, f"simulated {model.name}"
         self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         self.uuid = uuid.uuid4()
@@ -49,30 +54,19 @@ class SimulatedGpu:
         self.communicators: dict[str, str] = {}  # NCCL's, each with the line that first used it
         self.nccl_groups: set[str] = set()  # the process groups that take no host tensors
         self.is_batching_exchanges = False
-        self.allocated_bytes = self.peak_bytes = 0
-        self._sizes: dict[int, int] = {}  # of the storages that it holds, by their addresses
+        # The bytes that this rank has sent, by the kind of collective and the ranks in it.
+        self.sent_bytes: Counter[tuple[str, tuple[int, ...]]] = Counter()
+        self.memory = Memory()
         self._is_counting = True
 
     def holds(self, tensor: Tensor) -> bool:
-        return _storage(tensor)._cdata in self._sizes
+        return self.memory.holds(storage_of(tensor))
 
     def adopt(self, tensor: Tensor) -> None:
         """Take a tensor's storage for the GPU's memory, until it is freed."""
-        storage = _storage(tensor)
-        if storage._cdata not in self._sizes:
-            self._sizes[storage._cdata] = 0
-            weakref.finalize(storage, self._free, storage._cdata).atexit = False
-        self.measure(storage)
-
-    def measure(self, storage: UntypedStorage) -> None:
-        """Account for the present size of a storage, if it is the GPU's."""
-        if storage._cdata in self._sizes:
-            self.allocated_bytes += storage.nbytes() - self._sizes[storage._cdata]
-            self._sizes[storage._cdata] = storage.nbytes()
-            self.peak_bytes = max(self.peak_bytes, self.allocated_bytes)
-
-    def _free(self, address: int) -> None:
-        self.allocated_bytes -= self._sizes.pop(address)
+        self.memory.add(storage_of(tensor))
+        if self._is_counting:
+            self.memory.note_peak()
 
     def count(self, operator: str) -> None:
         if self._is_counting:
@@ -84,12 +78,14 @@ class SimulatedGpu:
 
     @contextlib.contextmanager
     def uncounted(self) -> Iterator[None]:
-        """Leave out the operators and waits of a stand-in, which a real GPU would not have."""
+        """Leave out a stand-in's operators, waits and temporaries, which a real GPU has not."""
         was_counting, self._is_counting = self._is_counting, False
         try:
             yield
         finally:
             self._is_counting = was_counting
+            if was_counting:
+                self.memory.note_peak()
 
     def fail(self, what: str) -> NoReturn:
         """Record a fault and raise it. The record remains if the program catches the exception."""
@@ -97,7 +93,7 @@ class SimulatedGpu:
         raise DeviceFault(self.faults[-1])
 
 
-def _storage(tensor: Tensor) -> UntypedStorage:
+def storage_of(tensor: Tensor) -> UntypedStorage:
     """Return the storage of a tensor, or that of the local shard or pending result in a wrapper."""
     inner = getattr(tensor, "_local_tensor", getattr(tensor, "elem", tensor))
     return inner.untyped_storage()
@@ -108,7 +104,7 @@ def calling_line() -> str:
     frame: Any = sys._getframe(1)
     while frame:
         module = frame.f_globals.get("__name__", "")
-        if module.startswith(PROGRAMS) and not module.startswith(__package__):
+        if module.startswith(PROGRAMS) and not module.startswith(OBSERVERS):
             return f"{module}:{frame.f_lineno}"
         frame = frame.f_back
     return "the script"

@@ -24,6 +24,8 @@ def install(gpu: SimulatedGpu) -> None:
         if not all(gpu.holds(x) for x in arguments if isinstance(x, Tensor)):
             gpu.fail(f"the Triton kernel {kernel.__name__} got a host tensor")
         gpu.count(f"triton {kernel.__name__}")
+        if gpu.is_hollow:
+            return
         prepared.clear()
         with _disable_current_modes(), torch.no_grad():
             copies: dict[int, tuple[Tensor, Tensor]] = {}

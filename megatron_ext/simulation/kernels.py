@@ -10,14 +10,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from megatron_ext.ops import fusions, native
 from megatron_ext.ops.kernels import KERNELS
-from megatron_ext.simulation import efficient_attention, interpreter
+from megatron_ext.simulation import efficient_attention, hollow, interpreter
 from megatron_ext.simulation.gpu import SimulatedGpu
 
 aten = torch.ops.aten
+# The arguments that a fusion adds up or rotates, whose values its backward pass does not need.
+SUMMANDS: dict[Any, tuple[int, ...]] = {
+    fusions.add: (0, 1, 2),
+    fusions.add_and_norm: (0, 1, 2),
+    fusions.rotate: (0, 1),
+}
 
 
 def _in_fp32(op: Any, rounded_results: int = 1) -> Callable[..., Any]:
@@ -58,6 +64,15 @@ STAND_INS: dict[Any, Callable[..., Any]] = {
 }
 
 
+def workspace_bytes(_: Tensor, query: Tensor, key: Tensor, *others: Any) -> int:
+    """Bound the scratch of `_efficient_attention_backward`: fp32 sums for each segment and head."""
+    _value, _bias, _out, bounds, _key_bounds, most_queries, most_keys, *_rest = others
+    segments = len(query) if bounds is None else len(bounds) - 1
+    if bounds is None:
+        most_queries, most_keys = query.shape[1], key.shape[1]
+    return int(4 * segments * query.shape[2] * query.shape[3] * (most_queries + 2 * most_keys))
+
+
 def install(gpu: SimulatedGpu) -> None:
     _install_softmax(gpu)
     interpreter.install(gpu)
@@ -76,7 +91,8 @@ def _install_softmax(gpu: SimulatedGpu) -> None:
         return describe(*arguments)
 
     def launch(problem: native.Problem, device: int, stream: int) -> None:
-        cpu.softmax(problem, native.cpu_instruction_set(), torch.get_num_threads())
+        if max(problem.input, problem.output, problem.spans) < hollow.FIRST_ADDRESS:
+            cpu.softmax(problem, native.cpu_instruction_set(), torch.get_num_threads())
 
     major, minor = gpu.model.capability
     vars(native).update(
@@ -102,27 +118,37 @@ def _wants_gradient(x: Any) -> bool:
 
 
 class _OneOperator(torch.autograd.Function):
-    """Like compiled code, this keeps only its inputs, and recomputes the rest going backward."""
+    """Like compiled code, this keeps the fewest tensors, and recomputes the rest going backward."""
 
     @staticmethod
     def forward(
         ctx: Any, gpu: SimulatedGpu, function: Any, structure: list[Any], *args: Any
     ) -> Any:
-        ctx.gpu, ctx.function = gpu, function
-        ctx.constants = [None if isinstance(x, Tensor) else x for x in args]
-        ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in args))
         with gpu.uncounted():
             results, found = tree_flatten(function(*args))
+            # The gradient does not depend on a summand's values, so one zero stands for them.
+            kept = [
+                x.new_zeros(()).expand(x.shape) if place in SUMMANDS.get(function, ()) else x
+                for place, x in enumerate(args)
+                if isinstance(x, Tensor)
+            ]
+        if function is fusions.add_and_norm:
+            kept[0] = results[0]  # the sum, which the norm's backward pass reads
+        ctx.save_for_backward(*kept)
+        ctx.gpu, ctx.function = gpu, function
+        ctx.constants = {place: x for place, x in enumerate(args) if not isinstance(x, Tensor)}
         structure.append(found)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> Any:
+        kept = iter(ctx.saved_tensors)
         args = [
-            constant if x is None else x.detach().requires_grad_(x.requires_grad)
-            for x, constant in zip(ctx.saved_tensors, ctx.constants, strict=True)
+            ctx.constants[n] if n in ctx.constants else next(kept).detach().requires_grad_(wanted)
+            for n, wanted in enumerate(ctx.needs_input_grad[3:])
         ]
         ctx.gpu.count(f"compiled {ctx.function.__name__} backward")
         with torch.enable_grad(), ctx.gpu.uncounted():
-            torch.autograd.backward(tree_flatten(ctx.function(*args))[0], upstream)
-        return None, None, None, *(x.grad if _wants_gradient(x) else None for x in args)
+            inputs = list(filter(_wants_gradient, args))
+            grads = iter(torch.autograd.grad(tree_leaves(ctx.function(*args)), inputs, upstream))
+        return None, None, None, *(next(grads) if _wants_gradient(x) else None for x in args)

@@ -12,9 +12,9 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from megatron_ext.simulation import nccl
+from megatron_ext.simulation import hollow, nccl
 from megatron_ext.simulation.gpu import SimulatedGpu
-from megatron_ext.simulation.kernels import STAND_INS
+from megatron_ext.simulation.kernels import STAND_INS, workspace_bytes
 
 aten = torch.ops.aten
 COMPOSITE = DispatchKey.CompositeImplicitAutograd
@@ -42,7 +42,7 @@ class Operators(TorchDispatchMode):
         on_host = [x for x in tensors if not gpu.holds(x)]
         if op.namespace == "c10d":
             nccl.check_collective(gpu, op, args, on_host)
-            return nccl.run_collective(op, args, kwargs)
+            return nccl.run_collective(gpu, op, args, kwargs)
 
         result_is_on_gpu = _is_for_gpu(kwargs, bool(on_gpu))
         if not on_gpu and not result_is_on_gpu:
@@ -61,12 +61,18 @@ class Operators(TorchDispatchMode):
         crosses = bool(on_host) if result_is_on_gpu else bool(on_gpu)
         if _waits(op, args, kwargs, crosses):
             gpu.wait()
+        compute, options = STAND_INS.get(op, op), _on_the_cpu(kwargs)
         with gpu.uncounted(), self._with_own_random_state(op, kwargs.get("generator")):
-            result = STAND_INS.get(op, op)(*args, **_on_the_cpu(kwargs))
+            if gpu.is_hollow:
+                result = hollow.run(op, compute, args, options, result_is_on_gpu)
+            else:
+                result = compute(*args, **options)
         if result_is_on_gpu:
             for tensor in _tensors_in(result):
                 if not any(tensor is each for each in on_host):  # as the target of a copy is
                     gpu.adopt(tensor)
+        if op is aten._efficient_attention_backward.default:
+            gpu.memory.note_peak(workspace_bytes(*args))
         return result
 
     def _check_devices(self, op: Any, args: Any, on_host: list[Tensor]) -> None:

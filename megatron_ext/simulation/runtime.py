@@ -69,18 +69,15 @@ def _memory(gpu: SimulatedGpu) -> dict[str, Any]:
     """There is no caching allocator, so the memory reserved is the memory allocated."""
 
     def free_and_total(*_: Any) -> tuple[int, int]:
-        return _total_bytes(gpu) - CONTEXT_BYTES - gpu.allocated_bytes, _total_bytes(gpu)
-
-    def reset_peak(*_: Any) -> None:
-        gpu.peak_bytes = gpu.allocated_bytes
+        return _total_bytes(gpu) - CONTEXT_BYTES - gpu.memory.allocated_bytes, _total_bytes(gpu)
 
     return {
         "mem_get_info": free_and_total,
-        "memory_allocated": lambda *_: gpu.allocated_bytes,
-        "memory_reserved": lambda *_: gpu.allocated_bytes,
-        "max_memory_allocated": lambda *_: gpu.peak_bytes,
-        "max_memory_reserved": lambda *_: gpu.peak_bytes,
-        "reset_peak_memory_stats": reset_peak,
+        "memory_allocated": lambda *_: gpu.memory.allocated_bytes,
+        "memory_reserved": lambda *_: gpu.memory.allocated_bytes,
+        "max_memory_allocated": lambda *_: gpu.memory.peak_bytes,
+        "max_memory_reserved": lambda *_: gpu.memory.peak_bytes,
+        "reset_peak_memory_stats": lambda *_: gpu.memory.reset_peak(),
         "memory_stats": _always({}),
         "empty_cache": _always(None),
     }

@@ -14,8 +14,10 @@ from torch import Tensor
 from torch._C import TensorBase
 from torch.utils._python_dispatch import _disable_current_modes
 
+from megatron_ext.simulation import hollow
 from megatron_ext.simulation.gpu import SimulatedGpu
 
+StorageBase: Any = torch._C.StorageBase
 # These pass a tensor's device on to C++ code, so they must see where it really is.
 INSIDERS = ("triton", "torch.distributed.tensor", "torch.distributed._functional_collectives")
 
@@ -61,9 +63,17 @@ def install(gpu: SimulatedGpu) -> None:
         return torch.tensor(data, **options)
 
     def resize_storage(storage: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
-        torch._C.StorageBase.resize_(storage, size)  # type: ignore[attr-defined]
-        gpu.measure(storage)
+        if storage.resizable() or not gpu.memory.holds(storage):
+            StorageBase.resize_(storage, size)
+        if gpu.memory.holds(storage):
+            gpu.memory.resize(storage, size)
+            gpu.memory.note_peak()
         return storage
+
+    def storage_bytes(storage: torch.UntypedStorage) -> int:
+        """Return a storage's size. A hollow one is resized in the books alone."""
+        is_hollow = not storage.resizable() and gpu.memory.holds(storage)
+        return gpu.memory.size_of(storage) if is_hollow else int(StorageBase.nbytes(storage))
 
     replacements = {
         "device": property(device),
@@ -81,7 +91,8 @@ def install(gpu: SimulatedGpu) -> None:
     }
     for name, replacement in replacements.items():
         setattr(Tensor, name, replacement)
-    setattr(torch.UntypedStorage, "resize_", resize_storage)  # noqa: B010
+    for name, method in {"resize_": resize_storage, "nbytes": storage_bytes}.items():
+        setattr(torch.UntypedStorage, name, method)
     build = torch.tensor  # which pins memory without an operator
     vars(torch)["tensor"] = lambda *args, pin_memory=False, **options: build(*args, **options)
     # As for fake tensors: with these, a request for `cuda` reaches an operator without the driver.
@@ -99,6 +110,8 @@ class _ToHost(torch.autograd.Function):
         if not options["non_blocking"]:
             gpu.wait()
         with _disable_current_modes():
+            if hollow.is_hollow(tensor):
+                return torch.zeros(tensor.shape, dtype=options["dtype"] or tensor.dtype)
             return TensorBase.to(tensor, copy=True, **options)
 
     @staticmethod

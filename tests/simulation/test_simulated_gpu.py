@@ -72,7 +72,10 @@ def check_memory(gpu):
     view.untyped_storage().resize_(40)
     assert torch.cuda.memory_allocated() == before + 40
     del view
-    assert (gpu.allocated_bytes, torch.cuda.max_memory_allocated()) == (before, before + 4000)
+    assert (gpu.memory.allocated_bytes, torch.cuda.max_memory_allocated()) == (
+        before,
+        before + 4000,
+    )
 
 
 def check_random_state(gpu):

@@ -1,0 +1,1 @@
+"""`sagpt launch --dry-run`: one rank of each pipeline stage runs the trainer on a hollow GPU."""

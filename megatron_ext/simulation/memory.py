@@ -1,0 +1,66 @@
+"""The books of a simulated GPU's memory: what is allocated, what for, and the peak."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Callable
+
+from torch import UntypedStorage
+
+
+class Memory:
+    """Counts the bytes of live storages, as `torch.cuda.memory_allocated` does."""
+
+    def __init__(self) -> None:
+        self.allocated_bytes = self.peak_bytes = 0
+        self.current_use: Callable[[], str] = str  # says what a new allocation is for
+        self.by_use: Counter[str] = Counter()
+        self.peak_by_use: Counter[str] = Counter()
+        self._entries: dict[int, tuple[int, str]] = {}  # each storage's size and use
+
+    def holds(self, storage: UntypedStorage) -> bool:
+        return storage._cdata in self._entries
+
+    def size_of(self, storage: UntypedStorage) -> int:
+        return self._entries[storage._cdata][0]
+
+    def add(self, storage: UntypedStorage) -> None:
+        """Enter a new storage, or the present size of one that an operator may have resized."""
+        if not self.holds(storage):
+            weakref.finalize(storage, self._remove, storage._cdata).atexit = False
+            self._enter(storage._cdata, storage.nbytes(), self.current_use())
+        elif storage.resizable() and storage.nbytes() != self.size_of(storage):
+            self.resize(storage, storage.nbytes())
+
+    def resize(self, storage: UntypedStorage, size: int) -> None:
+        self._enter(storage._cdata, size, self.current_use())
+
+    def set_use(self, storage: UntypedStorage, use: str) -> None:
+        self._enter(storage._cdata, self.size_of(storage), use)
+
+    def rename_use(self, old: str, new: str) -> None:
+        for key, (size, use) in list(self._entries.items()):
+            if use == old:
+                self._enter(key, size, new)
+
+    def note_peak(self, scratch_bytes: int = 0) -> None:
+        """Raise the peak to what is allocated now, plus what a kernel takes while it runs."""
+        if self.allocated_bytes + scratch_bytes > self.peak_bytes:
+            self.peak_bytes = self.allocated_bytes + scratch_bytes
+            self.peak_by_use = self.by_use + Counter({self.current_use(): scratch_bytes})
+
+    def reset_peak(self) -> None:
+        self.peak_bytes, self.peak_by_use = self.allocated_bytes, +self.by_use
+
+    def _enter(self, key: int, size: int, use: str) -> None:
+        if key in self._entries:
+            self._remove(key)
+        self._entries[key] = (size, use)
+        self.allocated_bytes += size
+        self.by_use[use] += size
+
+    def _remove(self, key: int) -> None:
+        size, use = self._entries.pop(key)
+        self.allocated_bytes -= size
+        self.by_use[use] -= size
