@@ -17,15 +17,18 @@ class Observer(Callback):
 
     def __init__(self, gpu):
         self.gpu, self.early, self.waits = gpu, set(), []
+        self.sent = 0  # bytes, in the last step
 
     def on_setup_start(self, context):
         self.early = set(self.gpu.communicators)
 
     def on_train_step_start(self, context):
         self.before = self.gpu.waits.copy()
+        self.gpu.sent_bytes.clear()
 
     def on_train_step_end(self, context):
         self.waits.append(self.gpu.waits - self.before)
+        self.sent = self.gpu.sent_bytes.total()
 
 
 def pretrain_on(argv, callbacks=()):
@@ -39,6 +42,8 @@ def pretrain_on(argv, callbacks=()):
     status = main(argv, callbacks=[observer, *callbacks])
     late = {key: line for key, line in gpu.communicators.items() if key not in observer.early}
     seen = {"operators": gpu.operators, "waits": observer.waits, "late_communicators": late}
+    seen["peak_bytes"] = gpu.memory.peak_bytes
+    seen["sent_bytes"] = observer.sent
     run_dir = Path(argv[argv.index("--run-dir") + 1])
     (run_dir / f"gpu-{os.environ['RANK']}.json").write_text(json.dumps(seen))
     assert not gpu.faults, gpu.faults

@@ -94,7 +94,7 @@ def _verdict(figures: Figures) -> str:
         f"The job {verdict}: with the allocator's and NCCL's share it needs "
         f"{figures['needed_gib']:.1f} of {figures['capacity_gib']:.1f} GiB, in a micro-batch with "
         f"{figures['scored_share']:.0%} of its positions scored.\n"
-        f"A node needs about {figures['host_gib']:.0f} GiB of host memory during a save."
+        f"A node needs up to {figures['host_gib']:.0f} GiB of host memory during a save."
     )
 
 

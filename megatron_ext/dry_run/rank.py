@@ -13,6 +13,7 @@ from typing import Any
 from unittest import mock
 
 import torch.distributed as dist
+from megatron.core.distributed.fsdp.src.megatron_fsdp import param_and_grad_buffer
 
 from megatron_ext.config.kernels import BUILT_IN_KERNELS
 from megatron_ext.dry_run.problems import NotSimulatedError
@@ -144,6 +145,7 @@ def _skip_what_needs_values(steps: MeasuringSteps, job: Job) -> None:
 
     by_size = sorted(BUILT_IN_KERNELS, key=size)
     vars(selfcheck).update(find_fault=_do_nothing, find_fault_on=_do_nothing)
+    vars(param_and_grad_buffer)["validate_uneven_dtensor"] = _do_nothing  # it asks the peers
     vars(fast_paths)["_compare"] = _do_nothing
     vars(kernel_choice)["_seconds"] = seconds
     vars(checkpoints).update(initialize=_do_nothing, write_tensors=steps.note_save)

@@ -57,7 +57,7 @@ class MeasuringSteps(Callback):
         fewest = layout.pp if layout.chunks > 1 else 1
         filled = 2 * layout.pp if layout.chunks > 1 else layout.pp + 1
         self._counts = (fewest, fewest, min(layout.micro_batches, filled))
-        self._sent: list[Counter[Any]] = []  # in each step
+        self._sent: list[Counter[Any]] = []  # in each step's passes
         self._phase, self._use, self._step = "start-up", "optimizer", 0
         gpu.memory.current_use = self._current_use
 
@@ -100,7 +100,6 @@ class MeasuringSteps(Callback):
 
     def on_train_step_end(self, context: CallbackContext) -> None:
         self._gpu.memory.rename_use("update", "optimizer")  # what the update has left is state
-        self._sent.append(self._gpu.sent_bytes.copy())
         self._step += 1
         if self._step == len(self._counts):
             self._extend_traffic()
@@ -145,7 +144,9 @@ class MeasuringSteps(Callback):
         def run(**options: Any) -> Any:
             if options["forward_only"]:
                 return schedule(**options | {"num_microbatches": self._counts[0]})
+            before = self._gpu.sent_bytes.copy()
             losses = schedule(**options | {"num_microbatches": self._counts[self._step]})
+            self._sent.append(self._gpu.sent_bytes - before)
             self._begin("update", "update")
             return losses
 
@@ -169,7 +170,8 @@ class MeasuringSteps(Callback):
         Where a row is divided between stacks, the second step gets the emptiest, which fills the
         encoder.
         """
-        rows, extremes = self._settings.run.layout.micro_batch_size, []
+        rows = self._settings.run.layout.micro_batch_size
+        extremes: list[Batch] = []
 
         def read(samples: Samples, indices: list[int]) -> list[Batch]:
             if not extremes:  # the first to be read are the training samples
@@ -186,8 +188,8 @@ class MeasuringSteps(Callback):
         """Extend the traffic of the last two steps to that of a whole one."""
         (few, many), (in_few, in_many) = self._counts[1:], self._sent[1:]
         further = self._settings.run.layout.micro_batches - many
-        for key, size in in_many.items():
-            each = (size - in_few[key]) / (many - few) if further else 0
+        for key, size in self._gpu.sent_bytes.items():
+            each = (in_many[key] - in_few[key]) / (many - few) if further else 0
             self.result.sent_bytes[key] = size + further * each
 
 

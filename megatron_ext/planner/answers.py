@@ -23,6 +23,7 @@ from megatron_ext.planner.sbatch import job_script, rehearsal_command, rehearsal
 from megatron_ext.util.errors import UsageError
 
 WORTH_A_RISK = 1.1  # how much faster a tight layout must be to get a mention
+WORTH_MORE_NODES = 3  # and how much faster a few more nodes must be
 
 
 def load_clusters(names: Sequence[str], benchmarks: Sequence[Path]) -> list[Cluster]:
@@ -59,6 +60,22 @@ def _faster_but_tight(question: Question, best: Plan) -> list[str]:
     ]
 
 
+def _much_faster(question: Question, fewest: Plan) -> list[str]:
+    """Name the best node count up to a fifth above the fewest, if it is several times as fast.
+
+    The fewest nodes often hold a model only under full sharding with the smallest micro-batch.
+    """
+    counts = range(fewest.job.nodes + 1, int(1.2 * fewest.job.nodes) + 1)
+    plans = [search(question, n)[0] for n in counts if layouts.anything_fits(question, n)]
+    best = max([fewest, *plans], key=lambda plan: plan.tokens_per_second / plan.job.nodes)
+    if (gain := best.tokens_per_second / fewest.tokens_per_second) < WORTH_MORE_NODES:
+        return []
+    return [
+        f"{question.preset} at length {question.length:,} fits {fewest.job.nodes} nodes, but "
+        f"would be {gain:.0f} times as fast on {best.job.nodes}."
+    ]
+
+
 def _ranked(question: Question, nodes: int | None, top: int = 1) -> list[Plan]:
     return search(question, nodes or sweeps.fewest_nodes(question).job.nodes, top)
 
@@ -86,7 +103,10 @@ def _search(
         sbatch.write_text(job_script(best, tokens, passed_on))
     if rehearsal:
         rehearsal.write_text(rehearsal_script(best))
-    return _listed(plans, tokens, *_faster_but_tight(questions[0], best)) | {
+    notes = _faster_but_tight(questions[0], best)
+    if nodes is None:
+        notes += _much_faster(questions[0], best)
+    return _listed(plans, tokens, *notes) | {
         "rehearsal": rehearsal_command(best) if may_fit else None,
         "written": [str(path) for path in (sbatch, rehearsal) if path],
     }
@@ -105,7 +125,9 @@ def _largest(questions: list[Question], tokens: float | None, nodes: int) -> Fig
 
 
 def _fewest(questions: list[Question], tokens: float | None) -> Figures:
-    return _listed([sweeps.fewest_nodes(question) for question in questions], tokens)
+    plans = [sweeps.fewest_nodes(question) for question in questions]
+    notes = (note for pair in zip(questions, plans, strict=True) for note in _much_faster(*pair))
+    return _listed(plans, tokens, *notes)
 
 
 def _scaling(

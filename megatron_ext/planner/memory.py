@@ -94,6 +94,10 @@ def _stage_memory(
     gathered = _gathered(job, stage, largest) if layout.sharding == "full" else 0
 
     scratch, update = 2 * largest * job.element, updated * state.update
+    if layout.sharding == "full" and on_gpu and job.framework.engine == "megatron":
+        gathered -= _never_at_the_peak(job, stage, max(0, logits - working))
+        if "weight-gradients" in job.paths:  # then only the embeddings' are fresh, and counted
+            scratch = 0
     if not on_gpu and layout.dp_cp > 1:
         scratch += _gloo_copies(job, whole)
     elif not on_gpu:
@@ -103,6 +107,16 @@ def _stage_memory(
     passing = (activations, gathered, logits, scratch)
     headroom = (CONTEXT_BYTES if on_gpu else 0) + job.framework.fragmentation * sum(parts + passing)
     return Memory(*parts, *passing, headroom + job.cluster.extra_headroom)
+
+
+def _never_at_the_peak(job: Job, stage: PipelineStage, spare_logits: float) -> float:
+    """Count what `_gathered` overstates on a GPU, where a dry run shows the buckets' lives.
+
+    A bucket waits in the dtype in which it is sent, and none exists while the logits do.
+    """
+    queued = max(0, min(job.framework.gradient_buckets, stage.layers) - 1) * job.layer_parameters
+    narrowed = queued * (job.state.gradient - job.state.reduced)
+    return narrowed + min(spare_logits, queued * job.state.reduced)
 
 
 def _gloo_copies(job: Job, whole: float) -> float:

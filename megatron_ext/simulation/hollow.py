@@ -48,6 +48,7 @@ def is_hollow(x: Tensor) -> bool:
 def allocate(layout: TensorLayout, is_on_gpu: bool = True) -> Tensor:
     """Return a hollow tensor, or zeros if it is small or on the host."""
     global _next_address
+    storage: Any
     if layout.nbytes <= LARGEST_SOLID or not is_on_gpu:
         storage = torch.zeros(layout.nbytes, dtype=torch.uint8, device="cpu").untyped_storage()
     else:
@@ -80,7 +81,7 @@ def run(op: Any, compute: Any, args: Any, kwargs: dict[str, Any], is_on_gpu: boo
 
 
 # The operators whose result depends on values, each with its answer for zeros.
-VALUES = {
+VALUES: dict[Any, Any] = {
     aten._local_scalar_dense: lambda x: torch.zeros((), dtype=x.dtype).item(),
     aten.equal: lambda x, y: True,
     aten.is_set_to: aten.is_set_to,

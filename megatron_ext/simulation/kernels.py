@@ -78,7 +78,9 @@ def install(gpu: SimulatedGpu) -> None:
     interpreter.install(gpu)
     torch.compiler.set_stance("force_eager")
     vars(fusions)["_compile"] = lambda function: functools.partial(_as_if_compiled, gpu, function)
-    KERNELS["flex"] = replace(KERNELS["flex"], obstacle=lambda _: "it is not simulated")
+    KERNELS["flex"] = replace(
+        KERNELS["flex"], obstacle=lambda _: "a simulated GPU has no FlexAttention"
+    )
 
 
 def _install_softmax(gpu: SimulatedGpu) -> None:

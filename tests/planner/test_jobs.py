@@ -106,14 +106,15 @@ def test_many_micro_batches_are_summed_in_fp32_which_takes_memory(plan):
     ("layout", "is_named"),
     [
         (
-            "--pipeline-model-parallel-size 32 --micro-batch-size 1 --recompute-granularity none",
+            "128 --pipeline-model-parallel-size 32 --micro-batch-size 1 "
+            "--recompute-granularity none",
             False,
         ),
-        ("--pipeline-model-parallel-size 1 --micro-batch-size 12 --sharding full", True),
+        ("44 --pipeline-model-parallel-size 2 --micro-batch-size 1 --sharding full", True),
     ],
 )
 def test_the_flags_name_a_kernel_only_if_the_trainer_could_pick_a_tight_one(plan, layout, is_named):
-    best, *_ = plan(f"search --nodes 128 --tensor-model-parallel-size 4 {layout}")["plans"]
+    best, *_ = plan(f"search --tensor-model-parallel-size 4 --nodes {layout}")["plans"]
     assert (best["attention_kernel"], "--attention-kernel" in best["flags"]) == ("tiled", is_named)
 
 
@@ -140,3 +141,11 @@ def test_the_fully_sharded_example_fits_and_saves_as_planned(plan, tmp_path):
 def test_every_example_asks_for_the_nodes_memory():
     texts = [path.read_text() for path in EXAMPLES.parent.rglob("*.sbatch")]
     assert len(texts) > 7 and all("#SBATCH --mem=0\n" in text for text in texts)
+
+
+def test_the_fewest_nodes_come_with_a_much_faster_count_and_a_dry_run(plan):
+    figures = plan("search --top 1 --corpus data/mine")
+    assert any("times as fast on 48" in line for line in figures["assumptions"])
+    start = "sagpt launch --dry-run --cluster v100-32gb-x4 --nodes 44"
+    flags = " ".join(figures["plans"][0]["flags"])
+    assert figures["dry_run"] == f"{start} {flags} --corpus data/mine"

@@ -61,7 +61,7 @@ def test_the_h200_step_that_the_planner_misses():
     run = Run(PRESETS["gpt3-125m"].shape(), 1024, Layout(1, 32, 128), "bf16", fast_paths=())
     job = Job.on(hardware.profile("h200-141gb-x8"), run)
     assert job.step_tokens / step_time(job).seconds / 348104 == pytest.approx(1.31, abs=0.01)
-    assert peak_memory(job).allocated / hardware.GIB / 11.2 == pytest.approx(1.36, abs=0.01)
+    assert peak_memory(job).allocated / hardware.GIB / 11.2 == pytest.approx(1.27, abs=0.01)
 
 
 @pytest.mark.long

@@ -9,7 +9,7 @@ from launching import SMALL
 
 import megatron_ext
 
-TOOLS = ("bench", "cli", "doctor", "inference", "report", "simulation")
+TOOLS = ("bench", "cli", "doctor", "dry_run", "inference", "report", "simulation")
 MOST_PLANNER_LINES = 1000
 # A process of its own, since the tests' forked ranks have imported more.
 PROGRAM = """
