@@ -123,11 +123,15 @@ def _as_a_new_run(settings: Settings) -> Settings:
     )
     # The engine's defaults yield only to flags that were given.
     in_this_process = {"num_workers": 0, "pin_memory": False, "persistent_workers": False}
-    flags = flags.filled({}, in_this_process)
+    flags = flags.filled({}, in_this_process | {"eval_iters": min(1, flags.eval_iters)})
     flags = replace(flags, given={**flags.given, **{name: name for name in in_this_process}})
     last_step = max(STEPS_AHEAD, settings.schedule.last_step)
     schedule = replace(
-        settings.schedule, first_step=0, last_step=last_step, steps_to_skip=frozenset()
+        settings.schedule,
+        first_step=0,
+        last_step=last_step,
+        steps_to_skip=frozenset(),
+        stops_on_divergence=False,  # a loss that was computed from zeros may be infinite
     )
     return replace(settings, flags=flags, start=None, schedule=schedule)
 

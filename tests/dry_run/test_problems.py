@@ -155,3 +155,18 @@ def test_the_175b_jobs_fit(tmp_path, name):
     assert figures["fits"] and problems(figures).keys() <= {"disk"}
     for stage in figures["stages"]:
         assert stage["planner_gib"] == pytest.approx(stage["peak_gib"], rel=0.1)
+
+
+@slow
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--architecture encoder-decoder --micro-batch-size 1 --fp16",  # one scored position
+        "--train-samples 960 --rampup-batch-size 4 4 96 --eval-iters 1000 --bf16",
+        "--train-iters 1 --objective ul2 --iterations-to-skip 1 --exit-interval 1 --num-workers 2",
+        "PP 2 --decoder-first-pipeline-num-layers 1 --log-params-norm --log-timers-to-tensorboard",
+    ],
+)
+def test_unusual_sound_jobs_have_no_problem(tmp_path, flags):
+    figures = dry(f"--mock-data --run-dir {tmp_path / 'run'} {flags}", per_node=2)
+    assert figures["fits"] and not problems(figures) and not list(tmp_path.iterdir())
