@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ext.cli.output import paragraphs, table
-from megatron_ext.dry_run.request import Request, sbatch_option, warning_seconds
+from megatron_ext.dry_run.request import Request, gpus_per_node, sbatch_option, warning_seconds
 from megatron_ext.planner.cluster_file import load_cluster
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.process import set_cuda_queues
@@ -52,12 +52,16 @@ def _request(args: argparse.Namespace) -> Request:
     cluster = load_cluster(args.cluster)
     if not cluster.has_gpus:
         raise UsageError(f"a dry run simulates GPUs, and {args.cluster} has none")
-    if not 1 <= (args.nproc_per_node or 1) <= cluster.gpus_per_node:
+    per_node = args.nproc_per_node
+    if per_node is None and job_file:
+        per_node = gpus_per_node(job_file)
+    if per_node is not None and not 1 <= per_node <= cluster.gpus_per_node:
         raise UsageError(
-            f"--nproc-per-node must be from 1 to a node's {cluster.gpus_per_node} GPUs"
+            f"the job takes {per_node} GPUs of a node, and {args.cluster} has "
+            f"{cluster.gpus_per_node}: change --cluster, --nproc-per-node or the job's --gres"
         )
     warning = warning_seconds(job_file) if job_file else None
-    return Request(args.passed_on, args.cluster, nodes, args.nproc_per_node, warning)
+    return Request(args.passed_on, args.cluster, nodes, per_node, warning)
 
 
 def describe(figures: Figures) -> str:

@@ -66,7 +66,8 @@ def dry_run(request: Request) -> dict[str, Any]:
                 stages = _run_stages(found, settings, job, gpu)
             if stages:
                 job = replace(job, kernel=stages[0].kernel)
-            problems.check_warning(found, job, request.warning_seconds)
+            with found.catching("simulation"):  # the planner may be unable to price the job
+                problems.check_warning(found, job, request.warning_seconds)
     measured = figures.describe(job, stages, found) if job and stages else figures.UNMEASURED
     return {
         "cluster": _name(cluster),

@@ -27,6 +27,13 @@ def sbatch_option(job_file: Path, *names: str) -> str | None:
     return values[-1] if values else None
 
 
+def gpus_per_node(job_file: Path) -> int | None:
+    """Return the GPUs that a job asks for on each node, as in `--gres=gpu:v100:4`."""
+    asked = sbatch_option(job_file, "--gres", "--gpus-per-node") or ""
+    found = re.search(r"gpu:(?:[^:,]+:)?(\d+)(?:,|$)|^(?:[^:,]+:)?(\d+)$", asked)
+    return int(found[1] or found[2]) if found else None
+
+
 def warning_seconds(job_file: Path) -> int:
     """Return how long before its time limit Slurm signals the job, or 0 if it does not."""
     if (signal := sbatch_option(job_file, "--signal")) is None:

@@ -54,8 +54,10 @@ class MeasuringSteps(Callback):
     def __init__(self, gpu: SimulatedGpu, settings: Settings, position: int) -> None:
         self._gpu, self._settings, self.result = gpu, settings, Measurement(position)
         layout = settings.run.layout
-        fewest = layout.pp if layout.chunks > 1 else 1
-        filled = 2 * layout.pp if layout.chunks > 1 else layout.pp + 1
+        fewest, filled = 1, layout.pp + 1
+        if layout.chunks > 1:  # an interleaved schedule takes its micro-batches in groups
+            fewest = settings.flags.microbatch_group_size_per_vp_stage or layout.pp
+            filled = 2 * fewest
         self._counts = (fewest, fewest, min(layout.micro_batches, filled))
         self._sent: list[Counter[Any]] = []  # in each step's passes
         self._phase, self._use, self._step = "start-up", "optimizer", 0

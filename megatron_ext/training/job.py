@@ -34,7 +34,7 @@ from megatron_ext.training.reporting.console import Console, output_to
 from megatron_ext.training.reporting.record import Recorder
 from megatron_ext.training.reporting.summary import placement_warnings, summarize
 from megatron_ext.training.resolving.folder import RunFolder
-from megatron_ext.training.resolving.precision import scale_settling, sum_warnings
+from megatron_ext.training.resolving.precision import SETTLES, scale_settling, sum_warnings
 from megatron_ext.training.resolving.resolve import resolve, resolve_source
 from megatron_ext.training.resolving.settings import Settings
 from megatron_ext.training.resolving.start import find_start
@@ -138,6 +138,7 @@ def run_engine(
     )
     model_config = engine.config.model.transformer
     tuning = Tuning(settings, model_config, data, ranks, watchdog)
+    settling = scale_settling(settings.flags, settings.start)
     checkpoints = Checkpoints(
         settings.saving,
         folder,
@@ -145,13 +146,13 @@ def run_engine(
         settings.source.tokenizer(),  # read now: pruning may delete its folder
         ranks,
         find_state=engine.state,
-        choices=tuning.choices,
+        choices=lambda: tuning.choices() | ({SETTLES: True} if settling.updates else {}),
         mixture=data.progress,
     )
     requests = StopRequests(folder.path, ranks.rank, device)
     updates = manifest.training.updates if manifest.training else 0
     flags = settings.flags
-    overflows = Overflows(flags.precision, flags.loss_scale, updates, scale_settling(flags))
+    overflows = Overflows(flags.precision, flags.loss_scale, updates, settling)
     progress = Progress(
         schedule,
         forward,

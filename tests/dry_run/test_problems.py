@@ -13,7 +13,7 @@ from job_files import EXAMPLES
 from launching import SMALL, Job, train
 
 from megatron_ext import cli
-from megatron_ext.dry_run.request import warning_seconds
+from megatron_ext.dry_run.request import gpus_per_node, warning_seconds
 
 slow = pytest.mark.slow
 
@@ -117,12 +117,27 @@ def test_the_warning_time_is_read_as_slurm_reads_it(tmp_path, text, seconds):
         ("--dry-run", "needs the machines"),
         ("--dry-run --cluster nowhere --nodes 1", "neither a file nor"),
         ("--dry-run --cluster v100-32gb-x4 --nodes 1 --script own.py", "cannot simulate --script"),
+        ("--dry-run --cluster v100-32gb-x4 --nodes 1 --nproc-per-node 0", "takes 0 GPUs"),
         ("--nodes 2", "needs --dry-run"),
     ],
 )
 def test_the_command_refuses_what_it_cannot_ask(capsys, words, message):
     assert cli.main(["launch", *words.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("option", "gpus"),
+    [
+        ("--gres=gpu:4", 4),
+        ("--gres=gpu:v100:2,tmp:9", 2),
+        ("--gpus-per-node a100:8", 8),
+        ("-N2", None),
+    ],
+)
+def test_the_jobs_own_gpus_count(tmp_path, option, gpus):
+    (tmp_path / "job").write_text(f"#SBATCH {option}\n")
+    assert gpus_per_node(tmp_path / "job") == gpus
 
 
 def run_job_file(name, folder, *words):
@@ -137,6 +152,7 @@ def test_a_job_file_runs_dry_and_its_status_tells_of_problems(tmp_path):
     result = run_job_file("rehearsal.sbatch", tmp_path, "--cluster", "a100-80gb-x8")
     has_problems = "Problems:\n- build" in result.stdout  # where no nvcc built the kernels
     assert result.returncode == 2 * has_problems, result.stdout + result.stderr
+    assert "nodes of 4 x A100" in result.stdout  # the job's, where the cluster has 8
     assert "The job fits" in result.stdout and "between nodes" in result.stdout
     assert "micro-batches" in result.stderr and not list(tmp_path.iterdir())
     (tmp_path / "runs/rehearsal").mkdir(parents=True)
@@ -164,6 +180,7 @@ def test_the_175b_jobs_fit(tmp_path, name):
         "--architecture encoder-decoder --micro-batch-size 1 --fp16",  # one scored position
         "--train-samples 960 --rampup-batch-size 4 4 96 --eval-iters 1000 --bf16",
         "--train-iters 1 --objective ul2 --iterations-to-skip 1 --exit-interval 1 --num-workers 2",
+        "PP 2 CHUNKS 2 --microbatch-group-size-per-virtual-pipeline-stage 4 --micro-batch-size 2",
         "PP 2 --decoder-first-pipeline-num-layers 1 --log-params-norm --log-timers-to-tensorboard",
     ],
 )

@@ -98,6 +98,12 @@ def test_a_given_first_scale_is_left_to_megatrons_scaler(tmp_path, corpus):
     assert second["loss_scale"] == FIRST / 2
 
 
+def test_a_given_first_scale_does_not_settle_on_a_resume_without_the_flag(tmp_path, corpus):
+    settle(tmp_path, f"--initial-loss-scale {FIRST} --exit-interval 1", corpus)
+    assert settle(tmp_path, "--train-iters 12", corpus) == []
+    assert steps(tmp_path)[1]["grad_norm"] is None  # it overflowed, and was skipped
+
+
 def test_a_run_that_began_at_the_lowest_scale_stays_there(tmp_path, corpus):
     """Every run of earlier releases did, whatever the size of its step."""
     settle(tmp_path, "--exit-interval 1", corpus, main=pretrain)

@@ -136,7 +136,7 @@ REFUSED = {
         use_torch_fsdp2 megatron_fsdp_version data_parallel_sharding_strategy
         num_distributed_optimizer_instances outer_dp_sharding_strategy enable_full_sharding_in_hsdp
         ddp_average_in_collective""",
-    "a step is never run twice, and a restart is a new process": """
+    "a step is never rerun to diagnose hardware, and a restart is a new process": """
         rerun_mode check_for_spiky_loss inprocess_.* fake_process_group""",
     "it is no part of this trainer": """
         perform_rl_step adlr_autoresume batch_invariant_mode fp[48]_param_gather

@@ -75,6 +75,6 @@ def _connect_stages(config: Any, device: torch.device) -> None:
     is_ring = config.virtual_pipeline_model_parallel_size is not None
     has_previous = is_ring or not link.is_pp_first_stage
     has_next = is_ring or not link.is_pp_last_stage
-    value = torch.zeros(1, dtype=config.pipeline_dtype, device=device)
+    value = torch.zeros(1, 1, 1, dtype=config.pipeline_dtype, device=device)
     link.send_forward_recv_forward(value if has_next else None, has_previous, value.shape)
     link.send_backward_recv_backward(value if has_previous else None, has_next, value.shape)

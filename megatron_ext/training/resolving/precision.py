@@ -12,6 +12,7 @@ from megatron_ext.training.resolving.changes import stored_settings
 from megatron_ext.training.resolving.start import StartingPoint
 
 FP32_SUMS = "accumulate_allreduce_grads_in_fp32"
+SETTLES = "loss_scale_settles"  # among a checkpoint's choices, where the trainer chose the scale
 
 
 class Settling(NamedTuple):
@@ -51,11 +52,14 @@ def initial_loss_scale(flags: Flags, step_tokens: int, start: StartingPoint | No
     return first_loss_scale(step_tokens)
 
 
-def scale_settling(flags: Flags) -> Settling:
+def scale_settling(flags: Flags, start: StartingPoint | None) -> Settling:
     """Return how the scale settles. One that the user gave is left to the engine's scaler."""
     if not flags.fp16 or flags.loss_scale or "initial_loss_scale" in flags.given:
         return Settling()
-    if flags.initial_loss_scale == LOWEST_FIRST_SCALE:  # also in every run of earlier releases
+    stored = start.training if start else None
+    if stored and stored.loss_scaler and not stored.choices.get(SETTLES):
+        return Settling()  # the stored scale is the user's, or an earlier release's
+    if flags.initial_loss_scale == LOWEST_FIRST_SCALE:
         return Settling()
     lowest = max(LOWEST_FIRST_SCALE, flags.min_loss_scale)
     return Settling(int(flags.loss_scale_window), lowest, flags.initial_loss_scale)
