@@ -12,15 +12,13 @@ from typing import Any
 from . import require_tested_megatron
 
 
-def apply(save: Callable[[int], None]) -> None:
-    """Have `save` called with the step, on every rank."""
+def apply(save: Callable[[int, Callable[[], None]], None]) -> None:
+    """Have `save` called on every rank, with the step and a function to call once it is durable."""
     from megatron.training import training
 
     require_tested_megatron()
 
     def save_checkpoint(step: int, *_: Any, on_saved: Any = None, **__: Any) -> None:
-        save(step)
-        if on_saved is not None:
-            on_saved()
+        save(step, on_saved or (lambda: None))
 
     training.save_checkpoint = save_checkpoint

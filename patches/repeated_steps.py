@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_map_only
 from . import require_tested_megatron
 
 
-def apply(may_repeat: Callable[[], bool], prepare: Callable[[], None]) -> None:
-    """Ask `may_repeat` before each attempt at a step, and call `prepare` before each repeat.
+def apply(may_repeat: Callable[[], bool], prepare: Callable[[], bool]) -> None:
+    """Ask `may_repeat` before each attempt at a step, and repeat it if `prepare` then agrees.
 
     Both must do the same on all ranks. Only an attempt that may be repeated holds on to batches.
     """
@@ -30,9 +30,8 @@ def apply(may_repeat: Callable[[], bool], prepare: Callable[[], None]) -> None:
             attempt, batches = _fork(batches)
             result = stock(forward, attempt, *args, **options)
             _losses, overflowed, *_ = result
-            if not overflowed:
+            if not (overflowed and prepare()):
                 return result
-            prepare()
         return stock(forward, batches, *args, **options)
 
     vars(train_step)["unrepeated"] = stock

@@ -6,21 +6,19 @@ loaders. Here every rank reads its own batches, so each must advance. Delete thi
 skips through the user's forward step, and goes on with the rest of its loop.
 """
 
+from collections.abc import Container
 from typing import Any
 
 from . import require_tested_megatron
 
 
-def apply(train_config: Any) -> None:
-    """Take the steps out of Megatron's `TrainingConfig`, and skip them inside `train_step`."""
+def apply(train_config: Any, steps: Container[int]) -> None:
+    """Empty the list in Megatron's `TrainingConfig`, and skip `steps`, which may grow, instead."""
     from megatron.core.num_microbatches_calculator import get_num_microbatches
     from megatron.training import training
 
     require_tested_megatron()
-    steps, stock = frozenset(train_config.iterations_to_skip), training.train_step
-    if not steps:
-        return
-    train_config.iterations_to_skip = []
+    stock, train_config.iterations_to_skip = training.train_step, []
 
     def train_step(forward: Any, batches: Any, *args: Any, iteration: int, **options: Any) -> Any:
         if iteration + 1 not in steps:

@@ -6,6 +6,7 @@ import contextlib
 import re
 import shutil
 import time
+from collections.abc import Container
 from pathlib import Path
 
 from megatron_ext.util.errors import UsageError
@@ -33,6 +34,11 @@ def saved_steps(root: Path) -> list[int]:
     A folder gets its name only once it is complete.
     """
     return sorted(step for step in map(folder_step, root.glob("iter_*")) if step is not None)
+
+
+def healthy_step(root: Path, trusted_step: int) -> int | None:
+    """Return the newest checkpoint's step among those up to `trusted_step`, which are healthy."""
+    return max((step for step in saved_steps(root) if step <= trusted_step), default=None)
 
 
 def latest_checkpoint(root: Path) -> Path | None:
@@ -106,7 +112,10 @@ def set_aside_after(root: Path, step: int) -> Path | None:
     later = [saved for saved in saved_steps(root) if saved > step]
     if not later:
         return None
-    mark_latest(root, step)
+    if step_folder(root, step).is_dir():
+        mark_latest(root, step)
+    else:  # the run goes back to its beginning
+        (root / TRACKER).unlink(missing_ok=True)
     aside = aside_name(root, f"after_{step}")
     aside.mkdir()
     for saved in later:
@@ -114,10 +123,12 @@ def set_aside_after(root: Path, step: int) -> Path | None:
     return aside
 
 
-def prune(root: Path, keep: int, milestone_interval: int | None) -> None:
-    """Delete all but the last `keep` checkpoints and the milestones."""
+def prune(
+    root: Path, keep: int, milestone_interval: int | None, spared: Container[int | None] = ()
+) -> None:
+    """Delete all but the last `keep` checkpoints, the milestones and the `spared` steps."""
     for step in saved_steps(root)[:-keep]:
-        if not milestone_interval or step % milestone_interval:
+        if step not in spared and (not milestone_interval or step % milestone_interval):
             # The folder is renamed first, so that a half-deleted checkpoint never looks complete.
             step_folder(root, step).rename(draft_name(step_folder(root, step)))
     remove_drafts(root)

@@ -53,6 +53,7 @@ _SHAPE = (
 _TRAINING = (
     "preset", "data_order", "corpus", "global_batch_size", "consumed_samples", "scheduled_samples",
     "optimizer", "updates", "loss_scaler", "choices", "settings", "mixture", "validation",
+    "health",
 )  # fmt: skip
 _LINEAGE = ("origin", "origin_step", "back_to")
 
@@ -82,6 +83,7 @@ class TrainingRecord:
     settings: dict[str, str] = field(default_factory=dict)  # by flag, to list what a resume changes
     mixture: dict[str, Any] = field(default_factory=dict)  # how far each corpus has been read
     validation: list[dict[str, Any]] = field(default_factory=list)  # the held-out corpora
+    health: dict[str, Any] = field(default_factory=dict)  # recent losses, and the rollbacks
     lineage: Lineage = field(default_factory=Lineage)
 
 

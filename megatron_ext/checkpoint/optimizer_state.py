@@ -23,6 +23,22 @@ class TrainingState(ABC):
     def weights(self) -> list[ShardedTensor]:
         return [shard for each in self.masters for shard in each.cut(each.master)]
 
+    def weights_are_finite(self) -> bool:
+        sums = [local_tensor(each.master).detach()[each.window].sum() for each in self.masters]
+        return not sums or bool(torch.stack(sums).isfinite().all())
+
+    @torch.no_grad()
+    def clear(self) -> None:
+        """Zero the weights and the optimizer's state, as they are before a run's first load.
+
+        A load leaves out the vocabulary's padding, where a NaN would spread again.
+        """
+        states = self.optimizer.optimizer.state.values()
+        moments = [value for state in states for value in state.values() if torch.is_tensor(value)]
+        views = [shard.data for shard in self.optimizer.state()]
+        for tensor in (*(each.master for each in self.masters), *moments, *views):
+            local_tensor(tensor).zero_()
+
     def set_loss_scaler(self, stored: dict[str, Any]) -> None:
         """Restore the loss scaler.
 
@@ -53,6 +69,10 @@ class MegatronState(TrainingState):
         self.optimizer = None if outer is None else kind(outer.optimizer, self.masters)
         if outer is not None:
             outer.optimizer = self.optimizer.optimizer
+
+    def clear(self) -> None:
+        self.publish_weights()  # which ends any all-gather that the last update has begun
+        super().clear()
 
     def publish_weights(self) -> None:
         if hasattr(self._outer, "_copy_main_params_to_model_params"):

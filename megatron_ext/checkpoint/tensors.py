@@ -10,9 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from megatron.core import dist_checkpointing
-from megatron.core.dist_checkpointing.mapping import ShardedTensor
+from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config
+from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor
 from megatron.core.dist_checkpointing.strategies import torch as strategy
 from torch.distributed.checkpoint import CheckpointException
 from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
@@ -33,13 +34,17 @@ def write_tensors(folder: Path, shards: list[ShardedTensor], group: Any = None) 
     """Write this rank's shards into an empty folder. Collective.
 
     Rank 0 gathers the plans over `group`, which must hold all ranks. A gloo group keeps the plans
-    off its GPU.
+    off its GPU. No other group is used, so a thread may call this. Megatron's own `save` ends with
+    a barrier of the default group.
     """
     checkpoint_path.apply()
+    rank, writer = dist.get_rank(), _hashing_writer(folder)
+    if all(shard.data.is_cpu for shard in shards):
+        writer.per_thread_copy_ahead = 0  # or it would wait for the GPU's stream
+    common = ShardedObject("common_state", {}, (1,), (0,), replica_id=rank)  # Megatron loads it
+    state = _for_torch({**_as_state(shards), "common_state": common}, is_loading=False)
     try:
-        dist_checkpointing.save(
-            _as_state(shards), str(folder), _Saver(group), validate_access_integrity=False
-        )
+        dcp.save(state, storage_writer=writer, planner=LinearSavePlanner(), process_group=group)
     except CheckpointException as error:
         # torch's writer hides the system's error behind one of its own.
         free = shutil.disk_usage(folder).free / 1e9
@@ -47,6 +52,8 @@ def write_tensors(folder: Path, shards: list[ShardedTensor], group: Any = None) 
             f"cannot write {folder}. Is the disk ({free:.1f} GB free) or a quota full? "
             + _first_cause(error)
         ) from None
+    if rank == 0:
+        save_config(CheckpointingConfig("torch_dist"), str(folder))
 
 
 def read_tensors(folder: Path, shards: list[ShardedTensor], *, marks_damage: bool = False) -> None:
@@ -90,20 +97,6 @@ class LinearSavePlanner(strategy.MCoreSavePlanner):
         self.global_plan, self.metadata = create_default_global_save_plan(all_plans)
         require_coverage(self.metadata)
         return self.global_plan, self.metadata
-
-
-class _Saver(strategy.TorchDistSaveShardedStrategy):
-    def __init__(self, group: Any) -> None:
-        super().__init__()
-        self._group = group
-
-    def save(self, state: dict[str, Any], folder: str) -> None:
-        dcp.save(
-            _for_torch(state, is_loading=False),
-            storage_writer=_hashing_writer(Path(folder)),
-            planner=LinearSavePlanner(),
-            process_group=self._group,
-        )
 
 
 def _hashing_writer(folder: Path) -> Any:

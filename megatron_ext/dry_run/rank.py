@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import resource
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -22,14 +22,17 @@ from megatron_ext.ops import selfcheck
 from megatron_ext.planner.job import Job
 from megatron_ext.planner.memory import peak_memory
 from megatron_ext.simulation.gpu import SimulatedGpu
+from megatron_ext.training import saving
+from megatron_ext.training.assembly import run_engine
 from megatron_ext.training.callbacks import checkpoints
-from megatron_ext.training.job import run_engine
+from megatron_ext.training.callbacks.divergence import Divergence
 from megatron_ext.training.processes.ranks import Ranks
 from megatron_ext.training.reporting.console import output_to
 from megatron_ext.training.reporting.record import Recorder
 from megatron_ext.training.resolving.settings import Settings
 from megatron_ext.training.tuning import fast_paths, kernel_choice
 from megatron_ext.util.errors import UsageError, describe
+from megatron_ext.util.events import Events
 
 STEPS_AHEAD = 8  # more than a dry run takes, so that the loop never ends by itself
 
@@ -52,6 +55,9 @@ class AloneRanks(Ranks):
     @staticmethod
     def lift_timeouts() -> None:
         """Do nothing, since no collective waits."""
+
+    def maximum(self, values: Sequence[float]) -> list[float]:
+        return list(values)
 
     def first[T](self, work: Callable[[], T]) -> T:
         """Do rank 0's work here. Megatron builds a dataset's index only on that rank."""
@@ -107,9 +113,10 @@ def _measure(settings: Settings, job: Job, gpu: SimulatedGpu, position: int) -> 
     _skip_what_needs_values(steps, job)
     calls = ("beat", "suspend", "expect_steps", "expect_slow_work")
     watchdog: Any = SimpleNamespace(**dict.fromkeys(calls, _do_nothing))
+    events = Events(settings.folder.path)
     with steps.progress_line(), output_to(settings.folder.log) as console:
         vars(console).update(say=_do_nothing, progress=_do_nothing)
-        run_engine(_as_a_new_run(settings), ranks, console, watchdog, [], [steps])
+        run_engine(_as_a_new_run(settings), ranks, console, events, watchdog, [], [steps])
     if gpu.faults:
         raise RuntimeError(gpu.faults[0])
     steps.result.resident_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -131,9 +138,9 @@ def _as_a_new_run(settings: Settings) -> Settings:
         first_step=0,
         last_step=last_step,
         steps_to_skip=frozenset(),
-        stops_on_divergence=False,  # a loss that was computed from zeros may be infinite
     )
-    return replace(settings, flags=flags, start=None, schedule=schedule)
+    at_once = replace(settings.saving, in_background=False)
+    return replace(settings, flags=flags, start=None, schedule=schedule, saving=at_once)
 
 
 def _skip_what_needs_values(steps: MeasuringSteps, job: Job) -> None:
@@ -152,6 +159,9 @@ def _skip_what_needs_values(steps: MeasuringSteps, job: Job) -> None:
     vars(param_and_grad_buffer)["validate_uneven_dtensor"] = _do_nothing  # it asks the peers
     vars(fast_paths)["_compare"] = _do_nothing
     vars(kernel_choice)["_seconds"] = seconds
-    vars(checkpoints).update(initialize=_do_nothing, write_tensors=steps.note_save)
-    mock.patch.object(checkpoints.Checkpoints, "_commit", _do_nothing).start()
+    vars(checkpoints)["initialize"] = _do_nothing
+    vars(saving)["write_tensors"] = steps.note_save
+    mock.patch.multiple(saving.CheckpointWriter, _commit=_do_nothing, _prune=_do_nothing).start()
+    # A loss that was computed from zeros may be infinite.
+    mock.patch.object(Divergence, "on_train_step_end", _do_nothing).start()
     mock.patch.object(Recorder, "begin", steps.note_summary).start()

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import sys
+from pathlib import Path
 
 from megatron_ext.slurm import commands as slurm
 from megatron_ext.util.errors import UsageError
@@ -51,6 +53,15 @@ def _refuse_mpirun() -> None:
                 f"this is one of {size} MPI processes ({name}), and each would train alone: "
                 f"{LAUNCHERS}, or set {', '.join(TORCHRUN_VARIABLES)} and LOCAL_RANK"
             )
+
+
+def own_command() -> list[str]:
+    """Return the command that started the whole job, or nothing where it spans nodes or Slurm."""
+    if "SLURM_STEP_ID" in os.environ or os.environ.get("GROUP_WORLD_SIZE", "1") != "1":
+        return []
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        return os.fsdecode(Path(f"/proc/{os.getppid()}/cmdline").read_bytes()).split("\0")[:-1]
+    return [] if as_rank() else list(sys.orig_argv)
 
 
 def child_environment() -> dict[str, str]:

@@ -42,7 +42,7 @@ SCRIPT = """
 import os, signal, sys, time
 from pathlib import Path
 from megatron_ext.pretrain import main
-from megatron_ext.training.callbacks import checkpoints
+from megatron_ext.training import saving
 from megatron.core import parallel_state
 from megatron.training.callbacks import Callback
 
@@ -96,9 +96,9 @@ def test_signals_a_slow_save_and_a_killed_worker_change_nothing(
             moment = (RESTARTS, context.train_state.iteration + 1)
             if moment == (0, 2):
                 meet("warning")
-                write = checkpoints.write_tensors
+                write = saving.write_tensors
                 slowly = lambda *given: (meet("saving"), time.sleep(35), write(*given))
-                checkpoints.write_tensors = slowly
+                saving.write_tensors = slowly
             if moment == (1, 4):
                 meet("preempt")
             if moment == (2, 8) and RANK == 1:

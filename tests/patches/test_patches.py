@@ -96,6 +96,29 @@ def test_stock_megatron_loses_a_short_run_to_a_loss_scale_that_settles(tmp_path,
     assert result.statuses == [2] and "no step updated the weights" in result.output
 
 
+def rolling_back_without_the_patch(argv):
+    from planting import plant
+
+    from megatron_ext.patches import rewinding
+
+    def set_the_position(step, consumed):
+        from megatron.training.global_vars import get_train_state
+
+        vars(get_train_state()).update(iteration=step - 1, consumed_train_samples=consumed - 12)
+
+    plant("nan", 3, 3)
+    rewinding.apply = lambda _: set_the_position
+    return pretrain(argv)
+
+
+def test_stock_megatrons_loader_does_not_follow_its_loop_back(tmp_path, corpus):
+    flags = "--on-divergence rollback --spike-patience 1 --train-iters 12 --eval-iters 0"
+    start(tmp_path / "stock", flags, corpus=corpus, main=rolling_back_without_the_patch).wait()
+    start(tmp_path / "right", f"{flags} --iterations-to-skip 1 2 3", corpus=corpus).wait().check()
+    stock, right = (launching.steps(tmp_path / name)[0] for name in ("stock", "right"))
+    assert stock["step"] == right["step"] == 4 and stock["loss"] != right["loss"]
+
+
 def reloading_the_stock_optimizer(argv):
     from megatron.training.callbacks import Callback
 
@@ -196,7 +219,7 @@ def test_stock_megatron_warns_on_import():
 
 def test_every_patch_is_tested_and_documented():
     others = {"quiet_import", "checkpoint_hook", "checkpoint_path", "gloo_threads"}
-    others |= {"ramp_in_samples", "repeated_steps"}
+    others |= {"ramp_in_samples", "repeated_steps", "rewinding"}
     assert (
         NEEDED.keys() | others | {"foreach_clipping", "deepspeed_stage_0", "fsdp_weight_decay"}
         == NAMES

@@ -6,6 +6,7 @@ import re
 import resource
 import shutil
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -49,24 +50,26 @@ def killed_in_the_second_save(argv):
 
         return counted
 
-    def doomed(self, step):
+    def doomed(self, step, on_saved):
         if step == 4:
+            self.writer.wait()
             for name in ("fsync", "rename", "replace", "unlink", "rmdir"):
                 setattr(os, name, fatal(getattr(os, name)))
-        save(self, step)
-        if step == 4:
-            os._exit(0)
+        # In the background, training goes on meanwhile.
+        save(self, step, partial(os._exit, 0) if step == 4 else on_saved)
 
     Checkpoints.save = doomed
     return pretrain(argv)
 
 
+@pytest.mark.parametrize("how", ["", pytest.param("--async-save", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.long)])
-def test_a_kill_at_any_moment_of_a_save_loses_nothing(whole, tmp_path, corpus, stride):
+def test_a_kill_at_any_moment_of_a_save_loses_nothing(whole, tmp_path, corpus, stride, how):
     survivors = set()
     for moment in range(0, 100, stride):
         folder = tmp_path / str(moment)
-        job = start(folder, f"{PRUNING} {moment}", corpus=corpus, main=killed_in_the_second_save)
+        flags = f"{PRUNING} {how} {moment}"
+        job = start(folder, flags, corpus=corpus, main=killed_in_the_second_save)
         if job.wait().statuses != [-signal.SIGKILL]:
             break
         survivors.add(find_checkpoint(folder).name)

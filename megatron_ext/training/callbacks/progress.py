@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from megatron.core import parallel_state, tensor_parallel
@@ -17,11 +17,10 @@ from megatron_ext.models.initialize import derive_seed
 from megatron_ext.patches import repeated_steps
 from megatron_ext.training.callbacks.overflows import Overflows
 from megatron_ext.training.callbacks.stopping import StopRequests
-from megatron_ext.training.processes.ranks import SharedError
 from megatron_ext.training.processes.watchdog import Watchdog
 from megatron_ext.training.reporting.record import Recorder
 from megatron_ext.training.resolving.settings import Schedule
-from megatron_ext.training.step import ForwardStep
+from megatron_ext.training.step import ForwardStep, Totals
 
 PLOTTED = ("target_tokens", "tokens_per_second", "tflops_per_rank")
 
@@ -32,6 +31,7 @@ class Progress(Callback):
     def __init__(
         self,
         schedule: Schedule,
+        steps_to_skip: Container[int],
         forward: ForwardStep,
         recorder: Recorder,
         requests: StopRequests,
@@ -43,8 +43,20 @@ class Progress(Callback):
         self._schedule, self._forward, self._recorder = schedule, forward, recorder
         self._requests, self._watchdog, self._save_and_exit = requests, watchdog, save_and_exit
         self._overflows, self._has_stepped = overflows, False
-        self._set_loss_scale = set_loss_scale
+        self._set_loss_scale, self._steps_to_skip = set_loss_scale, steps_to_skip
         self._request: str | None = None
+
+    @property
+    def totals(self) -> Totals:
+        """The sums of the latest step that was trained on."""
+        return self._forward.totals
+
+    @property
+    def is_paused(self) -> bool:
+        return self._request == "paused"
+
+    def go_back(self, updates: int) -> None:
+        self._overflows.go_back(updates)
 
     def on_data_init_start(self, context: CallbackContext) -> None:
         self._state = context.train_state
@@ -64,24 +76,27 @@ class Progress(Callback):
         )
         tensor_parallel.model_parallel_cuda_manual_seed(seed)
         self._lr = get_canonical_lr_for_logging(context.optimizer.param_groups)
-        self._loss_scale = context.optimizer.get_loss_scale().item()
+        self.loss_scale = context.optimizer.get_loss_scale().item()
         self._context, self._began = context, time.perf_counter()
 
     def _may_repeat(self) -> bool:
-        is_left_out = self._state.iteration + 1 in self._schedule.steps_to_skip
-        return self._overflows.may_repeat(self._loss_scale) and not is_left_out
+        is_left_out = self._state.iteration + 1 in self._steps_to_skip
+        return self._overflows.may_repeat(self.loss_scale) and not is_left_out
 
-    def _prepare_repeat(self) -> None:
-        """Begin the step anew, with the same dropout and half of the loss scale."""
-        step, scale = self._state.iteration + 1, self._loss_scale
+    def _prepare_repeat(self) -> bool:
+        """Begin the step anew, with the same dropout and half the loss scale, if that can help."""
+        if not math.isfinite(self.totals.loss):
+            return False
+        step, scale = self._state.iteration + 1, self.loss_scale
         self._recorder.say(f"step {step}  repeated: the loss scale settles to {scale / 2:.0f}")
         self._set_loss_scale(scale / 2)
         self.on_train_step_start(self._context)
+        return True
 
     def on_train_step_end(self, context: CallbackContext) -> None:
         step = context.train_state.iteration + 1
         request, peak_memory = self._requests.poll()
-        if step in self._schedule.steps_to_skip:
+        if step in self._steps_to_skip:
             self._announce_skipping(step)
         else:
             self._finish_step(step, context, peak_memory)
@@ -95,12 +110,14 @@ class Progress(Callback):
             self._save_and_exit()
 
     def _announce_skipping(self, step: int) -> None:
-        """Say one line for each stretch of `--iterations-to-skip`."""
-        steps = self._schedule.steps_to_skip
+        """Say one line for each stretch of skipped steps."""
+        steps = self._steps_to_skip
         if step - 1 not in steps or step - 1 == self._schedule.first_step:
             last = next(each for each in itertools.count(step) if each + 1 not in steps)
             stretch = f"steps {step} to {last}" if last > step else f"step {step}"
-            self._recorder.say(f"{stretch}  skipped: --iterations-to-skip")
+            is_asked = step in self._schedule.steps_to_skip
+            cause = "--iterations-to-skip" if is_asked else "the run diverged there"
+            self._recorder.say(f"{stretch}  skipped: {cause}")
 
     def _finish_step(self, step: int, context: CallbackContext, peak_memory: int) -> None:
         self._has_stepped, skipped = True, context.skipped_iter
@@ -113,18 +130,17 @@ class Progress(Callback):
             time.perf_counter() - self._began,
             grad_norm=grad_norm,
             lr=float(self._lr),
-            loss_scale=self._loss_scale,
+            loss_scale=self.loss_scale,
             peak_memory_gib=peak_memory / 2**30,
         )
         plot(step, {name: record[name] for name in PLOTTED} | self._forward.totals.parts("loss"))
-        self._refuse_divergence(step, skipped, grad_norm)
-        if line := self._overflows.count(step, skipped, self._loss_scale):
+        if line := self._overflows.count(step, skipped, self.loss_scale, self.totals.loss):
             self._recorder.say(line)
-        if not skipped and self._overflows.may_raise(self._loss_scale):
-            self._set_loss_scale(2 * self._loss_scale)
+        if not skipped and self._overflows.may_raise(self.loss_scale):
+            self._set_loss_scale(2 * self.loss_scale)
 
     def on_checkpoint_saved(self, context: CallbackContext) -> None:
-        self._recorder.say(f"step {context.durable_iteration}  saved")
+        self._recorder.saved(context.durable_iteration)
 
     def outcome(self) -> str:
         """Say how the run ended: "finished", "paused" if it may be requeued, or "stopped"."""
@@ -134,19 +150,6 @@ class Progress(Callback):
             self._overflows.require_an_update(is_finished=False)
         self._recorder.say("stopped: the same command resumes")
         return self._request or "stopped"
-
-    def _refuse_divergence(self, step: int, skipped: bool, grad_norm: float | None) -> None:
-        """Stop a run that has diverged, on all ranks, before anything broken is saved."""
-        loss, floor = self._forward.totals.loss, self._schedule.min_loss_scale
-        if skipped:
-            diverged = floor is not None and self._loss_scale <= floor
-        else:
-            diverged = not math.isfinite(loss + (grad_norm or 0.0))
-        if diverged and self._schedule.stops_on_divergence:
-            raise SharedError(
-                f"training diverged at step {step} (loss {loss}, gradient norm {grad_norm}). "
-                "Resume with a lower --lr, or with --ckpt-step and --iterations-to-skip"
-            )
 
 
 def plot(step: int, figures: dict[str, Any]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import traceback
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -53,6 +54,7 @@ FIXED = {
     "use_tp_pp_dp_mapping": True,
     "tokenizer_type": "NullTokenizer",  # it needs the vocabulary's size and end token, never text
     "check_for_nan_in_loss_and_grad": False,  # checked once a step, on all ranks alike
+    "async_save": False,  # `BackgroundWriter` does that
     "distributed_timeout_seconds_after_init": None,  # the watchdog keeps this time
     # To Megatron all stacks are one of `num_layers`.
     **dict.fromkeys(("encoder_num_layers", "decoder_num_layers")),
@@ -107,13 +109,13 @@ class MegatronEngine:
             settings.flags.filled(defaults | more_defaults, decided), settings.run.shape
         )
 
-    def train(self, datasets: Any, callbacks: CallbackManager) -> None:
+    def train(self, datasets: Any, callbacks: CallbackManager, skipped: Container[int]) -> None:
         def take_over_gradients(context: CallbackContext) -> None:
             config = get_model_config(context.model[0])
             config.finalize_model_grads_func = self._forward.finalize_gradients
 
         callbacks.register("on_data_init_start", take_over_gradients)
-        self._pretrain(datasets, self._forward, callbacks)
+        self._pretrain(datasets, self._forward, callbacks, skipped)
 
     def state(self, context: CallbackContext) -> TrainingState:
         return MegatronState(context.model, context.optimizer, self._kind)
@@ -122,9 +124,11 @@ class MegatronEngine:
         """Make the loop save and exit after this step. It has no other switch for that."""
         self.config.train.exit_interval = 1
 
-    def _pretrain(self, datasets: Any, forward: Any, callbacks: CallbackManager) -> None:
+    def _pretrain(
+        self, datasets: Any, forward: Any, callbacks: CallbackManager, skipped: Container[int]
+    ) -> None:
         kind = ModelType.encoder_or_decoder
-        skipped_steps.apply(self.config.train)
+        skipped_steps.apply(self.config.train, skipped)
         ended: list[CallbackContext] = []
         callbacks.register("on_train_end", ended.append)
         try:

@@ -22,7 +22,7 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         "be at least 1",
         lambda value: value >= 1,
         """(tensor|pipeline)_model_parallel_size (eval_)?(micro|global)_batch_size seq_length seed
-        context_parallel_size
+        context_parallel_size spike_patience
         num_layers(_per_virtual_pipeline_stage)? num_virtual_stages_per_pipeline_rank hidden_size
         num_attention_heads ffn_hidden_size kv_channels num_query_groups max_position_embeddings
         (log|tensorboard_log|save|save_retain)_interval keep_checkpoints train_(iters|samples)
@@ -148,6 +148,8 @@ def find_mistakes(flags: Flags) -> Iterator[str]:
     if declines_fp32_sums and (not flags.fp16 or sharding == "full"):
         flag = flags.given["accumulate_allreduce_grads_in_fp32"]
         yield f"{flag} needs --fp16, and --sharding none or optimizer"
+    if flags.on_divergence == "rollback" and flags.no_save_optim:
+        yield "--on-divergence rollback needs the optimizer's state: drop --no-save-optim"
     if flags.wandb_project and not importlib.util.find_spec("wandb"):
         yield "--wandb-project needs the wandb package: pip install wandb"
     if flags.wandb_project and not flags.wandb_exp_name:

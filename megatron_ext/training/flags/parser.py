@@ -71,5 +71,25 @@ def own_parser() -> FlagParser:
         metavar="N",
         help="delete all but the last N and the multiples of --save-retain-interval",
     )
+    add(
+        "--on-divergence",
+        choices=("stop", "rollback", "continue"),
+        default="stop",
+        help="what to do when the loss blows up and does not recover (default: stop)",
+    )
+    add(
+        "--spike-patience",
+        type=int,
+        default=20,
+        metavar="STEPS",
+        help="how long a spike may last before it counts as a divergence (default: 20)",
+    )
+    add(
+        "--log-layers-interval",
+        type=int,
+        metavar="STEPS",
+        help="how often to log each layer's gradient, weight and activation norms",
+    )
+    add("--notify", metavar="COMMAND", help="run on each event, with its JSON on standard input")
     add("--loss-on-targets-only", action="store_true", help="always on")
     return parser

@@ -30,7 +30,7 @@ HONOURED = """
     nvtx_ranges (eval_)?(micro|global)_batch_size gpu_sniff_test_interval train_sync_interval
     train_(iters|samples) exit_.* manual_gc.* iterations_to_skip check_for_nan_in_loss_and_grad
     bias_(gelu|swiglu|dropout)_fusion apply_rope_fusion seed max_steps (min_)?lr lr_.*
-    step_lr_rescale_.* decoupled_(min_)?lr save save_(retain_)?interval load finetune
+    step_lr_rescale_.* decoupled_(min_)?lr save save_(retain_)?interval load finetune async_save
     pretrained_checkpoint ckpt_step ckpt_format no_(save|load)_optim (initial_|min_)?loss_scale
     loss_scale_window hysteresis distributed_(backend|timeout_.*) nccl_communicator_config_path
     use_gloo_process_groups use_sharp sharp_enabled_group high_priority_stream_groups
@@ -129,7 +129,7 @@ REFUSED = {
         decrease_batch_size_if_needed dataloader_defer_npy_index_mmap dataloader_fast_cache_load
         per_dataset_sequences_path max_seq_length_per_sample""",
     "checkpoints have one format, written by all ranks at once": """
-        async_save non_persistent_.* ckpt_convert_.* override_ckpt_iteration verify_integrity
+        non_persistent_.* ckpt_convert_.* override_ckpt_iteration verify_integrity
         use_checkpoint_opt_param_scheduler optimizer_cpu_offload freeze_.*
         megatron_fsdp_main_params_dtype""",
     "use --sharding none, optimizer or full": """

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -69,6 +70,18 @@ class Ranks:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self._group)
         return values
+
+    def maximum(self, values: Sequence[float]) -> list[float]:
+        """Return the largest of each value over all ranks."""
+        largest = torch.tensor(values, dtype=torch.float64, device="cpu")
+        dist.all_reduce(largest, dist.ReduceOp.MAX, group=self._group)
+        return largest.tolist()
+
+    def with_own_group(self) -> Ranks:
+        """Return the same ranks over a new group, for another thread. Collective."""
+        other = copy.copy(self)
+        other._group = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
+        return other
 
     def together[T](self, work: Callable[[], T]) -> T:
         """Run `work` on every rank. A user's mistake on any of them is raised on all."""

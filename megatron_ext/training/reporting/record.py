@@ -16,6 +16,7 @@ from megatron_ext.training.resolving.settings import Schedule
 from megatron_ext.training.step import Totals
 from megatron_ext.util import metrics
 from megatron_ext.util.errors import UsageError
+from megatron_ext.util.events import Events
 from megatron_ext.util.files import read_versioned, write_versioned
 
 RUN_FORMAT_VERSION = 1  # of run.json
@@ -25,12 +26,12 @@ class Recorder:
     """Writes the summary, the metrics and `run.json`."""
 
     def __init__(
-        self, folder: RunFolder, schedule: Schedule, ranks: Ranks, console: Console
+        self, folder: RunFolder, schedule: Schedule, ranks: Ranks, console: Console, events: Events
     ) -> None:
-        self._folder, self._schedule = folder, schedule
+        self._folder, self._schedule, self._events = folder, schedule, events
         self._ranks, self._console, self._is_writer = ranks, console, ranks.rank == 0
         self._evaluated: set[tuple[str, int]] = set()
-        self._began = time.monotonic()
+        self._began, self._first_step = time.monotonic(), schedule.first_step
 
     def begin(self, summary: dict[str, str], warnings: list[str], given: dict[str, str]) -> None:
         """Print the summary and take over the run folder, which nothing has changed before this."""
@@ -44,15 +45,41 @@ class Recorder:
         folders.remove_drafts(folder.checkpoints)
         if not folders.saved_steps(folder.checkpoints):
             self._keep_earlier_metrics()
-        if aside := folders.set_aside_after(folder.checkpoints, step):
-            if folder.metrics.exists():
-                shutil.copy(folder.metrics, aside)
-            self.say(f"later checkpoints were moved to {aside}")
-        for record in metrics.cut_metrics(folder.metrics, step):
-            self._evaluated |= {(name, record["step"]) for name in record}
+        self.go_back(step, deletes=False)
         self._note_start(summary, given)
         if step >= self._schedule.last_step:
             self.say(f"step {step} is already reached: raise --train-iters to go on")
+
+    def go_back(self, step: int, deletes: bool) -> None:
+        """Clear away the checkpoints and metrics after `step`, since those steps run again.
+
+        A rollback `deletes` them where the run prunes, or every one would take more of the disk.
+        """
+        folder, self._first_step = self._folder, step
+        if not self._is_writer:
+            return
+        if aside := folders.set_aside_after(folder.checkpoints, step):
+            if folder.metrics.exists():
+                shutil.copy(folder.metrics, aside)
+            for later in folders.saved_steps(aside) if deletes else ():
+                shutil.rmtree(folders.step_folder(aside, later))
+            self.say(f"later checkpoints were {'deleted' if deletes else f'moved to {aside}'}")
+        kept = metrics.cut_metrics(folder.metrics, step)
+        self._evaluated = {(name, record["step"]) for record in kept for name in record}
+
+    def event(self, kind: str, step: int, message: str, **details: Any) -> None:
+        """Say what has happened, and record it."""
+        self.say(f"step {step}  {message}")
+        self.note(kind, step, message, **details)
+
+    def note(self, kind: str, step: int, message: str, **details: Any) -> None:
+        """Record an event without saying it."""
+        if self._is_writer:
+            self._events.emit(kind, step, message, **details)
+
+    def saved(self, step: int) -> None:
+        checkpoint = folders.step_folder(self._folder.checkpoints, step).resolve()
+        self.event("save", step, "saved", checkpoint=str(checkpoint))
 
     def say(self, text: str) -> None:
         if self._is_writer:
@@ -75,9 +102,9 @@ class Recorder:
         if self._is_writer:
             if step % schedule.log_interval == 0 or step == schedule.last_step:
                 metrics.append_metrics(self._folder.metrics, record)
-            if step == schedule.first_step + 1:  # start-up is no guide to the rest
+            if step == self._first_step + 1:  # start-up is no guide to the rest
                 self._began = time.monotonic() - seconds
-            pace = (time.monotonic() - self._began) / (step - schedule.first_step)
+            pace = (time.monotonic() - self._began) / (step - self._first_step)
             status = f"loss {totals.loss:.4f}  {tokens / seconds:,.0f} tokens/s"
             self._console.progress(step, schedule.last_step, status, pace)
         return record

@@ -23,6 +23,7 @@ UNLISTED = (
     "corpus",
     "data_path",
     "reweight",
+    "notify",  # it may hold a secret
 )
 # These flags bear on the result, and have another default here or in a preset.
 OTHER_DEFAULTS = (

@@ -190,6 +190,7 @@ def _recipe(flags: Flags, preset: Preset, step_tokens: int) -> dict[str, Any]:
 
 def _schedule(flags: Flags, first_step: int) -> Schedule:
     last_step = flags.train_iters or _batches(flags).steps_for(flags.train_samples)
+    usual_policy = "continue" if "check_for_nan_in_loss_and_grad" in flags.given else "stop"
     return Schedule(
         first_step,
         last_step,
@@ -198,7 +199,7 @@ def _schedule(flags: Flags, first_step: int) -> Schedule:
         flags.seed,
         flags.log_interval,
         trains=not flags.skip_train,
-        stops_on_divergence="check_for_nan_in_loss_and_grad" not in flags.given,
+        on_divergence=flags.chosen("on_divergence").get("on_divergence", usual_policy),
         min_loss_scale=flags.min_loss_scale if flags.fp16 else None,
         timeout_after_first_step=flags.distributed_timeout_seconds_after_init,
         steps_to_skip=frozenset(flags.iterations_to_skip),
@@ -228,13 +229,14 @@ def _saving(
         loss_scaler=stored.loss_scaler if stored and loads else {},
         settings=stored_form(flags),
         validation=validation_sets(source, folder),
+        health=stored.health if stored else {},
         lineage=start.lineage if start else Lineage(),
     )
     manifest = Manifest(shape, objective, source.eod_id, start.step if start else 0, training)
     milestones = flags.save_retain_interval
     # --save-retain-interval alone keeps the latest checkpoint and the milestones.
     keep = flags.keep_checkpoints or (1 if milestones else None)
-    return Saving(manifest, loads, keep, milestones)
+    return Saving(manifest, loads, keep, milestones, bool(flags.async_save))
 
 
 def _missing_state(flags: Flags, stored: TrainingRecord) -> str | None:

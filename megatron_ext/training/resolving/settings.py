@@ -29,7 +29,7 @@ class Schedule:
     seed: int
     log_interval: int
     trains: bool  # or only evaluates
-    stops_on_divergence: bool
+    on_divergence: str  # "stop", "rollback" or "continue"
     min_loss_scale: float | None  # in fp16
     timeout_after_first_step: float | None
     steps_to_skip: frozenset[int] = frozenset()
@@ -43,6 +43,7 @@ class Saving:
     loads_optimizer: bool
     keep: int | None
     milestone_interval: int | None
+    in_background: bool
 
 
 @dataclass(frozen=True)

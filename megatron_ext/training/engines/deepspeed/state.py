@@ -34,6 +34,11 @@ class ZeroState(TrainingState):
             for parameter, master in stage_0_masters(self._engine).items():
                 parameter.copy_(master)
 
+    def clear(self) -> None:
+        if self._stage == 3:  # it keeps small parameters gathered from one step to the next
+            self._engine.empty_partition_cache()
+        super().clear()
+
     def loss_scaler(self) -> dict[str, Any]:
         scaler = loss_scaler(self._engine)
         if not (self._engine.fp16_enabled() and self._engine.dynamic_loss_scale()):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from types import SimpleNamespace
 from typing import Any
 
@@ -36,9 +37,11 @@ class DeepSpeedEngine(MegatronEngine):
         self._zero_config = deepspeed_config(settings.flags, settings.run.layout.micro_batches)
         self._run, self._device, self._ranks = settings.run, settings.choices.device, ranks
 
-    def train(self, datasets: Any, callbacks: CallbackManager) -> None:
+    def train(self, datasets: Any, callbacks: CallbackManager, skipped: Container[int]) -> None:
         engine_hooks.apply(self._set_up, self._train_step)
-        self._pretrain(datasets, lambda batches, _: self._forward(batches, self._engine), callbacks)
+        self._pretrain(
+            datasets, lambda batches, _: self._forward(batches, self._engine), callbacks, skipped
+        )
 
     def state(self, context: CallbackContext) -> TrainingState:
         return ZeroState(self._engine, self._kind)

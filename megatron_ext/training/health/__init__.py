@@ -1,0 +1,1 @@
+"""Telling a healthy run from one that diverges, and finding the way back."""
