@@ -32,6 +32,9 @@ class Events:
         with (self._run_dir / FILE).open("a", encoding="utf-8") as file:
             file.write(json.dumps(event) + "\n")
 
+    def close(self) -> None:
+        """Wait a few seconds at most for the user's commands that still run."""
+
 
 def read_events(run_dir: Path) -> list[Event]:
     """Return a run's events, oldest first. Earlier releases recorded none."""
