@@ -120,6 +120,7 @@ class ArchitectureFacts:
 
 class DecoderFacts(ArchitectureFacts):
     name = "decoder"
+    optional_fields = ("draft_tokens", "draft_adapter_rank")
 
 
 class EncoderDecoderFacts(ArchitectureFacts):

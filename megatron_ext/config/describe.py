@@ -104,6 +104,7 @@ def describe_run(
         hidden_dropout=flags.hidden_dropout if "hidden_dropout" in flags.given else 0.0,
         attention_dropout=flags.attention_dropout if "attention_dropout" in flags.given else 0.0,
         vocab_multiple=flags.make_vocab_size_divisible_by,
+        draft_anchors=flags.draft_anchors,
     )
 
 

@@ -95,6 +95,23 @@ OWN_FLAGS: FlagTable = {
         "help": f"{', '.join(PRESETS)} (default: tiny)",
     },
     "--architecture": {"default": "decoder", "help": "default: decoder"},
+    "--draft-tokens": {
+        **COUNT,
+        "default": 0,
+        "metavar": "K",
+        "help": "learn to propose K tokens beyond the next one, which generation verifies",
+    },
+    "--draft-anchors": {
+        **COUNT,
+        "metavar": "N",
+        "help": "positions of a row that get drafts (default: an eighth of --seq-length)",
+    },
+    "--draft-adapter-rank": {
+        **COUNT,
+        "default": 0,
+        "metavar": "R",
+        "help": "freeze the model, and learn only to draft, in adapters of rank R",
+    },
     "--sharding": {"choices": SHARDINGS, "default": "optimizer", "help": "default: optimizer"},
     "--engine": {"choices": ENGINES, "default": "megatron", "help": "default: megatron"},
     "--attention-kernel": {"default": "auto", "help": "default: auto"},

@@ -103,11 +103,11 @@ class Layout:
             lambda size: size % self.batch_multiple == 0,
             f"must be a multiple of micro-batch {self.micro_batch_size} x DP {self.dp}{groups}",
         )
-        multiple, rule = self._length_rule(context)
+        multiple, rule = self.length_rule(context)
         require("--seq-length", seq_length, lambda length: length % multiple == 0, rule)
         return found
 
-    def _length_rule(self, context: str) -> tuple[int, str]:
+    def length_rule(self, context: str = "") -> tuple[int, str]:
         """Return what a row's length must be a multiple of. Under CP each share must be even."""
         if self.sequence_parallel and self.cp > 1 and self.tp % 2:
             return 2 * self.tp * self.cp, f"must be a multiple of 2 x TP {self.tp}{context}"

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+from megatron_ext.config.drafts import anchor_count
 from megatron_ext.config.layout import Layout
 from megatron_ext.config.shape import Shape
 
@@ -39,6 +40,16 @@ class Run:
     hidden_dropout: float = 0.0
     attention_dropout: float = 0.0
     vocab_multiple: int = 128  # to which each tensor-parallel rank's vocabulary is padded
+    draft_anchors: int | None = None  # of a row, if the shape has drafts; None takes the default
+
+    @property
+    def draft_positions(self) -> int:
+        return self.shape.draft_tokens * anchor_count(self.draft_anchors, self.seq_length)
+
+    @property
+    def positions(self) -> int:
+        """The positions of a row that the layers see: its own, and then its drafts."""
+        return self.seq_length + self.draft_positions
 
     @property
     def gradient_dtype(self) -> str:

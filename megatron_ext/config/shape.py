@@ -17,6 +17,7 @@ from megatron_ext.util.errors import UsageError, did_you_mean
 
 GPT2_VOCAB_SIZE = 50257
 DEFAULT_ARCHITECTURE = "decoder"
+DRAFT_FIELDS = ("draft_tokens", "draft_adapter_rank")
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ class Shape:
     scale_attention: bool = True  # the scores, by kv_channels ** -0.5
     scale_output: bool = False  # the output layer's input, by hidden_size ** -0.5
     decoder_start_token_id: int | None = None  # None starts from the prefix's last token
+    draft_tokens: int = 0  # that it can propose beyond the next one
+    draft_adapter_rank: int = 0  # above 0, the drafter has adapters and all else is frozen
 
     @staticmethod
     def from_fields(values: Mapping[str, Any]) -> Shape:
@@ -129,6 +132,11 @@ class Shape:
                 f"position_embedding_type {self.position_embedding_type!r} is not supported: "
                 "use learned_absolute, rope or none, or in an encoder-decoder relative"
             )
+        for name in DRAFT_FIELDS:
+            if getattr(self, name):
+                self._require_positive(name)
+        if self.draft_adapter_rank and not self.draft_tokens:
+            raise UsageError("--draft-adapter-rank needs --draft-tokens")
         self._settle_architecture()
 
     def _settle_architecture(self) -> None:
@@ -197,6 +205,14 @@ class Shape:
         norms = self._norm(self.hidden_size + 2 * self._qk_norm_width)
         return stack.extra_weights + self._query_weights + self._key_weights + biases + norms
 
+    @property
+    def drafter_parameters(self) -> int:
+        """Count the mask token's embeddings, and the adapters of each layer's four matmuls."""
+        attention = self._qkv_width + self.num_attention_heads * self.kv_channels
+        sides = 4 * self.hidden_size + attention + self._fc1_width + self.ffn_hidden_size
+        adapters = self.num_layers * self.draft_adapter_rank * sides
+        return self.draft_tokens * self.hidden_size + adapters
+
     def parameter_count(self, vocab_rows: int | None = None) -> int:
         """Count the weights, tied embeddings once. `vocab_rows` counts a padded vocabulary."""
         rows = vocab_rows or self.vocab_size
@@ -205,6 +221,7 @@ class Shape:
         if self.position_embedding_type == "learned_absolute":
             rows += self.max_position_embeddings
         count = rows * self.hidden_size + self.facts.extra_parameters(self)
+        count += self.drafter_parameters
         for stack in self.stacks:
             count += stack.layers * (self.layer_parameters + self.added_parameters(stack))
             count += self._norm(self.hidden_size)

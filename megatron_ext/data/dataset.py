@@ -119,7 +119,7 @@ def _check_samples(samples: Samples) -> None:
     """Refuse an objective whose first samples are malformed, or plainly show their own labels."""
     objective, block = samples.objective, samples.objective.block_size
     for sample in split_samples(samples.batch(range(objective.trial_samples)), objective.name):
-        check_form(sample, samples.length, objective.name)
+        check_form(sample, objective.positions(samples.length), objective.name)
         is_shifted = torch.equal(sample.labels[:-block], sample.tokens[block:])
         if is_shifted or sample.label_places is not None:
             check_leaks(sample, block, objective.name)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
@@ -11,22 +12,54 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 
 from megatron_ext.masks import causal_spans
 from megatron_ext.ops import attention
+from megatron_ext.ops.plan import send
+
+
+class CacheSlots(NamedTuple):
+    """Slots say where a pass's keys and values go, when each row is at a place of its own."""
+
+    columns: torch.Tensor  # [kept, b]; later positions of the pass, such as drafts, are not kept
+    rows: torch.Tensor  # [b]
+    length: int  # the columns that attention is then given
+
+    @classmethod
+    def assign(
+        cls,
+        caches: Sequence[KeyValueCache],
+        columns: torch.Tensor,
+        length: int,
+        device: torch.device,
+    ) -> None:
+        """Direct the next pass of all layers to `columns`, which is `[b, kept]`."""
+        slots = cls(send(columns.T, device), torch.arange(len(columns), device=device), length)
+        for cache in caches:
+            cache.slots = slots
 
 
 class KeyValueCache:
-    """One layer's keys and values, `[capacity, b, heads, head_dim]`, filled from the front."""
+    """One layer's keys and values, `[capacity, b, heads, head_dim]`.
+
+    It is filled from the front, unless it has been given `slots`.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.length = 0
+        self.slots: CacheSlots | None = None
         self._store: torch.Tensor | None = None
 
     def extend(self, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         if self._store is None:
-            self._store = key.new_empty(2, self.capacity, *key.shape[1:])
-        new = slice(self.length, self.length + len(key))
-        self._store[0, new], self._store[1, new] = key, value
-        self.length = new.stop
+            # Kernels multiply hidden values by 0, so unwritten columns must be finite.
+            self._store = key.new_zeros(2, self.capacity, *key.shape[1:])
+        if self.slots is None:
+            new = slice(self.length, self.length + len(key))
+            self._store[0, new], self._store[1, new] = key, value
+            self.length = new.stop
+        else:
+            columns, rows, self.length = self.slots
+            self._store[0, columns, rows] = key[: len(columns)]
+            self._store[1, columns, rows] = value[: len(columns)]
         return self.held()
 
     def held(self) -> tuple[torch.Tensor, torch.Tensor]:

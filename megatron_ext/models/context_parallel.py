@@ -21,11 +21,15 @@ from megatron_ext.ops.kernels import KERNELS, Workload, rank_kernels
 
 def context_shard(batch: Batch) -> Batch:
     """Return this rank's positions of each row. The model takes them with all the spans."""
+    return Batch(*map(own_positions, batch))
+
+
+def own_positions(values: Tensor) -> Tensor:
+    """Return this rank's share of `values`, which are `[b, s, ...]`."""
     size = parallel_state.get_context_parallel_world_size()
     if size == 1:
-        return batch
-    rank = parallel_state.get_context_parallel_rank()
-    return Batch(*(field.chunk(size, dim=1)[rank].contiguous() for field in batch))
+        return values
+    return values.chunk(size, dim=1)[parallel_state.get_context_parallel_rank()].contiguous()
 
 
 def exchanged_heads(heads: int, groups: int, size: int) -> list[int]:

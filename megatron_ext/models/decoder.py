@@ -13,6 +13,7 @@ from megatron_ext.checkpoint.shards import locate_parameters
 from megatron_ext.config.architectures import DecoderFacts
 from megatron_ext.config.shape import Shape
 from megatron_ext.models.architecture import Architecture
+from megatron_ext.models.drafter import add_drafter, mark_drafts
 from megatron_ext.models.head import Head, check_token_ids
 from megatron_ext.models.spec import short_layer_spec
 from megatron_ext.ops.plan import freeze, send
@@ -42,6 +43,8 @@ class SemiAutoregressiveGPT(GPTModel, DecoderFacts, Architecture):
             Head.adopt(self.output_layer, shape.vocab_size)
         # Taken now, because full sharding later swaps the parameters for flat shards.
         self.placements = locate_parameters(self)
+        if shape.draft_tokens:
+            add_drafter(self)
 
     @staticmethod
     def training_flops(shape: Shape, spans: torch.Tensor, loss_mask: torch.Tensor) -> int:
@@ -56,6 +59,7 @@ class SemiAutoregressiveGPT(GPTModel, DecoderFacts, Architecture):
         *args: Any,
         last_positions: int | None = None,
         unpadded: bool = False,
+        label_sources: torch.Tensor | None = None,
         **kwargs: Any,
     ) -> torch.Tensor:
         """Return logits `[b, s, padded vocabulary]`, or with `labels` the losses `[b, s]`.
@@ -65,21 +69,27 @@ class SemiAutoregressiveGPT(GPTModel, DecoderFacts, Architecture):
 
         Inputs may stay on the host, which saves waiting for the device to hand them back.
         With `last_positions`, only that many positions at the end of each row get logits.
+
+        In a model with drafts, the id `-k` is the mask token of a draft at depth `k`.
+        `Objective.label_sources` explains `label_sources`.
         """
         for name in ("inference_context", "inference_params"):
             if kwargs.get(name) is not None:
                 raise ValueError(
                     f"{name} assumes a causal mask: use megatron_ext.inference.generate"
                 )
-        if input_ids is not None and self.pre_process:
-            check_token_ids(input_ids, self.shape.vocab_size, "tokens")
-            if self.position_embedding_type == "learned_absolute":
-                check_token_ids(position_ids, self.max_sequence_length, "position_ids")
-            input_ids = send(input_ids, self.device)
         if isinstance(attention_mask, torch.Tensor) and attention_mask.dtype == torch.int32:
             # Planned once for all layers, and safe from the caller until they are recomputed.
             attention_mask = freeze(attention_mask)
-        kwargs.setdefault("output_processor", partial(_logits_or_losses, last_positions, unpadded))
+            if self.shape.draft_adapter_rank:
+                mark_drafts(self, input_ids, attention_mask)
+        if input_ids is not None and self.pre_process:
+            check_token_ids(input_ids, self.shape.vocab_size, "tokens", -self.shape.draft_tokens)
+            if self.position_embedding_type == "learned_absolute":
+                check_token_ids(position_ids, self.max_sequence_length, "position_ids")
+            input_ids = send(input_ids, self.device)
+        process = partial(_logits_or_losses, last_positions, unpadded, label_sources)
+        kwargs.setdefault("output_processor", process)
         return super().forward(input_ids, position_ids, attention_mask, *args, **kwargs)
 
     def _preprocess(self, input_ids: Any, position_ids: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -111,6 +121,7 @@ def gpt_arguments(config: TransformerConfig, shape: Shape, divisible_by: int) ->
 def _logits_or_losses(
     last_positions: int | None,
     unpadded: bool,
+    label_sources: torch.Tensor | None,
     *,
     hidden_states: torch.Tensor,
     output_layer: Head,
@@ -130,6 +141,7 @@ def _logits_or_losses(
         output_weight,
         labels,
         loss_mask,
+        label_sources,
         runtime_gather_output=runtime_gather_output,
     )
     if labels is not None:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from megatron.core import tensor_parallel
+from megatron.core import parallel_state, tensor_parallel
 
 from megatron_ext.models.layer import HasFastPaths
-from megatron_ext.ops.cross_entropy import linear_cross_entropy
+from megatron_ext.ops.cross_entropy import first_choices, linear_cross_entropy
 from megatron_ext.ops.plan import send
 
 
@@ -33,12 +33,13 @@ class Head(HasFastPaths, tensor_parallel.ColumnParallelLinear):
         weight: torch.Tensor | None = None,
         labels: torch.Tensor | None = None,
         loss_mask: torch.Tensor | None = None,
+        label_sources: torch.Tensor | None = None,
         **options: Any,
     ) -> tuple[torch.Tensor, None]:
         """Return logits `[s, b, vocabulary]`, or with labels the losses `[b, s]`."""
         if labels is not None:
             weight = self.weight if weight is None else weight
-            return self._losses(hidden, weight, labels, loss_mask), None
+            return self._losses(hidden, weight, labels, loss_mask, label_sources), None
         logits, _ = super().forward(hidden, weight, **options)
         return self.hide_padding(logits), None
 
@@ -61,6 +62,7 @@ class Head(HasFastPaths, tensor_parallel.ColumnParallelLinear):
         weight: torch.Tensor,
         labels: torch.Tensor,
         loss_mask: torch.Tensor | None,
+        label_sources: torch.Tensor | None,
     ) -> torch.Tensor:
         rows, length = labels.shape
         if loss_mask is None:
@@ -69,12 +71,15 @@ class Head(HasFastPaths, tensor_parallel.ColumnParallelLinear):
             scored = loss_mask.cpu().T.flatten().nonzero()[:, 0]
         targets = labels.T.flatten()[send(scored, labels.device)]
         check_token_ids(targets, self.vocab_size, "labels")
-        scored, targets = send(scored, hidden.device), send(targets, hidden.device)
+        targets = send(targets, hidden.device)
 
         if self.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(
                 hidden, group=self.tp_group
             )
+        if label_sources is not None:
+            targets = self._relabelled(hidden, weight, scored, targets, label_sources)
+        scored = send(scored, hidden.device)
         hidden = hidden.flatten(0, 1).index_select(0, scored).to(weight.dtype)
         if not self.sequence_parallel:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, self.tp_group)
@@ -85,12 +90,35 @@ class Head(HasFastPaths, tensor_parallel.ColumnParallelLinear):
         everywhere = losses.new_zeros(rows * length).index_copy(0, scored, losses)
         return everywhere.view(length, rows).T.contiguous()
 
+    @torch.no_grad()
+    def _relabelled(
+        self,
+        hidden: torch.Tensor,  # [s, b, h]
+        weight: torch.Tensor,
+        scored: torch.Tensor,  # indices into `[s, b]`, on the host
+        targets: torch.Tensor,
+        label_sources: torch.Tensor,  # [b, s], positions of the whole row
+    ) -> torch.Tensor:
+        """Replace the targets that have a source by the model's first choice at that source."""
+        rows, device = hidden.shape[1], hidden.device
+        sources = label_sources.T.flatten()[scored]
+        own = send(scored[sources < 0], device)  # every source is among these, on some rank
+        states = hidden.flatten(0, 1).index_select(0, own).to(weight.dtype)
+        found = first_choices(states, weight, self.vocab_size, self.tp_group)
+        choices = found.new_zeros(label_sources.numel()).index_copy(0, own, found)
+        if (size := self.config.context_parallel_size) > 1:
+            choices, shard = choices.new_empty(size * len(choices)), choices
+            group = parallel_state.get_context_parallel_group()
+            torch.distributed.all_gather_into_tensor(choices, shard, group)
+        places = send(sources.clamp(min=0) * rows + scored % rows, device)
+        return torch.where(send(sources >= 0, device), choices[places], targets)
 
-def check_token_ids(ids: torch.Tensor, limit: int, name: str) -> None:
-    """Refuse ids outside `[0, limit)`, if they are on the host: a device would be stalled."""
+
+def check_token_ids(ids: torch.Tensor, limit: int, name: str, lowest: int = 0) -> None:
+    """Refuse ids outside `[lowest, limit)`, if they are on the host: a device would be stalled."""
     if ids.device.type == "cpu" and ids.numel():
         low, high = (int(bound) for bound in ids.aminmax())
-        if low < 0 or high >= limit:
+        if low < lowest or high >= limit:
             raise ValueError(
-                f"{name} must lie in [0, {limit}), but hold {high if low >= 0 else low}"
+                f"{name} must lie in [{lowest}, {limit}), but hold {high if low >= lowest else low}"
             )

@@ -22,7 +22,9 @@ def initialize(shards: Iterable[ShardedTensor], config: TransformerConfig, seed:
     """Fill the shards from the distributions that Megatron's configuration names."""
     with torch.random.fork_rng(devices=[]):
         for shard in shards:
-            if shard.data.dim() == 2:
+            if shard.key.endswith(".adapter.up"):  # so that an adapter starts by adding nothing
+                shard.data.zero_()
+            elif shard.data.dim() == 2:
                 _draw(shard, _distribution(shard.key, config), seed)
             else:
                 is_gain = shard.key.endswith("weight") and not config.layernorm_zero_centered_gamma

@@ -75,6 +75,21 @@ class Objective(ABC):
         """Tell which of the `loss_groups` each row belongs to, as booleans `[b, groups]`."""
         return torch.zeros(len(batch.tokens), 0, dtype=torch.bool)
 
+    def group_positions(self, batch: Batch) -> torch.Tensor:
+        """Tell the same of each position, as `[b, s, groups]`. By default it is its row's."""
+        return self.group_rows(batch)[:, None].expand(-1, batch.tokens.shape[1], -1)
+
+    def label_sources(self, batch: Batch) -> torch.Tensor | None:
+        """Return, for each position that learns the model's first choice at another, that one.
+
+        The result is int64 `[b, s]` with -1 elsewhere, or None if all positions learn their labels.
+        """
+        return None
+
+    def positions(self, length: int) -> int:
+        """Count the positions of a sample at a `--seq-length` of `length`, with any drafts."""
+        return length
+
     def row_length(self, length: int) -> int:
         """Count the tokens of the corpus that a sample of `length` positions takes."""
         return length + 1

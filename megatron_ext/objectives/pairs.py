@@ -3,25 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megatron_ext.masks import Batch
-from megatron_ext.objectives.base import stored
+from megatron_ext.objectives.base import Objective, stored
 from megatron_ext.objectives.documents import Documents, PrefixAndTarget
+from megatron_ext.objectives.drafts import Drafting
 
 
 @dataclass(frozen=True)
-class Pairs(PrefixAndTarget):
+class Pairs(Drafting, PrefixAndTarget):
     name = "pairs"
     reads_pairs = True
 
     chat: bool = stored("chat", False)
 
+    def __post_init__(self) -> None:
+        Drafting.__post_init__(self)
+        PrefixAndTarget.__post_init__(self)
+
     def samples(
         self, rows: Sequence[Documents], length: int, seed: int, indices: Sequence[int]
     ) -> Batch:
-        return self.pack(rows, length)
+        return self.with_drafts(self.pack(rows, length), seed, indices)
+
+    def for_evaluation(self, prefix_length: int | str | None) -> Objective:
+        return PrefixAndTarget.for_evaluation(replace(self, draft_tokens=0), prefix_length)
 
     def __str__(self) -> str:
         kind = "pairs from chats" if self.chat else "pairs"
-        return f"{kind}, the prompt {self.reading}"
+        return f"{kind}, the prompt {self.reading}{self.drafts_in_words}"

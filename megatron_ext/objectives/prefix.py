@@ -10,6 +10,7 @@ import torch
 
 from megatron_ext.masks import Batch, PrefixLengths, build_batch, document_ids
 from megatron_ext.objectives.base import Objective, option, sample_random
+from megatron_ext.objectives.drafts import Drafting
 from megatron_ext.util.errors import UsageError
 
 
@@ -18,7 +19,7 @@ def parse_prefix_length(text: str) -> int | str:
 
 
 @dataclass(frozen=True)
-class PrefixLM(Objective):
+class PrefixLM(Drafting):
     name = "prefix"
 
     prefix_length: int | str = option(
@@ -37,6 +38,7 @@ class PrefixLM(Objective):
     eod_mask_loss: bool = option("--eod-mask-loss", False)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         length = self.prefix_length
         if length not in ("uniform", "none") and not (isinstance(length, int) and length > 0):
             raise UsageError(
@@ -60,12 +62,14 @@ class PrefixLM(Objective):
 
     def samples(self, rows: torch.Tensor, length: int, seed: int, indices: Sequence[int]) -> Batch:
         numbered = zip(rows, indices, strict=True)
-        return self.batch(rows, [self.draw_prefixes(row, seed, index) for row, index in numbered])
+        batch = self.batch(rows, [self.draw_prefixes(row, seed, index) for row, index in numbered])
+        return self.with_drafts(batch, seed, indices)
 
     def for_evaluation(self, prefix_length: int | str | None) -> Objective:
         """Draw prefixes as in training, or uniformly for a model that was trained without any."""
         trained = "uniform" if self.prefix_length == "none" else self.prefix_length
-        return replace(self, prefix_length=prefix_length or trained, causal_fraction=0.0)
+        prefix_length = prefix_length or trained
+        return replace(self, prefix_length=prefix_length, causal_fraction=0.0, draft_tokens=0)
 
     def __str__(self) -> str:
         parts = ["no prefix" if self.prefix_length == "none" else f"prefix {self.prefix_length}"]
@@ -73,7 +77,7 @@ class PrefixLM(Objective):
         if self.causal_fraction:
             parts.append(f"{self.causal_fraction:.0%} of samples without a prefix")
         parts.append("packed documents" if self.reset_attention_mask else "one document a row")
-        return ", ".join(parts)
+        return ", ".join(parts) + self.drafts_in_words
 
     @property
     def splitting_id(self) -> int | None:

@@ -40,6 +40,26 @@ def linear_cross_entropy(
     return _LinearCrossEntropy.apply(hidden, weight, labels, vocab_size, group, budget, options)
 
 
+def first_choices(
+    hidden: Tensor, weight: Tensor, vocab_size: int, group: dist.ProcessGroup
+) -> Tensor:
+    """Return the id of the largest logit of each row of `hidden`, and the lowest among equals."""
+    first_id = len(weight) * group.rank()
+    entries = min(len(weight), max(0, vocab_size - first_id))
+    best = hidden.new_full((len(hidden),), -torch.inf, dtype=torch.float32)
+    ids = torch.zeros_like(best, dtype=torch.int64)
+    for chunk in _chunks(weight, entries):
+        logits, columns = (hidden @ weight[chunk].T)[:, : entries - chunk.start].max(dim=1)
+        ids = torch.where(logits > best, columns + first_id + chunk.start, ids)
+        best = torch.maximum(best, logits)
+    if group.size() > 1 and len(hidden):
+        overall = best.clone()
+        dist.all_reduce(overall, dist.ReduceOp.MAX, group=group)
+        ids = torch.where(best < overall, vocab_size - 1, ids)
+        dist.all_reduce(ids, dist.ReduceOp.MIN, group=group)
+    return ids
+
+
 def _kept_bytes(device: torch.device) -> float:
     if device.type != "cuda":
         return KEPT_ON_A_CPU
@@ -146,8 +166,10 @@ class _LinearCrossEntropy(torch.autograd.Function):
         rows = (max_logit, total, upstream[:, None].contiguous())
         chunks = _chunks(weight, ctx.entries)
         hidden_grad = torch.zeros_like(hidden, dtype=total.dtype)
-        target = WeightGradient(ctx.weight if ctx.in_place else weight, ctx.in_place)
-        if not target.accumulates:
+        target = None  # for a frozen weight
+        if ctx.needs_input_grad[1]:
+            target = WeightGradient(ctx.weight if ctx.in_place else weight, ctx.in_place)
+        if target and not target.accumulates:
             target.buffer[chunks[-1].stop if chunks else 0 :] = 0
         for number, chunk in enumerate(chunks):
             logits = kept[number] if number < len(kept) else hidden @ weight[chunk].T
@@ -155,5 +177,6 @@ class _LinearCrossEntropy(torch.autograd.Function):
             grad = _call(_gradient, ctx.compiled, logits, labels - chunk.start, entries, *rows)
             grad = grad.to(hidden.dtype)  # under autocast the logits were narrower
             matmul_into(hidden_grad, grad, weight[chunk], accumulate=True)
-            matmul_into(target.buffer[chunk], grad.T, hidden, target.accumulates)
-        return hidden_grad.to(hidden.dtype), target.finish(), *(None,) * 5
+            if target:
+                matmul_into(target.buffer[chunk], grad.T, hidden, target.accumulates)
+        return hidden_grad.to(hidden.dtype), target.finish() if target else None, *(None,) * 5

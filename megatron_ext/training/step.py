@@ -16,7 +16,7 @@ from megatron_ext.config.shape import Shape
 from megatron_ext.data.inspect import check_ids
 from megatron_ext.masks import Batch
 from megatron_ext.models.architecture import model_class
-from megatron_ext.models.context_parallel import context_shard
+from megatron_ext.models.context_parallel import context_shard, own_positions
 from megatron_ext.objectives.base import Objective
 from megatron_ext.ops.plan import send
 
@@ -75,16 +75,17 @@ class ForwardStep:
         """Run one micro-batch. Every stage reads it itself: the middle ones need the spans too."""
         self._beat()
         batch = next(batches)
-        for ids in (batch.tokens, batch.labels):
+        for ids in (batch.tokens[:, : self._seq_length], batch.labels):  # drafts come after those
             check_ids(ids.numpy(), self._vocab_size, "the data")
-        groups = self._objective.group_rows(batch)
-        shard = context_shard(batch)
+        groups, shard = own_positions(self._objective.group_positions(batch)), context_shard(batch)
+        sources = self._objective.label_sources(batch)
         output = model(
             shard.tokens,
             shard.position_ids,
             batch.spans,
             labels=shard.labels,
             loss_mask=shard.loss_mask,
+            **({} if sources is None else {"label_sources": own_positions(sources)}),
         )
         return output, partial(self._loss, shard, groups)
 
@@ -98,8 +99,8 @@ class ForwardStep:
             self._targets += targets
             self._weight += weight
             if groups.numel():
-                by_row = torch.stack([losses.detach().sum(1), weights.sum(1)]).double()
-                self._group_sums += by_row @ send(groups.double(), losses.device)
+                figures = torch.stack([losses.detach(), weights]).flatten(1).double()
+                self._group_sums += figures @ send(groups.flatten(0, 1).double(), losses.device)
             self._flops += self._count_flops(batch.spans, batch.loss_mask)
         report = {"lm loss": torch.stack([total.detach(), total.new_full((), weight)])}
         return total / self.positions, total.new_full((), targets, dtype=torch.int32), report

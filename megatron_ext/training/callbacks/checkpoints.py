@@ -18,11 +18,13 @@ from megatron_ext.checkpoint.optimizer_state import TrainingState
 from megatron_ext.checkpoint.positions import read_repeating_positions
 from megatron_ext.checkpoint.tensors import read_tensors
 from megatron_ext.checkpoint.vocabulary import read_with_added_rows
+from megatron_ext.models.drafter import is_drafter
 from megatron_ext.models.initialize import initialize
 from megatron_ext.patches import checkpoint_hook, rewinding
 from megatron_ext.training.callbacks.data import Datasets
 from megatron_ext.training.health.state import Health
 from megatron_ext.training.processes.ranks import Ranks
+from megatron_ext.training.resolving.drafting import keeps_drafter
 from megatron_ext.training.resolving.settings import Settings
 from megatron_ext.training.resolving.start import StartingPoint
 from megatron_ext.training.saving import BackgroundWriter, CheckpointWriter, Save
@@ -99,10 +101,14 @@ class Checkpoints(Callback):
         self, start: StartingPoint | None, stored: TrainingRecord, loads_optimizer: bool
     ) -> None:
         state, context = self.state, self._context
-        shards = state.weights()
-        if start is None:
-            initialize(shards, get_model_config(context.model[0]), stored.data_order["seed"])
-        else:
+        new, shards = state.weights(), []
+        if start and keeps_drafter(start.manifest.shape, self._saving.manifest.shape):
+            new, shards = [], new
+        elif start:
+            shards = [shard for shard in new if not is_drafter(shard.key)]
+            new = [shard for shard in new if is_drafter(shard.key)]
+        initialize(new, get_model_config(context.model[0]), stored.data_order["seed"])
+        if start:
             shards += state.optimizer.state() if loads_optimizer else ()
             is_own = start.folder.parent.resolve() == self._root.resolve()
             read: Any = partial(read_tensors, start.folder, marks_damage=is_own)

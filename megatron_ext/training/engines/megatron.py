@@ -94,6 +94,7 @@ class MegatronEngine:
     def __init__(self, settings: Settings, forward: ForwardStep, ranks: Ranks) -> None:
         kind = optimizer_kinds()[settings.flags.optimizer]
         self._forward, self._kind = forward, partial(kind, flags=settings.flags.values)
+        self._positions = settings.run.positions
         defaults, decided = _placement(settings, ranks)
         more_defaults, sharding = self._sharding(settings)
         decided |= FIXED | sharding | {"optimizer": kind.built_as}
@@ -113,6 +114,8 @@ class MegatronEngine:
         def take_over_gradients(context: CallbackContext) -> None:
             config = get_model_config(context.model[0])
             config.finalize_model_grads_func = self._forward.finalize_gradients
+            # The stages exchange rows with their drafts. Megatron has validated the length by now.
+            self.config.model.transformer.max_seq_length_per_sample = self._positions
 
         callbacks.register("on_data_init_start", take_over_gradients)
         self._pretrain(datasets, self._forward, callbacks, skipped)

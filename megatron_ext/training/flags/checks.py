@@ -22,7 +22,7 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         "be at least 1",
         lambda value: value >= 1,
         """(tensor|pipeline)_model_parallel_size (eval_)?(micro|global)_batch_size seq_length seed
-        context_parallel_size spike_patience
+        context_parallel_size spike_patience draft_anchors
         num_layers(_per_virtual_pipeline_stage)? num_virtual_stages_per_pipeline_rank hidden_size
         num_attention_heads ffn_hidden_size kv_channels num_query_groups max_position_embeddings
         (log|tensorboard_log|save|save_retain)_interval keep_checkpoints train_(iters|samples)
@@ -36,7 +36,7 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         """(decoupled_)?(min_)?lr lr_warmup_(iters|samples|init) (start_|end_)?weight_decay
         rmsnorm_weight_decay_mult adam_eps sgd_momentum loss_scale eval_(iters|interval) num_workers
         exit_(interval|duration_in_mins) ckpt_step start_eval_at_iter null_tokenizer_eod_id
-        manual_gc_interval""",
+        (manual_gc|log_layers)_interval""",
     ),
     ("be at least 0", lambda value: value >= 0, "clip_grad"),
     (

@@ -12,6 +12,7 @@ from megatron_ext.models.architecture import model_class
 from megatron_ext.ops import native
 from megatron_ext.training.processes.ranks import Ranks
 from megatron_ext.training.resolving.changes import describe_changes, describe_defaults
+from megatron_ext.training.resolving.drafting import describe_drafts
 from megatron_ext.training.resolving.lengthening import describe_lengthening
 from megatron_ext.training.resolving.precision import describe_sums
 from megatron_ext.training.resolving.settings import Settings
@@ -43,6 +44,7 @@ def summarize(
         f"{layers} layers of width {shape.hidden_size}, vocabulary {shape.vocab_size}",
         "exports": f"as transformers' {family}" if family else "to no family of transformers",
         "objective": str(settings.saving.manifest.objective),
+        **describe_drafts(start, shape, settings.run.draft_positions),
         **({"defaults": defaults} if defaults else {}),
         "data": settings.source.name,
         **corpora,

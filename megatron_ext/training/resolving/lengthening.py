@@ -33,13 +33,16 @@ def lengthened(start: StartingPoint, asked: Mapping[str, Any], seq_length: int |
 
 def describe_lengthening(start: StartingPoint | None, shape: Shape) -> dict[str, str]:
     """Return the summary's line on how `shape` differs from the starting weights', if it does."""
-    if start is None or (old := start.manifest.shape) == shape:
+    if start is None:
         return {}
+    old = start.manifest.shape
     changes = {
         name: f"{name.replace('_', '-')} {getattr(old, name)} -> {getattr(shape, name)}"
         for name in ("max_position_embeddings", *ROTARY_SCALING)
         if getattr(old, name) != getattr(shape, name)
     }
+    if not changes:
+        return {}
     notes = []
     if shape.position_embedding_type == "learned_absolute":
         notes = [f"position p starts from the embedding of p mod {old.max_position_embeddings}"]

@@ -14,18 +14,22 @@ from megatron_ext.objectives.base import Objective, find_objective, objective_fl
 from megatron_ext.tokenizers.special import find_tokens, with_tokens
 from megatron_ext.training.flags.checks import objective_mistakes
 from megatron_ext.training.resolving.batch_schedule import BatchSchedule
+from megatron_ext.training.resolving.drafting import adapter_defaults, require_same_outputs
 from megatron_ext.training.resolving.source import Source
 from megatron_ext.training.resolving.start import StartingPoint, refuse_differences
 from megatron_ext.util.errors import UsageError
 
 
-def build_objective(flags: Flags, source: Source | None = None) -> Objective:
+def build_objective(
+    flags: Flags, source: Source | None = None, start: StartingPoint | None = None
+) -> Objective:
     """Build the objective from flags whose length is resolved. Without a `source`, check them."""
     eod_id, ids = (source.eod_id, source.special_ids) if source else (0, {})
     if flags.own_objective:
         return replace(flags.own_objective, eod_id=eod_id, special_ids=ids)
     is_chat = source is not None and source.kinds == {"chat"}
-    values = flags.chosen(*objective_flags()) | {"special_ids": ids, "chat": is_chat}
+    values = adapter_defaults(flags, start) | flags.chosen(*objective_flags())
+    values |= {"special_ids": ids, "chat": is_chat, "draft_tokens": flags.draft_tokens}
     return find_objective(flags.objective).from_flags(values, eod_id, flags.seq_length)
 
 
@@ -33,7 +37,8 @@ def fit_source(source: Source, flags: Flags, start: StartingPoint | None) -> Sou
     """Decide what depends on both the data and the objective, on one rank."""
     if mistakes := list(objective_mistakes(flags)):
         raise UsageError("\n".join(mistakes))
-    objective = build_objective(flags, source)
+    objective = build_objective(flags, source, start)
+    require_same_outputs(objective, flags, start)
     if start and start.resumes:  # first, since another objective may also need another vocabulary
         there, here = (_settings(each) for each in (start.manifest.objective, objective))
         refuse_differences(start, there, {name: here[name] for name in here if name in there})

@@ -19,6 +19,7 @@ from megatron_ext.training.flags.checks import schedule_mistakes
 from megatron_ext.training.processes.device import DeviceFacts
 from megatron_ext.training.resolving.batch_schedule import BatchSchedule
 from megatron_ext.training.resolving.changes import stored_form
+from megatron_ext.training.resolving.drafting import draft_mistakes, with_asked_drafter
 from megatron_ext.training.resolving.folder import RunFolder
 from megatron_ext.training.resolving.lengthening import lengthened
 from megatron_ext.training.resolving.micro_batch import fit_to_device
@@ -127,6 +128,7 @@ def _common_divisor(flags: Flags, start: StartingPoint | None) -> int:
 
 def _mistakes(flags: Flags, shape: Shape, layout: Layout, start: StartingPoint | None) -> list[str]:
     mistakes = [*layout.problems(shape, flags.seq_length), *schedule_mistakes(flags)]
+    mistakes += draft_mistakes(flags, shape, layout, start)
     for name in flags.chosen("rampup_batch_size", "step_batch_size_schedule"):
         if _common_divisor(flags, start) % layout.batch_multiple:
             rule = f"multiples of {layout.batch_multiple}, to split over micro-batches and ranks"
@@ -157,7 +159,7 @@ def _shape(
     if stored:
         asked |= flags.chosen("seq_length")
     else:
-        shape = lengthened(start, asked, flags.seq_length)
+        shape = with_asked_drafter(lengthened(start, asked, flags.seq_length), asked)
     usual = stored.data_order["seq_length"] if stored else shape.max_position_embeddings
     there = {name: getattr(shape, name) for name in (*SHAPE_OPTIONS, *shape.own_names())}
     refuse_differences(start, there | {"seq_length": usual}, asked)
@@ -210,7 +212,7 @@ def _saving(
     flags: Flags, shape: Shape, folder: RunFolder, start: StartingPoint | None, source: Source
 ) -> Saving:
     stored = start.training if start else None
-    objective = build_objective(flags, source)
+    objective = build_objective(flags, source, start)
     loads = bool(stored) and not (flags.no_load_optim or flags.skip_train)
     if start and stored and loads and (missing := _missing_state(flags, stored)):
         raise UsageError(

@@ -63,7 +63,7 @@ def choose_kernel(
         return not any(faults)
 
     order, seconds = list(reasons), {}
-    is_banded = layer.run.layout.cp > 1 and layer.run.seq_length > BAND  # if a kernel keeps scores
+    is_banded = layer.run.layout.cp > 1 and layer.run.positions > BAND  # if a kernel keeps scores
     if asked == "auto" and values and (is_banded or not scores_fit):
         why = "would attend twice" if is_banded else "would not fit"
         notes = {name: why for name in order if find_kernel(name).keeps_scores}
@@ -74,7 +74,7 @@ def choose_kernel(
     if (
         asked == "auto"
         and values
-        and values[0].numel() // shape.kv_channels * layer.run.seq_length >= (FEWEST_TIMED_SCORES)
+        and values[0].numel() // shape.kv_channels * layer.run.positions >= (FEWEST_TIMED_SCORES)
     ):
         if _suits_flex(work):
             order.append("flex")
@@ -111,7 +111,7 @@ def _suits_flex(work: Workload) -> bool:
 
 def _inputs(layer: LayerInputs) -> list[Tensor]:
     """Draw q, k, v and the output's gradient, laid out as in a layer."""
-    width, rows = layer.run.shape.kv_channels, (layer.run.seq_length, layer.rows)
+    width, rows = layer.run.shape.kv_channels, (layer.run.positions, layer.rows)
     if layer.run.layout.cp == 1:
         qkv = split_qkv(layer.random(layer.qkv_width).detach(), layer.groups, width)
     else:

@@ -38,7 +38,7 @@ class LayerInputs:
     @property
     def own_length(self) -> int:
         """A row's positions on this rank. Under context parallelism only attention sees all."""
-        return self.run.seq_length // self.run.layout.cp
+        return self.run.positions // self.run.layout.cp
 
     @property
     def heads(self) -> int:
@@ -64,7 +64,7 @@ class LayerInputs:
             self.dtype,
             head_dim=self.run.shape.kv_channels,
             dropout=self.run.attention_dropout > 0,
-            queries=self.run.seq_length,
+            queries=self.run.positions,
             bias=self.run.shape.has_relative_bias,
             any_length=self.any_length,
         )
