@@ -24,6 +24,6 @@ def apply() -> None:
 def materialize_with_marks(module: torch.nn.Module, device: torch.device) -> None:
     for name, old in list(module.named_parameters(recurse=False)):
         if old.is_meta:
-            new = torch.nn.Parameter(torch.zeros_like(old, device=device))
+            new = torch.nn.Parameter(torch.zeros_like(old, device=device), old.requires_grad)
             vars(new).update(vars(old))
             setattr(module, name, new)

@@ -3,15 +3,19 @@ import re
 import subprocess
 import sys
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
 from megatron_ext.cli import main
-from megatron_ext.report import charts
+from megatron_ext.report import charts, heat_maps
+from megatron_ext.report.layers import Incident, LayerHistory, LayerTable
 from megatron_ext.report.page import render
 from megatron_ext.report.runs import FIGURES, Curve, LoggedRun, read_runs
 from megatron_ext.util.files import write_versioned
+from megatron_ext.util.layer_log import NORMS
 
 
 class Page(HTMLParser):
@@ -160,3 +164,74 @@ def test_scored_tokens_are_summed_over_the_steps(tmp_path):
     assert drawn.curves["loss"].steps.tolist() == [5, 12, 32]
     assert drawn.curves["valid_loss"].steps.tolist() == [22]
     assert [start.step for start in drawn.starts] == [0, 12]
+
+
+ROLLED_BACK = Path(__file__).parent / "fixtures/rolled-back"
+
+
+@pytest.mark.parametrize("axis", ["step", "scored-tokens"])
+def test_a_stored_run_shows_its_layers_and_its_rollback(axis):
+    (run,) = read_runs([ROLLED_BACK])
+    parts = ["embedding", "decoder.0", "decoder.1", "decoder.final_layernorm"]
+    assert run.layers.tables["grad_norm"].parts == parts
+    assert run.layers.tables["activation_rms"].steps.tolist() == [1, 10, 20, 30, 50, 60]
+    assert [(each.kind, each.step) for each in run.incidents][::2] == [
+        ("spike", 38),
+        ("rollback", 41),
+    ]
+    page = Page(render([run], axis))
+    assert page.row("rolled-back", 9)[-2:] == ["1", "1"]
+    assert page.tags.count("svg") == len(FIGURES) + 6 and "layer 1" in page.texts
+    assert "rolled-back: steps 26 to 41, which it abandoned" in page.texts
+    assert any(text.startswith("rolled back to step 25") for text in page.texts)
+    assert all(link.startswith(("#", "data:")) for link in page.links)
+
+
+def test_each_kind_of_event_is_marked_on_the_curves():
+    (run,) = read_runs([ROLLED_BACK])
+    axes = Figure().add_subplot()
+    charts.mark_events(axes, run, (0, 60), "red")
+    marks = {line.get_marker(): line.get_xdata().tolist() for line in axes.lines}
+    assert marks == {"o": [38], "D": [41], "<": [25]}
+    assert axes.collections[0].get_paths()[0].get_extents().intervalx.tolist() == [32, 41]
+
+
+def test_a_run_of_an_earlier_release_has_no_layers(tmp_path):
+    page = report(tmp_path, ROLLED_BACK.with_name("v1") / "run")
+    assert "No norms of layers are logged. See " in page.texts
+
+
+def test_months_of_a_deep_model_stay_small_and_keep_their_spikes():
+    steps, parts = np.arange(100.0, 10**6, 100), [f"decoder.{n}" for n in range(96)]
+    values = np.random.default_rng(0).uniform(2, 3, (len(steps), 96))
+    values[1234, 7], values[7654, 90] = 400, np.inf
+    table = LayerTable(steps, parts, values)
+    cells = heat_maps.columns(table, 0, 10**6)
+    assert np.argwhere(cells > 3).tolist() == [[49, 7], [306, 90]]
+    spikes = [Incident("spike", step, "noon", "a spike") for step in range(1, 10**6, 200)]
+    curves = dict.fromkeys(FIGURES, Curve(np.empty(0), np.empty(0)))
+    history = LayerHistory(0, dict.fromkeys(NORMS, table))
+    assert len(render([LoggedRun("long", curves, [], spikes, history)])) < 700_000
+
+
+def test_odd_norms_are_drawn_and_their_names_stay_text(tmp_path):
+    name = "<script>$\\x$"
+    norms = {"grad_norm": {name: None}, "weight_norm": {name: 0}, "activation_rms": {}}
+    run = make_run(tmp_path / "a")
+    (run / "layers.jsonl").write_text(json.dumps({"step": 1, **norms}) + '\n{"step": 2, "gr')
+    page = report(tmp_path, run)
+    assert "script" not in page.tags and page.texts.count(name) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "message"),
+    [
+        ("layers.jsonl", {"step": 3, "grad_norm": [1]}, "step 3: grad_norm must give a number"),
+        ("layers.jsonl", {"step": 3, "format_version": 99}, "a later release"),
+        ("layers-abandoned.jsonl", {"step": 3}, "has no to_step"),
+    ],
+)
+def test_damaged_layers(tmp_path, capsys, name, line, message):
+    (make_run(tmp_path / "a") / name).write_text(json.dumps(line) + "\n")
+    assert main(["report", str(tmp_path / "a"), f"--output={tmp_path}/page.html"]) == 2
+    assert message in capsys.readouterr().err

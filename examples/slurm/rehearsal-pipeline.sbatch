@@ -18,13 +18,17 @@ PATH=$PATH:${SLURM_SUBMIT_DIR:-.}/.venv/bin
 # For `bash THIS_FILE --dry-run`, which reads the lines above in Slurm's place.
 export SAGPT_JOB_FILE=$0
 : "${SLURM_JOB_NAME:=$(sed -n 's/^#SBATCH --job-name=//p' "$0")}"
-sagpt launch --run-dir "runs/$SLURM_JOB_NAME" \
+# The job rolls back after a divergence, unless your flags say otherwise or leave it no way to.
+ROLLBACK=(--on-divergence rollback)
+if [[ " $* " =~ \ --(on-divergence|no-save-optim) ]]; then ROLLBACK=(); fi
+sagpt launch --run-dir "runs/$SLURM_JOB_NAME" "${ROLLBACK[@]}" \
     --preset tiny --num-attention-heads 8 --seq-length 128 --train-iters 4 --eval-iters 1 \
     --fp16 --accumulate-allreduce-grads-in-fp32 --attention-kernel tiled \
     --tensor-model-parallel-size 2 --pipeline-model-parallel-size 4 --sequence-parallel \
-    --sharding optimizer --micro-batch-size 2 --global-batch-size 16 --exit-interval 2 "$@" || exit
-exec sagpt launch --run-dir "runs/$SLURM_JOB_NAME" \
+    --sharding optimizer --micro-batch-size 2 --global-batch-size 16 --async-save \
+    --exit-interval 2 "$@" || exit
+exec sagpt launch --run-dir "runs/$SLURM_JOB_NAME" "${ROLLBACK[@]}" \
     --preset tiny --num-attention-heads 8 --seq-length 128 --train-iters 4 --eval-iters 1 \
     --fp16 --accumulate-allreduce-grads-in-fp32 --attention-kernel tiled \
     --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 --sequence-parallel \
-    --sharding optimizer --micro-batch-size 2 --global-batch-size 16 "$@"
+    --sharding optimizer --micro-batch-size 2 --global-batch-size 16 --async-save "$@"

@@ -11,13 +11,15 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.utils import get_attr_wrapped_model
 
+from megatron_ext.checkpoint.frozen import FrozenWeights
 from megatron_ext.checkpoint.shards import MasterShard, local_tensor, unreplicated
 
 
 class TrainingState(ABC):
     """Gives checkpoints the same view of the training state under every engine."""
 
-    masters: list[MasterShard]
+    masters: list[MasterShard]  # of the parameters that learn
+    frozen: FrozenWeights
     optimizer: Any  # an `OptimizerKind`, or None where a run only evaluates
 
     def weights(self) -> list[ShardedTensor]:
@@ -29,7 +31,7 @@ class TrainingState(ABC):
 
     @torch.no_grad()
     def clear(self) -> None:
-        """Zero the weights and the optimizer's state, as they are before a run's first load.
+        """Zero the masters and the optimizer's state, as they are before a run's first load.
 
         A load leaves out the vocabulary's padding, where a NaN would spread again.
         """
@@ -64,7 +66,9 @@ class MegatronState(TrainingState):
 
     def __init__(self, chunks: list[Any], optimizer: Any, kind: Any) -> None:
         (outer,) = getattr(optimizer, "chained_optimizers", [optimizer])
-        self._chunks, self._outer = chunks, outer
+        self._chunks, self._outer, self.frozen = chunks, outer, FrozenWeights()
+        for chunk in chunks:
+            self._find_frozen(chunk)
         self.masters = [shard for chunk in chunks for shard in self._find_masters(chunk)]
         self.optimizer = None if outer is None else kind(outer.optimizer, self.masters)
         if outer is not None:
@@ -90,16 +94,38 @@ class MegatronState(TrainingState):
         scale = torch.tensor([float(state["scale"])])
         self._outer.grad_scaler.load_state_dict(state | {"scale": scale})
 
+    def _find_frozen(self, chunk: Any) -> None:
+        model = get_attr_wrapped_model(chunk, "placements", return_model_obj=True)
+        places, vocab_size = model.placements, model.shape.vocab_size
+        if self._is_fully_sharded:
+            for name, shard in chunk.param_and_grad_buffer.optimizer_named_parameters:
+                if not shard.requires_grad:
+                    blocks, start = (
+                        places[name.removeprefix("module.")],
+                        shard.megatron_fsdp_slice.start,
+                    )
+                    self.frozen.add_shard(blocks, vocab_size, local_tensor(shard), start)
+        else:
+            for name, parameter in model.named_parameters():
+                if not parameter.requires_grad:
+                    self.frozen.add_whole(places[name], vocab_size, parameter)
+
+    @property
+    def _is_fully_sharded(self) -> bool:
+        outer = self._outer
+        return isinstance(outer, DistributedOptimizer) and outer.ddp_config.use_megatron_fsdp
+
     def _find_masters(self, chunk: Any) -> Iterator[MasterShard]:
         model = get_attr_wrapped_model(chunk, "placements", return_model_obj=True)
         outer, places, vocab_size = self._outer, model.placements, model.shape.vocab_size
         if not isinstance(outer, DistributedOptimizer):
             for name, parameter in model.named_parameters():
-                master = getattr(parameter, "main_param", parameter)
-                yield MasterShard(places[name], vocab_size, master)
-        elif outer.ddp_config.use_megatron_fsdp:
+                if parameter.requires_grad:
+                    master = getattr(parameter, "main_param", parameter)
+                    yield MasterShard(places[name], vocab_size, master)
+        elif self._is_fully_sharded:
             for name, master in chunk.param_and_grad_buffer.optimizer_named_parameters:
-                if local_tensor(master).numel():
+                if master.requires_grad and local_tensor(master).numel():
                     blocks = unreplicated(places[name.removeprefix("module.")])
                     yield MasterShard(blocks, vocab_size, master, master.megatron_fsdp_slice.start)
         else:

@@ -26,6 +26,7 @@ from megatron_ext.cli import (
     plan,
     prepare,
     report,
+    status,
 )
 from megatron_ext.util.errors import UsageError, describe, did_you_mean, tell_torchrun
 
@@ -40,6 +41,7 @@ COMMANDS = (
     evaluate,
     convert,
     bench,
+    status,
     report,
     doctor,
 )
@@ -83,7 +85,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write any character
     try:
         args = _parse(argv)
-        status = args.run(args)
+        exit_status = args.run(args)
         sys.stdout.flush()
     except SystemExit as stop:
         if isinstance(stop.code, str):
@@ -100,7 +102,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         tell_torchrun(describe(error))
         print(f"sagpt: error: {describe(error)}", file=sys.stderr)
         return 2
-    return status or 0
+    return exit_status or 0
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from pathlib import Path
 
 from megatron_ext.cli import bench_cluster
 from megatron_ext.cli import bench_tables as tables
@@ -12,8 +13,10 @@ from megatron_ext.cli.output import Figures, add_json_flag, report
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser = subparsers.add_parser("bench", help="measure speed on this machine")
     benchmarks = parser.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
-    for add in (_add_softmax, _add_attention, _add_layer, _add_step, _add_loader, _add_save_plan):
+    for add in (_add_softmax, _add_attention, _add_layer, _add_step, _add_loader):
         add(benchmarks)
+    _add_save(benchmarks)
+    _add_save_plan(benchmarks)
     bench_cluster.add_benchmarks(benchmarks)
 
 
@@ -88,6 +91,16 @@ def _add_loader(benchmarks: argparse._SubParsersAction) -> None:
     parser.set_defaults(measure=_measure_loader, describe=tables.loader)
 
 
+def _add_save(benchmarks: argparse._SubParsersAction) -> None:
+    summary = "the pause of a background save against that of a blocking one"
+    parser = _add_benchmark(benchmarks, "save", summary, rounds=3)
+    add = parser.add_argument
+    add("--preset", default="gpt3-350m", help="default: gpt3-350m")
+    add("--num-layers", type=int, default=20, metavar="N", help="default: 20, for 300M parameters")
+    add("--folder", type=Path, default=Path(), help="on the disk to measure (default: this one)")
+    parser.set_defaults(measure=_measure_save, describe=tables.save)
+
+
 def _add_save_plan(benchmarks: argparse._SubParsersAction) -> None:
     summary = "rank 0's planning of a save, for simulated ranks"
     parser = _add_benchmark(benchmarks, "save-plan", summary, rounds=3)
@@ -118,6 +131,12 @@ def _measure_loader(args: argparse.Namespace) -> Figures:
     from megatron_ext.bench import loader
 
     return loader.run(args.seq_length, args.rounds)
+
+
+def _measure_save(args: argparse.Namespace) -> Figures:
+    from megatron_ext.bench import save
+
+    return save.run(args.preset, args.num_layers, args.rounds, args.folder)
 
 
 def _measure_save_plan(args: argparse.Namespace) -> Figures:

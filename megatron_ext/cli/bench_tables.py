@@ -45,6 +45,20 @@ def loader(figures: Figures) -> str:
     return f"{head}\n\n{figure_table(columns, figures['rows'])}"
 
 
+def save(figures: Figures) -> str:
+    names = {"blocking": "blocking", "first": "background, first", "later": "background, later"}
+    rows = [row | {"save": names[row["save"]]} for row in figures["rows"]]
+    columns = {"save": "{save}", "pause in s": "{pause_seconds:.2f}"}
+    columns |= {"of blocking": "{share_of_blocking:.0%}"}
+    heading = "Saving {parameters:,} parameters with Adam's state, {gb:.3g} GB, on {hardware}"
+    ending = "A step takes {step_seconds:.2f} s, and {step_slowdown:.2f}x that during a write."
+    return paragraphs(
+        heading.format(**figures, gb=figures["checkpoint_bytes"] / 1e9),
+        figure_table(columns, rows),
+        ending.format(**figures),
+    )
+
+
 def save_plan(figures: Figures) -> str:
     columns = {"ranks": "{ranks}", "shards": "{shards:,}", "seconds": "{seconds:.2f}"}
     columns |= {"us a shard": "{microseconds_per_shard:.1f}"}

@@ -94,11 +94,13 @@ def _memory(stages: list[Figures]) -> str:
 
 def _verdict(figures: Figures) -> str:
     verdict = "is tight" if figures["verdict"] == "tight" else figures["verdict"]
+    copy = figures["host_copy_gib"]
+    when = f", of which --async-save keeps {copy:.1f}" if copy else " during a save"
     return (
         f"The job {verdict}: with the allocator's and NCCL's share it needs "
         f"{figures['needed_gib']:.1f} of {figures['capacity_gib']:.1f} GiB, in a micro-batch with "
         f"{figures['scored_share']:.0%} of its positions scored.\n"
-        f"A node needs up to {figures['host_gib']:.0f} GiB of host memory during a save."
+        f"A node needs up to {figures['host_gib']:.0f} GiB of host memory{when}."
     )
 
 

@@ -31,7 +31,8 @@ COSTLESS = (
     "--finetune", "--eval-iters", "--eval-interval", "--eval-global-batch-size", "--log-interval",
     "--log-throughput", "--tensorboard-dir", "--tensorboard-log-interval", "--wandb-project",
     "--wandb-exp-name", "--wandb-entity", "--wandb-save-dir", "--distributed-backend",
-    "--distributed-timeout-minutes",
+    "--distributed-timeout-minutes", "--async-save", "--on-divergence", "--spike-patience",
+    "--notify",
 )  # fmt: skip
 # These do bear on them. Each group stands under what the figures assume in its place.
 NOT_MODELLED = {
@@ -42,6 +43,7 @@ NOT_MODELLED = {
         "--reset-position-ids", "--eod-mask-loss",
     ),
     "the figures are those of a step at the full batch size": ("--rampup-batch-size",),
+    "the figures are those of a step that logs no layer's norms": ("--log-layers-interval",),
     "the figures are those of training, without validation": ("--eval-micro-batch-size",),
     "the figures follow --recompute-granularity, one layer at a time": (
         "--recompute-num-layers", "--recompute-activations", "--distribute-saved-activations",
@@ -68,7 +70,7 @@ UNKNOWN_EFFECT = "the figures are those of a run without it"
 # Every other listed flag takes one value.
 WITHOUT_A_VALUE = (
     "--mock-data", "--reweight", "--exit-signal-handler", "--loss-on-targets-only",
-    "--no-save-optim", "--no-load-optim", "--finetune", "--log-throughput",
+    "--no-save-optim", "--no-load-optim", "--finetune", "--log-throughput", "--async-save",
     "--reset-attention-mask", "--reset-position-ids", "--eod-mask-loss", "--recompute-activations",
     "--distribute-saved-activations", "--overlap-grad-reduce", "--overlap-param-gather",
     "--no-overlap-p2p-communication", "--account-for-embedding-in-pipeline-split",

@@ -18,6 +18,7 @@ from megatron_ext.planner.memory import (
     WORST_FRAGMENTATION,
     stage_memory,
 )
+from megatron_ext.planner.saving import fullest_node
 
 UNMEASURED: dict[str, Any] = {"fits": False, "verdict": "unknown", "peak_gib": None, "stages": []}
 SHOWN = ("model", "objective", "batch", "gradients", "layout", "placement", "fast paths")
@@ -27,7 +28,9 @@ WAYS_OUT = (
 )
 
 
-def describe(job: Job, stages: Sequence[Measurement], found: Problems) -> dict[str, Any]:
+def describe(
+    job: Job, stages: Sequence[Measurement], in_background: bool, found: Problems
+) -> dict[str, Any]:
     """Return the figures, and add a problem if the job does not fit."""
     peak, capacity = max(max(stage.peaks.values()) for stage in stages), job.cluster.capacity
     needed = _with_headroom(job, peak, job.framework.fragmentation)
@@ -38,20 +41,37 @@ def describe(job: Job, stages: Sequence[Measurement], found: Problems) -> dict[s
         found.add("memory", f"the fullest rank {sizes}: {WAYS_OUT}")
     first = stages[0]
     found.notes.extend([*_unknowns(job, first), *(f"Warning: {text}." for text in first.warnings)])
-    host = max(stage.resident_bytes + stage.saved_bytes for stage in stages)
     return {
         "fits": needed <= capacity,
         "verdict": verdict,
         "peak_gib": peak / GIB,
         "needed_gib": needed / GIB,
         "capacity_gib": capacity / GIB,
-        "host_gib": job.cluster.gpus_per_node * host / GIB,
+        **_host_memory(job, stages, in_background, found),
         "kernel": first.kernel,
         "micro_batch_size": job.layout.micro_batch_size,
         "scored_share": first.scored_share,
         "summary": {name: first.summary[name] for name in SHOWN if name in first.summary},
         "stages": [_stage(job, stage) for stage in stages],
     }
+
+
+def _host_memory(
+    job: Job, stages: Sequence[Measurement], in_background: bool, found: Problems
+) -> dict[str, float]:
+    """Return the fullest node's host memory, and add a problem if it is known to have less.
+
+    A blocking save holds a rank's shards while it writes them, and a background one for good.
+    """
+    copy = fullest_node(job, {stage.position: stage.saved_bytes for stage in stages}) / GIB
+    needed = copy + job.cluster.gpus_per_node * max(stage.resident_bytes for stage in stages) / GIB
+    if (capacity := job.cluster.host_memory_gib) and needed > capacity:
+        found.add(
+            "memory",
+            f"a node needs {needed:.1f} GiB of host memory, {copy:.1f} of it for its part of a "
+            f"checkpoint, and has {capacity:g}: shard the optimizer over more nodes",
+        )
+    return {"host_gib": needed, "host_copy_gib": copy if in_background else 0.0}
 
 
 def _with_headroom(job: Job, peak: float, fragmentation: float) -> float:

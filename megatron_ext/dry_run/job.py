@@ -29,9 +29,10 @@ from megatron_ext.training.resolving.resolve import mistakes_of_a_new_run, resol
 from megatron_ext.training.resolving.settings import Settings
 from megatron_ext.training.resolving.start import StartingPoint, find_start
 
-# With these the trainer would write outside its run folder, or report to a service.
+# With these the trainer would write outside its run folder, run a command or report to a service.
 WRITING_FLAGS = (
     "data_cache_path",
+    "notify",
     "tensorboard_dir",
     "wandb_project",
     "wandb_save_dir",
@@ -67,8 +68,10 @@ def dry_run(request: Request) -> dict[str, Any]:
             if stages:
                 job = replace(job, kernel=stages[0].kernel)
             with found.catching("simulation"):  # the planner may be unable to price the job
-                problems.check_warning(found, job, request.warning_seconds)
-    measured = figures.describe(job, stages, found) if job and stages else figures.UNMEASURED
+                problems.check_warning(found, job, settings.saving, request.warning_seconds)
+    measured = figures.UNMEASURED
+    if settings and job and stages:
+        measured = figures.describe(job, stages, settings.saving.in_background, found)
     return {
         "cluster": _name(cluster),
         "nodes": request.nodes,

@@ -21,11 +21,11 @@ from megatron_ext.doctor.verdict import gpu_problems
 from megatron_ext.models.architecture import model_class
 from megatron_ext.ops import native
 from megatron_ext.planner.job import Job
-from megatron_ext.planner.saving import plan_saves, spell_bytes
+from megatron_ext.planner.saving import SPARED, plan_saves, spell_bytes
 from megatron_ext.planner.timing import step_time
 from megatron_ext.simulation.gpu import Model
 from megatron_ext.training.resolving.folder import RunFolder
-from megatron_ext.training.resolving.settings import Settings
+from megatron_ext.training.resolving.settings import Saving, Settings
 from megatron_ext.training.resolving.start import StartingPoint
 from megatron_ext.util.errors import UsageError, describe
 from megatron_ext.util.markers import stop_file
@@ -125,8 +125,8 @@ def check_disk(found: Problems, settings: Settings, folder: RunFolder) -> None:
     if saving.keep:  # one more exists while it is written, and those on the disk are replaced
         apart = saving.milestone_interval
         milestones = last // apart - first // apart if apart else 0
-        replaced = min(saving.keep, len(saved_steps(folder.checkpoints)))
-        count = min(count, milestones + saving.keep + 1 - replaced)
+        replaced = min(saving.keep + SPARED, len(saved_steps(folder.checkpoints)))
+        count = min(count, milestones + saving.keep + SPARED + 1 - replaced)
     free = shutil.disk_usage(_nearest_existing(folder.checkpoints)).free
     if count * size > free:
         found.add(
@@ -137,11 +137,14 @@ def check_disk(found: Problems, settings: Settings, folder: RunFolder) -> None:
         )
 
 
-def check_warning(found: Problems, job: Job, seconds: int | None) -> None:
+def check_warning(found: Problems, job: Job, saving: Saving, seconds: int | None) -> None:
     """Check that Slurm warns of the time limit early enough for a step and a save."""
     step = step_time(job).seconds
     save = plan_saves(job, step, 1).save_seconds
-    needed = f"a step and a save are predicted to take {step:,.0f} s and {save:,.0f} s"
+    saves = "a save"
+    if saving.in_background:  # an exit first waits for the save that is under way
+        saves, save = "two saves", 2 * save
+    needed = f"a step and {saves} are predicted to take {step:,.0f} s and {save:,.0f} s"
     line = f"#SBATCH --signal=B:USR1@{60 * math.ceil(2 * (step + save) / 60)}"
     if seconds is None:
         found.notes.append(f"No sbatch file gave the warning time: {needed}, so use `{line}`.")

@@ -26,6 +26,7 @@ from megatron_ext.training import saving
 from megatron_ext.training.assembly import run_engine
 from megatron_ext.training.callbacks import checkpoints
 from megatron_ext.training.callbacks.divergence import Divergence
+from megatron_ext.training.callbacks.stragglers import Stragglers
 from megatron_ext.training.processes.ranks import Ranks
 from megatron_ext.training.reporting.console import output_to
 from megatron_ext.training.reporting.record import Recorder
@@ -33,6 +34,7 @@ from megatron_ext.training.resolving.settings import Settings
 from megatron_ext.training.tuning import fast_paths, kernel_choice
 from megatron_ext.util.errors import UsageError, describe
 from megatron_ext.util.events import Events
+from megatron_ext.util.heartbeat import Heartbeat
 
 STEPS_AHEAD = 8  # more than a dry run takes, so that the loop never ends by itself
 
@@ -111,12 +113,14 @@ def _measure(settings: Settings, job: Job, gpu: SimulatedGpu, position: int) -> 
     ranks = AloneRanks(layout.tp * (layout.cp * (position + 1) - 1), job)
     steps = MeasuringSteps(gpu, settings, position)
     _skip_what_needs_values(steps, job)
-    calls = ("beat", "suspend", "expect_steps", "expect_slow_work")
+    calls = ("beat", "suspend", "expect_steps", "expect_slow_work", "note_step")
     watchdog: Any = SimpleNamespace(**dict.fromkeys(calls, _do_nothing))
     events = Events(settings.folder.path)
+    heartbeat = Heartbeat(settings.folder.path, events.warn)  # never started
     with steps.progress_line(), output_to(settings.folder.log) as console:
         vars(console).update(say=_do_nothing, progress=_do_nothing)
-        run_engine(_as_a_new_run(settings), ranks, console, events, watchdog, [], [steps])
+        new_run = _as_a_new_run(settings)
+        run_engine(new_run, ranks, console, events, heartbeat, watchdog, [], [steps])
     if gpu.faults:
         raise RuntimeError(gpu.faults[0])
     steps.result.resident_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -139,6 +143,7 @@ def _as_a_new_run(settings: Settings) -> Settings:
         last_step=last_step,
         steps_to_skip=frozenset(),
     )
+    # A background save takes the same GPU memory. Its copy on the host is counted, and not made.
     at_once = replace(settings.saving, in_background=False)
     return replace(settings, flags=flags, start=None, schedule=schedule, saving=at_once)
 
@@ -164,4 +169,5 @@ def _skip_what_needs_values(steps: MeasuringSteps, job: Job) -> None:
     mock.patch.multiple(saving.CheckpointWriter, _commit=_do_nothing, _prune=_do_nothing).start()
     # A loss that was computed from zeros may be infinite.
     mock.patch.object(Divergence, "on_train_step_end", _do_nothing).start()
+    mock.patch.object(Stragglers, "on_train_step_start", _do_nothing).start()  # it has no peers
     mock.patch.object(Recorder, "begin", steps.note_summary).start()

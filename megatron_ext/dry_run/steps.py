@@ -38,7 +38,7 @@ class Measurement:
     parts: dict[str, int] = field(default_factory=dict)  # of the highest peak, by their use
     sent_bytes: dict[tuple[str, tuple[int, ...]], float] = field(default_factory=dict)  # a step
     scored_share: float = 0.0  # of the fullest micro-batch
-    saved_bytes: int = 0
+    saved_bytes: int = 0  # by a rank in this place of the first replica
     resident_bytes: int = 0
     summary: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
@@ -121,10 +121,13 @@ class MeasuringSteps(Callback):
         self.result.kernel = summary["kernel"].partition(":")[0]
 
     def note_save(self, draft: Path, shards: list[Any], _group: Any) -> None:
-        """Stand in for the writer, which takes one dense shard at a time to the host."""
+        """Stand in for the writer, which takes one dense shard at a time to the host.
+
+        A replica's last index is its data-parallel rank, which need not be the first here.
+        """
         draft.rmdir()
         for shard in shards:
-            if is_main_replica(shard.replica_id):
+            if is_main_replica(shard.replica_id[:-1]):
                 self.result.saved_bytes += shard.data.contiguous().nbytes
 
     def _begin(self, phase: str, use: str) -> None:

@@ -1,46 +1,19 @@
-"""Continue prompts a block at a time, with a key-value cache."""
+"""Continue prompts with a key-value cache: a block at a time, or several tokens with drafts."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
 import torch
 
+from megatron_ext.inference.decoding import PromptState, Until, cached_evaluation, training_mask
+from megatron_ext.inference.drafting import Lookup, decode_with_proposals
 from megatron_ext.inference.sampling import Sampler
 from megatron_ext.inference.stages import broadcast_tokens, pipeline_forward
 from megatron_ext.masks import visible_length
 from megatron_ext.models.architecture import Architecture
 from megatron_ext.util.errors import UsageError
-
-
-@dataclass
-class _PromptState:
-    """Holds one prompt's state during decoding."""
-
-    tokens: list[int]  # the prompt, then its continuation
-    prompt_length: int
-    prefix: int
-    first_read: int  # the first step reads the prompt up to its last block boundary
-    final_length: int
-
-    @property
-    def done(self) -> bool:
-        return len(self.tokens) >= self.final_length
-
-    def accept(self, block: list[int], start: int, stop_ids: set[int | None]) -> None:
-        """Append the block that was predicted for the positions from `start` on.
-
-        Positions that the prompt already fills are skipped.
-        """
-        for token in block[len(self.tokens) - start :]:
-            if token in stop_ids:
-                self.final_length = len(self.tokens)
-            if self.done:
-                return
-            self.tokens.append(token)
 
 
 def generate(
@@ -54,6 +27,7 @@ def generate(
     seed: int | None = None,
     vocab_size: int | None = None,
     until: Callable[[list[int]], bool] | None = None,
+    drafts: bool = True,
 ) -> list[list[int]]:
     """Return the continuation of each prompt. Greedy, unless a sampling option is given.
 
@@ -68,8 +42,34 @@ def generate(
 
     Only ids below `vocab_size` are drawn: give the tokenizer's, where the model's is larger.
     `until` is shown a continuation after each step, and ends it by returning true.
+
+    A model with drafts writes several tokens a pass, and shows `until` each of them. Greedy text
+    is that of plain decoding, which `drafts=False` asks for. Sampled text has the same
+    distribution, but a seed gives another sample of it.
     """
-    sample = Sampler(temperature, top_k, top_p, seed)
+    sampler = Sampler(temperature, top_k, top_p, seed, vocab_size)
+    rows = continue_prompts(model, prompts, max_new_tokens, sampler, until=until, drafts=drafts)
+    return [row.continuation for row in rows]
+
+
+def continue_prompts(
+    model: Architecture,
+    prompts: Sequence[Sequence[int]],
+    max_new_tokens: int,
+    sampler: Sampler,
+    *,
+    until: Until | None = None,
+    drafts: bool = True,
+    lookup: Lookup | None = None,
+) -> list[PromptState]:
+    """Do the work of `generate`, and return each prompt's `continuation`, `passes` and `written`.
+
+    This is the internal entry for commands and benchmarks. With a `lookup`, its proposals are
+    verified in place of the model's drafts, and no draft position is computed. That works with any
+    decoder of block size 1.
+    """
+    if lookup and (model.objective.block_size > 1 or model.any_length):
+        raise UsageError("proposals can be verified only by a decoder with a block size of 1")
     if max_new_tokens < 0:
         raise UsageError(f"max_new_tokens must be 0 or more, not {max_new_tokens}")
     rows = []
@@ -78,9 +78,18 @@ def generate(
             rows.append(_initial_state(model, _token_ids(model, prompt), max_new_tokens))
         except UsageError as error:
             raise UsageError(f"prompt {number}: {error}" if len(prompts) > 1 else error) from None
-    if not all(row.done for row in rows):
-        _decode(model, rows, lambda logits: sample(logits[..., :vocab_size]), until)
-    return [row.tokens[row.prompt_length :] for row in rows]
+    if all(row.done for row in rows):
+        return rows
+    if lookup or (drafts and model.shape.draft_tokens):
+        decode_with_proposals(model, rows, sampler, until, lookup)
+    else:
+        _decode(model, rows, sampler, until)
+    return rows
+
+
+def tokens_per_pass(rows: Sequence[PromptState]) -> float:
+    """Return the mean of the tokens that a pass gave one prompt, or 0 if there was no pass."""
+    return sum(row.written for row in rows) / max(1, sum(row.passes for row in rows))
 
 
 def _token_ids(model: Architecture, prompt: Sequence[int]) -> list[int]:
@@ -99,7 +108,7 @@ def _token_ids(model: Architecture, prompt: Sequence[int]) -> list[int]:
     return ids
 
 
-def _initial_state(model: Architecture, prompt: list[int], max_new_tokens: int) -> _PromptState:
+def _initial_state(model: Architecture, prompt: list[int], max_new_tokens: int) -> PromptState:
     """Prepare a prompt for decoding: fill it up to a block, and find its prefix."""
     objective, block = model.objective, model.objective.block_size
     visible = len(prompt)
@@ -115,29 +124,27 @@ def _initial_state(model: Architecture, prompt: list[int], max_new_tokens: int) 
     prefix = objective.prompt_prefix(visible)
     # The last whole block ends where the span of the position one block from the end does.
     boundary = int(visible_length(torch.tensor(visible - block), torch.tensor(prefix), block))
-    return _PromptState(
+    return PromptState(
         tokens=prompt,
         prompt_length=len(prompt),
         prefix=prefix,
         first_read=len(prompt) - visible + boundary,
         final_length=min(len(prompt) + max_new_tokens, model.max_sequence_length + 1),
+        stop_ids={model.end_token_id, *objective.stop_ids},
     )
 
 
 def _decode(
-    model: Architecture,
-    rows: list[_PromptState],
-    sample: Callable[[torch.Tensor], torch.Tensor],
-    until: Callable[[list[int]], bool] | None,
+    model: Architecture, rows: list[PromptState], sample: Sampler, until: Until | None
 ) -> None:
     """Extend the rows in place. Left padding puts every row's newest block in the same columns."""
-    block, stop_ids = model.objective.block_size, {model.end_token_id, *model.objective.stop_ids}
+    block = model.objective.block_size
     width = max(row.first_read for row in rows)
     steps = max(-(-(row.final_length - row.first_read) // block) for row in rows)
     columns = width + block * (steps - 1)
-    position_ids, spans = _training_mask(model, rows, width, columns)
+    position_ids, spans = training_mask(model, rows, width, columns)
     inputs = [[0] * (width - row.first_read) + row.tokens[: row.first_read] for row in rows]
-    with _decoding(model, columns):
+    with cached_evaluation(model, columns):
         for step in range(steps):
             stop = width + block * step
             new = slice(stop - len(inputs[0]), stop)
@@ -148,39 +155,10 @@ def _decode(
                 rows, broadcast_tokens(model, sample(logits)).tolist(), strict=True
             ):
                 start = row.first_read + block * step
-                row.accept(predicted, start, stop_ids)
-                if until and not row.done and until(row.tokens[row.prompt_length :]):
-                    row.final_length = len(row.tokens)
+                if not row.done:
+                    row.passes += 1
+                    # The prompt may already fill the block's first positions.
+                    row.append(predicted[len(row.tokens) - start :], until)
                 inputs.append((row.tokens[start : start + block] + [0] * block)[:block])
             if all(row.done for row in rows):
                 return
-
-
-def _training_mask(
-    model: Architecture, rows: list[_PromptState], width: int, columns: int
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Build position ids and spans for all steps. Padding and overflow get empty spans."""
-    position_ids = torch.zeros(len(rows), columns, dtype=torch.int64)
-    spans = torch.zeros(len(rows), columns, 2, dtype=torch.int32)
-    for index, row in enumerate(rows):
-        padding = width - row.first_read
-        length = min(columns - padding, model.max_sequence_length)
-        # The mask depends on tokens only through the end token, and that stops a continuation.
-        tokens = (row.tokens + [-1] * length)[: length + 1]
-        batch = model.objective.batch(torch.tensor([tokens]), [row.prefix])
-        position_ids[index, padding : padding + length] = batch.position_ids[0]
-        spans[index, padding : padding + length] = batch.spans[0] + padding
-    return position_ids, spans
-
-
-@contextmanager
-def _decoding(model: Architecture, capacity: int) -> Iterator[None]:
-    """Run in evaluation mode with a key-value cache, then restore the model."""
-    modes = {module: module.training for module in model.modules()}
-    try:
-        model.eval()
-        with torch.no_grad(), model.decoding(capacity):
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training

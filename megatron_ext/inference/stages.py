@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from megatron_ext.models.architecture import Architecture
+from megatron_ext.ops.plan import send
 
 
 def pipeline_forward(
@@ -17,6 +19,49 @@ def pipeline_forward(
 
     All ranks must give the same inputs, and all get the result.
     """
+    result = _run_stage(model, tokens, *inputs, **options)
+    if not model.post_process:
+        rows, length = tokens.shape
+        logits = (options.get("last_positions", length), model.vocab_size)
+        result = result.new_empty(rows, *((length,) if "labels" in options else logits))
+    return _from_last_stage(model, result)
+
+
+def pipeline_head(
+    model: Architecture, tokens: torch.Tensor, *inputs: torch.Tensor
+) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    """Run a decoder's layers, and return a function that gives the logits of chosen positions.
+
+    The function takes row numbers and positions, which broadcast to one shape, and returns fp32
+    logits `[*shape, padded vocabulary]` on every rank. Both it and this call are collective.
+    """
+    if model.config.sequence_parallel:
+        raise ValueError("drafts cannot be read from a model with sequence_parallel")
+    head: dict[str, Any] = {}
+
+    def keep(hidden_states: torch.Tensor, **arguments: Any) -> torch.Tensor:
+        head.update(arguments)
+        return hidden_states
+
+    hidden = _run_stage(model, tokens, *inputs, output_processor=keep)  # [s, b, h]
+
+    def logits_at(rows: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        places = positions * len(tokens) + rows
+        if not model.post_process:
+            return _from_last_stage(model, hidden.new_empty(*places.shape, model.vocab_size))
+        chosen = hidden.flatten(0, 1)[send(places.view(-1, 1), hidden.device)]
+        logits, _bias = head["output_layer"](
+            head["scale_logits"](chosen), head["output_weight"], runtime_gather_output=True
+        )
+        return _from_last_stage(model, logits.view(*places.shape, model.vocab_size))
+
+    return logits_at
+
+
+def _run_stage(
+    model: Architecture, tokens: torch.Tensor, *inputs: torch.Tensor, **options: Any
+) -> torch.Tensor:
+    """Receive this stage's input, run it, and send its output on."""
     stages = model.pg_collection.pp
     rows, length = tokens.shape
     if not model.pre_process:
@@ -34,8 +79,11 @@ def pipeline_forward(
             sent = torch.tensor(result.shape, device=model.device)
             dist.send(sent, group=stages, group_dst=stages.rank() + 1)
         dist.send(result.contiguous(), group=stages, group_dst=stages.rank() + 1)
-        logits = (options.get("last_positions", length), model.vocab_size)
-        result = result.new_empty(rows, *((length,) if "labels" in options else logits))
+    return result
+
+
+def _from_last_stage(model: Architecture, result: torch.Tensor) -> torch.Tensor:
+    stages = model.pg_collection.pp
     result = result.float().contiguous()
     if stages.size() > 1:
         dist.broadcast(result, group=stages, group_src=stages.size() - 1)

@@ -94,7 +94,7 @@ def cut_segments(documents: DocumentBounds, heads: int, slots: int) -> list[Segm
     for _ in range(TRIES):
         segments = [part for each in triangles for part in _cut(each, limit, tallest)]
         segments.sort(key=lambda x: -x.work)
-        if (share := _fill(segments, heads, slots)) > best[0]:
+        if (share := busy_share([x.work for x in segments], heads, slots)) > best[0]:
             best = (share, segments)
         if share >= ENOUGH_FILL or all(x.bottom - x.top <= TILE for x in segments):
             break
@@ -127,13 +127,16 @@ def _cut(triangle: Segment, limit: float, tallest: int) -> list[Segment]:
     return parts
 
 
-def _fill(segments: list[Segment], heads: int, slots: int) -> float:
-    """Estimate the share of the time that slots are busy, if each block takes the first free."""
-    mean = sum(x.work for x in segments) * heads / slots
-    if (at_least := mean / (mean + segments[0].work)) >= ENOUGH_FILL:
+def busy_share(works: list[int], heads: int, slots: int) -> float:
+    """Estimate the share of the time that slots are busy, if each block takes the first free.
+
+    `works` has the work of each segment, from the largest down.
+    """
+    mean = sum(works) * heads / slots
+    if (at_least := mean / (mean + works[0])) >= ENOUGH_FILL:
         return at_least
     busy = [0] * slots
-    for work in (x.work for x in segments):
+    for work in works:
         for _ in range(heads):
             heapq.heapreplace(busy, busy[0] + work)
     return mean / max(busy)

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from megatron_ext.ops import bands, native, varlen
 from megatron_ext.ops.plan import SpanPlan
-from megatron_ext.ops.segments import find_documents
 from megatron_ext.ops.tiles import Tile, cut_tiles
 
 
@@ -54,7 +53,7 @@ def _method(plan: SpanPlan, like: Tensor) -> Any:
     if not like.is_cuda:
         return _CpuTiles
     # In fp32 torch's kernel splits each number into TF32 parts, and is less exact than a matmul.
-    return varlen if like.itemsize == 2 and plan.derive(find_documents) else bands
+    return varlen if like.itemsize == 2 and varlen.suits(plan) else bands
 
 
 def _ungrouped(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:

@@ -78,10 +78,12 @@ def forward_indices(plan: SpanPlan, heads: int) -> ForwardIndices:
     ]:
         if not counts.any():
             continue
-        (places,) = _sent(plan, torch.int64, _places(plan, runs(firsts + skipped, counts)))
+        (places,) = send_vectors(plan, torch.int64, to_places(plan, runs(firsts + skipped, counts)))
         starts, keys, counts = (x[counts > 0] for x in (firsts, keys, counts))
-        lengths = _sent(plan, torch.int32, _bounds(counts), np.append(starts, len(reach)), keys)
-        options = _options(lengths, counts, keys, mask) | {"seqlen_k": lengths[2]}
+        lengths = send_vectors(
+            plan, torch.int32, offsets(counts), np.append(starts, len(reach)), keys
+        )
+        options = call_options(lengths, counts, keys, mask) | {"seqlen_k": lengths[2]}
         calls.append(ForwardCall(slice(done, done + len(places)), places, options))
         segments.append(counts)
         done += len(places)
@@ -89,26 +91,39 @@ def forward_indices(plan: SpanPlan, heads: int) -> ForwardIndices:
     queries = _unless_in_order(plan, np.append(_kept_order(documents), padding))
     keys = _unless_in_order(plan, np.append(np.arange(done), windows.keys))
     infinities = send(torch.tensor([torch.inf, -torch.inf], dtype=torch.float32), plan.device)
-    (lse,) = _sent(plan, torch.int32, _find_lse(segments, windows, heads).ravel())
+    (lse,) = send_vectors(plan, torch.int32, _lse_as_kept(segments, windows, heads).ravel())
     return ForwardIndices(queries, keys, calls, infinities, lse)
 
 
-def _find_lse(segments: list[Any], windows: _Windows, heads: int) -> Any:
+def _lse_as_kept(segments: list[Any], windows: _Windows, heads: int) -> Any:
     """Compute `ForwardIndices.lse`, given the numbers of queries in each call's segments."""
     if len(windows.queries):
         segments = [*segments, np.full(len(windows.queries) // WINDOW_HEIGHT, WINDOW_HEIGHT)]
+    found, infinity = find_lse(segments, heads), np.zeros((1, heads), dtype=int)
+    if not len(windows.queries):
+        return np.concatenate([*found, infinity])
+    prefixes, rests, in_windows = found
+    nothing = np.ones_like(prefixes)  # a prefix is in no window
+    return np.concatenate([prefixes, rests, infinity, nothing, in_windows[: len(rests)], infinity])
+
+
+def find_lse(segments: list[Any], heads: int) -> list[Any]:
+    """Locate each call's log-sum-exps, `[queries, heads]`, once joined behind two infinities."""
     found, first = [], 2
     for counts in segments:
         padded = _padded(counts.max())
         first_head = first + runs(np.arange(len(counts)) * heads * padded, counts)
         found.append(first_head[:, None] + np.arange(heads) * padded)
         first += len(counts) * heads * padded
-    infinity = np.zeros((1, heads), dtype=int)
-    if not len(windows.queries):
-        return np.concatenate([*found, infinity])
-    prefixes, rests, in_windows = found
-    nothing = np.ones_like(prefixes)  # a prefix is in no window
-    return np.concatenate([prefixes, rests, infinity, nothing, in_windows[: len(rests)], infinity])
+    return found
+
+
+def padded_queries(queries: Any, counts: Any) -> Any:
+    """Pad each segment's queries with -1, as the backward kernel reads their log-sum-exps."""
+    padded = _padded(counts.max())
+    found = np.full(len(counts) * padded, -1)
+    found[runs(np.arange(len(counts)) * padded, counts)] = queries
+    return found
 
 
 def backward_indices(plan: SpanPlan, heads: int, slots: int) -> BackwardIndices:
@@ -118,22 +133,20 @@ def backward_indices(plan: SpanPlan, heads: int, slots: int) -> BackwardIndices:
     counts, positions = bottom - top, len(documents.reach)
     queries, keys = runs(query + step * top, counts, step), runs(key, bottom, step)
 
-    padded = _padded(counts.max())
-    lse = np.full(len(counts) * padded, -1)
-    lse[runs(np.arange(len(counts)) * padded, counts)] = queries
+    lse = padded_queries(queries, counts)
     kept_at = np.full(positions + 1, positions)  # so -1 finds the infinity
     kept_at[_kept_order(documents)] = np.arange(positions)
 
     lengths = (len(queries), len(keys), len(lse))
     queries, keys = np.append(queries, windows.queries), np.append(keys, windows.keys)
     if documents.has_blocks:
-        bags = [_bags(plan, queries, keys, keys)]
+        bags = [joined_bags(plan, queries, keys, keys)]
     else:
-        bags = [_bags(plan, queries), *[_bags(plan, keys)] * 2]
+        bags = [joined_bags(plan, queries), *[joined_bags(plan, keys)] * 2]
     lse = kept_at[np.append(lse, windows.queries)]
-    gathered = _sent(plan, torch.int64, _places(plan, queries), _places(plan, keys), lse)
-    cu_seqlens = _sent(plan, torch.int32, _bounds(counts), _bounds(bottom))
-    options = _options(cu_seqlens, counts, bottom, CAUSAL_FROM_BOTTOM_RIGHT)
+    gathered = send_vectors(plan, torch.int64, to_places(plan, queries), to_places(plan, keys), lse)
+    cu_seqlens = send_vectors(plan, torch.int32, offsets(counts), offsets(bottom))
+    options = call_options(cu_seqlens, counts, bottom, CAUSAL_FROM_BOTTOM_RIGHT)
     return BackwardIndices(gathered[0], gathered[1], gathered[2], lengths, bags, options)
 
 
@@ -145,12 +158,12 @@ def window_options(plan: SpanPlan, heads: int, dtype: torch.dtype) -> dict[str, 
     documents, (queries, _, width) = _documents(plan), plan.derive(_windows)
     if not documents.has_blocks:
         return None
-    (reach,) = _sent(plan, torch.int32, np.where(queries < 0, 1, documents.reach[queries]))
+    (reach,) = send_vectors(plan, torch.int32, np.where(queries < 0, 1, documents.reach[queries]))
     key = torch.arange(width, dtype=torch.int32, device=plan.device)
     ahead = key - key[:WINDOW_HEIGHT, None]
     is_hidden = (ahead < 0) | (ahead >= reach.view(-1, 1, WINDOW_HEIGHT, 1))
     bias = torch.zeros_like(is_hidden, dtype=dtype).masked_fill_(is_hidden, -torch.inf)
-    options = _options((None, None), np.array(WINDOW_HEIGHT), np.array(width), UNMASKED)
+    options = call_options((None, None), np.array(WINDOW_HEIGHT), np.array(width), UNMASKED)
     return options | {"bias": bias.expand(-1, heads, -1, -1)}
 
 
@@ -177,31 +190,32 @@ def _kept_order(documents: DocumentBounds) -> Any:
     return np.append(runs(firsts, prefixes), runs(firsts + prefixes, sizes - prefixes))
 
 
-def _bags(plan: SpanPlan, *gathered: Any) -> Bags:
+def joined_bags(plan: SpanPlan, *gathered: Any) -> Bags:
     """Plan the sums for tensors that are joined, given the position of each one's rows."""
-    total = len(_documents(plan).reach)
-    bag = np.concatenate([_places(plan, x) + number * total for number, x in enumerate(gathered)])
+    total = plan.host_spans.numel() // 2
+    bag = np.concatenate([to_places(plan, x) + number * total for number, x in enumerate(gathered)])
     rows = np.flatnonzero(np.concatenate(gathered) >= 0)  # padding is in no bag
     sizes = np.bincount(bag[rows], minlength=len(gathered) * total)
     rows = rows[np.argsort(bag[rows], kind="stable")]
-    return Bags(*_sent(plan, torch.int64, rows, _bounds(sizes)[:-1]))
+    return Bags(*send_vectors(plan, torch.int64, rows, offsets(sizes)[:-1]))
 
 
 def _unless_in_order(plan: SpanPlan, positions: Any) -> Tensor | None:
-    places = _places(plan, positions)
+    places = to_places(plan, positions)
     if np.array_equal(places, np.arange(len(_documents(plan).reach))):
         return None
-    return _sent(plan, torch.int64, places)[0]
+    return send_vectors(plan, torch.int64, places)[0]
 
 
-def _places(plan: SpanPlan, positions: Any) -> Any:
+def to_places(plan: SpanPlan, positions: Any) -> Any:
     """Turn positions along the rows into indices of `[s, b]`. Padding reads the first."""
     rows, length, _ = plan.host_spans.shape
     row, column = np.divmod(np.maximum(positions, 0), length)
     return column * rows + row
 
 
-def _options(cu_seqlens: Any, queries: Any, keys: Any, mask: int) -> dict[str, Any]:
+def call_options(cu_seqlens: Any, queries: Any, keys: Any, mask: int) -> dict[str, Any]:
+    """Return the arguments of a call whose segments have these numbers of queries and keys."""
     return {
         "bias": None,
         "cu_seqlens_q": cu_seqlens[0],
@@ -213,7 +227,8 @@ def _options(cu_seqlens: Any, queries: Any, keys: Any, mask: int) -> dict[str, A
     }
 
 
-def _bounds(lengths: Any) -> Any:
+def offsets(lengths: Any) -> Any:
+    """Return where each of these runs begins when they are joined, and where the last ends."""
     return np.append(0, lengths.cumsum())
 
 
@@ -221,7 +236,7 @@ def _padded(length: Any, multiple: int = LSE_ALIGNMENT) -> int:
     return -(-int(length) // multiple) * multiple
 
 
-def _sent(plan: SpanPlan, dtype: torch.dtype, *arrays: Any) -> tuple[Tensor, ...]:
+def send_vectors(plan: SpanPlan, dtype: torch.dtype, *arrays: Any) -> tuple[Tensor, ...]:
     """Send several vectors to the device in one copy."""
     joined = send(torch.from_numpy(np.concatenate(arrays)).to(dtype), plan.device)
     return joined.split([len(x) for x in arrays])

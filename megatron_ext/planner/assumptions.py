@@ -10,6 +10,7 @@ from megatron_ext.planner import hardware
 from megatron_ext.planner.hardware import ERROR_RANGE, GIB, MEAN_ERROR, Cluster
 from megatron_ext.planner.memory import CONTEXT_BYTES, TIGHT, WORST_MARGIN
 from megatron_ext.planner.plan import Plan
+from megatron_ext.planner.saving import COPY_BYTES_PER_SECOND, host_shortage
 from megatron_ext.planner.shape_flags import flagless_fields
 
 TIGHT_ADVICE = (
@@ -28,7 +29,10 @@ def describe_cluster(cluster: Cluster) -> str:
     overlap = f"{network.overlap:.0%} of the traffic that could hide behind compute does"
     host = f"the host takes {1000 * cluster.host_seconds:.2g} ms a layer and micro-batch"
     storage = f"storage takes {cluster.storage_gbit / 8:.3g} GB/s"
-    parts = [f"{cluster.name}: {nodes}", rate, overlap, host, storage, *cluster.notes]
+    memory = "a node's host memory is taken to suffice"
+    if cluster.host_memory_gib:
+        memory = f"a node has {cluster.host_memory_gib:g} GiB of host memory"
+    parts = [f"{cluster.name}: {nodes}", rate, overlap, host, storage, memory, *cluster.notes]
     return "; ".join(parts) + "."
 
 
@@ -46,6 +50,8 @@ def assumptions(plan: Plan) -> list[str]:
         f"{CONTEXT_BYTES / GIB:g} GiB for CUDA and NCCL. A layout is tight unless it has room for "
         f"{WORST_MARGIN:.0%} more.",
         "Days count no queueing, checkpoints, validation or failures.",
+        f"With --async-save, each GPU copies its shards to the host at "
+        f"{COPY_BYTES_PER_SECOND / 1e9:g} GB/s, and the write does not slow the steps.",
     ]
 
 
@@ -54,6 +60,11 @@ def warnings(plan: Plan) -> Iterator[str]:
     job, usual = plan.job, PRESETS[plan.preset].step_tokens
     if plan.verdict == TIGHT:
         yield TIGHT_ADVICE
+    if shortage := host_shortage(job):
+        yield (
+            f"{shortage}. The plan has blocking saves, which may hold as much while they write, "
+            "so add nodes if you can."
+        )
     if job.step_tokens != usual:
         yield (
             f"A step has {job.step_tokens:,} tokens, not the {usual:,} of {plan.preset}, whose "

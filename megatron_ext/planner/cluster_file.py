@@ -15,10 +15,12 @@ from megatron_ext.util.errors import UsageError, did_you_mean
 
 FORMAT_VERSION = 1
 REQUIRED = ("format_version", "gpu", "gpu_memory", "gpus_per_node", "between_nodes")
-OPTIONAL = ("within_node", "fabric", "congestion", "overlap", "storage", "host_time")
+OPTIONAL = (
+    "within_node", "fabric", "congestion", "overlap", "storage", "host_time", "host_memory",
+)  # fmt: skip
 # Case matters: Gb/s and GB/s differ eightfold.
 RATES = {"Gbit/s": 1, "Gb/s": 1, "Gbps": 1, "GB/s": 8, "Mbit/s": 1e-3, "Tbit/s": 1e3}
-SIZES = {"GiB": 1, "GB": 1, "MiB": 1 / 1024}  # a GPU's "32 GB" are GiB
+SIZES = {"GiB": 1, "GB": 1, "MiB": 1 / 1024, "TiB": 1024, "TB": 1024}  # a GPU's "32 GB" are GiB
 TIMES = {"ms": 1, "us": 1e-3}
 
 
@@ -60,6 +62,8 @@ def _cluster(name: str, entries: dict[str, Any]) -> Cluster:
     cluster = Cluster(name, gpu, _quantity(entries, "gpu_memory", SIZES), per_node, network)
     if "storage" in entries:
         cluster = replace(cluster, storage_gbit=_quantity(entries, "storage", RATES))
+    if "host_memory" in entries:
+        cluster = replace(cluster, host_memory_gib=_quantity(entries, "host_memory", SIZES))
     if "host_time" in entries:
         cluster = replace(cluster, host_seconds=_quantity(entries, "host_time", TIMES) / 1000)
     return cluster

@@ -76,6 +76,7 @@ class Cluster:
     notes: tuple[str, ...] = ()  # how it was calibrated
     host_seconds: float = HOST_SECONDS  # for each layer and micro-batch
     storage_gbit: float = STORAGE_GBIT
+    host_memory_gib: float | None = None  # of a node, where it is known
 
     @property
     def has_gpus(self) -> bool:

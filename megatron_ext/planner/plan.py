@@ -82,7 +82,7 @@ class Plan:
         """Return what `--json` prints. `tokens` defaults to the preset's budget."""
         job, layout = self.job, self.job.layout
         tokens = tokens or PRESETS[self.preset].train_tokens
-        days = self.days(tokens)
+        days, saves = self.days(tokens), self.saves(tokens)
         return {
             "cluster": job.cluster.name,
             "preset": self.preset,
@@ -120,8 +120,9 @@ class Plan:
             "tokens": tokens,
             "days": days,
             "days_range": _range(days),
+            "days_with_saves": days * (1 + saves.added_share),
             "gpu_hours": 24 * days * layout.world_size,
-            "checkpoints": self.saves(tokens)._asdict(),
+            "checkpoints": saves._asdict(),
             "flags": self.flags,
         }
 

@@ -6,12 +6,14 @@ import colorsys
 import io
 import itertools
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import matplotlib.style
 import numpy as np
 from matplotlib import colors, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
 from megatron_ext.report.runs import Curve, LoggedRun
 
@@ -30,6 +32,8 @@ STYLE = {
     "ytick.color": "#555555",
     "axes.labelcolor": "#555555",
 }
+
+Span = tuple[float, float]
 
 
 def color(index: int) -> str:
@@ -62,32 +66,75 @@ def _bins(steps: np.ndarray) -> list[slice]:
 
 
 def draw(runs: Sequence[LoggedRun], name: str, axis: str = "step") -> str:
-    """Draw one metric of all runs as SVG. The salt keeps the ids of a page's charts apart."""
-    with matplotlib.style.context(["default", STYLE | {"svg.hashsalt": name}]):
+    """Draw one metric of all runs as SVG."""
+    with style(name):
         figure = Figure(figsize=(5.6, 3.1))
         axes = figure.add_axes((0.135, 0.15, 0.845, 0.81))
-        last = _last_step(runs)
+        last = last_step(runs)
         curves = [run.curves.get(name, Curve(np.zeros(0), np.zeros(0))) for run in runs]
         for index, (run, curve) in enumerate(zip(runs, curves, strict=True)):
             tint = color(index)
             _line(axes, curve.finite, tint)
-            _marks(axes, curve.steps[~np.isfinite(curve.values)] / last, last, 1, "x", tint)
-            restarts = np.array([start.step for start in run.starts[1:]])
-            _marks(axes, restarts / last, last, 0, "^", tint)
+            _marks(axes, curve.steps[~np.isfinite(curve.values)], (0, last), 1, "x", tint)
+            mark_events(axes, run, (0, last), tint)
         _scale(axes, name, np.concatenate([curve.finite.values for curve in curves]))
-        axes.set(xlim=(-0.02 * last, 1.02 * last), xlabel=axis.replace("-", " "))
-        axes.xaxis.set_major_locator(ticker.MaxNLocator(7, integer=True, steps=[1, 2, 5, 10]))
-        axes.xaxis.set_major_formatter(_tick)
-        text = io.StringIO()
-        metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        figure.savefig(text, format="svg", metadata=metadata)
+        label_steps(axes, (-0.02 * last, 1.02 * last), axis)
+        return to_svg(figure)
+
+
+def style(salt: str) -> AbstractContextManager[None]:
+    """Return the context to draw in. The salt keeps the ids of a page's charts apart."""
+    return matplotlib.style.context(["default", STYLE | {"svg.hashsalt": salt}])
+
+
+def to_svg(figure: Figure) -> str:
+    text = io.StringIO()
+    metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    figure.savefig(text, format="svg", metadata=metadata)
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 
-def _last_step(runs: Sequence[LoggedRun]) -> float:
+def label_steps(axes: Axes, limits: Span, axis: str, ticks: int = 7) -> None:
+    axes.set(xlim=limits, xlabel=axis.replace("-", " "))
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(ticks, integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(_tick)
+
+
+def last_step(runs: Sequence[LoggedRun]) -> float:
     """Find the last step of any run. All charts share it, so that events line up."""
-    logged = [c.steps[-1] for run in runs for c in run.curves.values() if len(c.steps)]
-    return max(1, *logged, *(start.step for run in runs for start in run.starts))
+    ends = [c.steps[-1] for run in runs for c in run.curves.values() if len(c.steps)]
+    ends += [start.step for run in runs for start in run.starts]
+    ends += [max(each.step, each.skipped[1]) for run in runs for each in run.incidents]
+    ends += [run.layers.end for run in runs if run.layers]
+    return float(max([1, *ends]))
+
+
+def mark_events(
+    axes: Axes, run: LoggedRun, span: Span, tint: str, on_picture: bool = False
+) -> None:
+    """Mark spikes and divergences along the top, and restarts and rollbacks along the bottom."""
+    rollbacks = [each for each in run.incidents if each.kind == "rollback"]
+    _marks(axes, [start.step for start in run.starts[1:]], span, 0, "^", tint)
+    _marks(axes, [each.to_step for each in rollbacks], span, 0, "<", tint)
+    for kind, marker, fill in (("spike", "o", "white"), ("divergence", "D", tint)):
+        steps = [each.step for each in run.incidents if each.kind == kind]
+        _marks(axes, steps, span, 1, marker, tint, fill)
+    if bands := _bands([each.skipped for each in rollbacks], span):
+        paint, alpha = ("#dddddd", 1.0) if on_picture else (tint, 0.15)
+        place = axes.get_xaxis_transform()
+        axes.broken_barh(bands, (0, 1), transform=place, facecolor=paint, alpha=alpha)
+
+
+def _bands(stretches: Sequence[Span], span: Span) -> list[Span]:
+    """Return the start and width of the stretches, each at least a bin wide and none touching."""
+    bands: list[Span] = []
+    least = (span[1] - span[0]) / BINS
+    for start, end in sorted(stretches):
+        if bands and start <= sum(bands[-1]) + least:
+            end = max(end, sum(bands[-1]))
+            start = bands.pop()[0]
+        bands.append((start, max(least, end - start)))
+    return bands
 
 
 def _line(axes: Axes, curve: Curve, tint: str) -> None:
@@ -98,15 +145,26 @@ def _line(axes: Axes, curve: Curve, tint: str) -> None:
     axes.plot(curve.steps, curve.values, color=tint, linewidth=1.1, marker=marker, markersize=3)
 
 
-def _marks(axes: Axes, shares: np.ndarray, last: float, edge: int, marker: str, tint: str) -> None:
+def _marks(
+    axes: Axes,
+    steps: ArrayLike,
+    span: Span,
+    edge: int,
+    marker: str,
+    tint: str,
+    fill: str | None = None,
+) -> None:
     """Draw markers along the bottom (0) or the top (1), at most one to a bin."""
-    _, first = np.unique((shares * BINS).round(), return_index=True)
+    places = np.asarray(steps, float)
+    places = places[(span[0] <= places) & (places <= span[1])]
+    _, first = np.unique((places / (span[1] - span[0]) * BINS).round(), return_index=True)
     if len(first):
         axes.plot(
-            shares[first] * last,
+            places[first],
             np.full(len(first), edge),
             marker,
             color=tint,
+            markerfacecolor=fill or tint,
             markersize=5,
             transform=axes.get_xaxis_transform(),
             clip_on=False,

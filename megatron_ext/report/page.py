@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from html import escape
 from pathlib import Path
@@ -11,9 +12,11 @@ from pathlib import Path
 import numpy as np
 
 from megatron_ext.checkpoint.folders import MANIFEST, TRACKER
-from megatron_ext.report import charts
+from megatron_ext.report import charts, heat_maps
 from megatron_ext.report.comparing import comparison_warnings
+from megatron_ext.report.layers import LayerHistory
 from megatron_ext.report.runs import PARTS, RUN_FILES, Curve, LoggedRun, LoggedStart, read_runs
+from megatron_ext.util import events, layer_log
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.outputs import require_replaceable
 
@@ -25,6 +28,14 @@ TITLES = {
     "tokens_per_second": "Throughput, tokens a second",
     "lr": "Learning rate",
 }
+NORM_TITLES = {
+    "grad_norm": "Gradient norm",
+    "weight_norm": "Weight norm",
+    "activation_rms": "Activation RMS",
+}
+OWN_FILES = (*RUN_FILES, MANIFEST, TRACKER, events.FILE, layer_log.FILE, layer_log.ABANDONED_FILE)
+# Only the latest of a run are shown, which bounds the page's size.
+SHOWN_INCIDENTS, SHOWN_STRETCHES = 100, 3
 ABSENT = "\N{EN DASH}"
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff;
@@ -37,6 +48,8 @@ svg { width: 100%; height: auto } svg text { font-family: inherit !important }
 .key, summary { overflow-wrap: anywhere } summary { cursor: pointer; margin-top: .8rem }
 .charts { display: grid; gap: 1rem 1.5rem;
   grid-template-columns: repeat(auto-fit, minmax(min(420px, 100%), 1fr)) }
+.maps { grid-template-columns: repeat(auto-fill, minmax(min(340px, 100%), 1fr)); gap: .5rem }
+h3 { font-size: 1rem; font-weight: 400; margin: 1.2rem 0 .4rem; overflow-wrap: anywhere }
 .scroll { overflow-x: auto } table { border-collapse: collapse; width: 100%; font-size: .9rem }
 th, td { text-align: left; vertical-align: top; padding: .3rem .6rem;
   border-bottom: 1px solid #e4e4e4; font-variant-numeric: tabular-nums }
@@ -49,7 +62,7 @@ i { display: inline-block; width: .75em; height: .75em; border-radius: 2px; marg
 
 def write_report(folders: Sequence[Path], output: Path, axis: str = "step") -> list[str]:
     """Write the page, and return the warnings that it shows."""
-    if output.name in (*RUN_FILES, MANIFEST, TRACKER) or output.is_dir():
+    if output.name in OWN_FILES or output.is_dir():
         kind = "a folder" if output.is_dir() else "the name of a run's own file"
         raise UsageError(f"--output {output} is {kind}: give a file such as report.html")
     require_replaceable(output, "--output", "a report", b"<h1>Training report</h1>", b"<p>As of 2")
@@ -80,6 +93,10 @@ def render(runs: Sequence[LoggedRun], axis: str = "step") -> str:
 {"".join(warnings)}{_overview(runs, labels)}
 <h2>Curves</h2>
 {_curves(runs, labels, axis)}
+<h2>Layers</h2>
+{_layers(runs, labels, axis)}
+<h2>Spikes and rollbacks</h2>
+{"".join(map(_incidents, runs, labels)) or "<p>None are recorded.</p>"}
 <h2>Settings</h2>
 <div class="settings">{_settings(runs, labels)}</div>
 <h2>Starts and restarts</h2>
@@ -90,7 +107,7 @@ def render(runs: Sequence[LoggedRun], axis: str = "step") -> str:
 
 def _overview(runs: Sequence[LoggedRun], labels: list[str]) -> str:
     head = ["Run", "Step", "Last loss", "Last validation", "Best validation"]
-    head += ["Median tokens/s", "Logged overflows", "Restarts"]
+    head += ["Median tokens/s", "Logged overflows", "Restarts", "Spikes", "Rollbacks"]
     return _table(head, map(_row, labels, map(_figures, runs)))
 
 
@@ -105,6 +122,7 @@ def _figures(run: LoggedRun) -> list[str]:
         f"{np.median(speeds):,.0f}" if len(speeds) else ABSENT,
         f"{np.count_nonzero(~np.isfinite(run.curves['grad_norm'].values)):,}",
         str(len(run.starts) - 1) if run.starts else ABSENT,
+        *(str(sum(x.kind == kind for x in run.incidents)) for kind in ("spike", "rollback")),
     ]
 
 
@@ -129,6 +147,11 @@ def _curves(runs: Sequence[LoggedRun], labels: list[str], axis: str) -> str:
     if not any(lengths.values()):
         return "<p>Nothing has been logged yet.</p>"
     note = "&#9650; marks a restart, and &times; a value that was not finite, as in an overflow."
+    if any(run.incidents for run in runs):
+        note += (
+            " &#9675; marks a spike, &#9670; a divergence, and &#9664; the step that a rollback"
+            " went back to. The steps that it skipped are shaded."
+        )
     if max(lengths.values()) > 2 * charts.BINS:
         note += " A long curve shows local medians, and its extremes in a paler line."
     if axis != "step":
@@ -150,6 +173,56 @@ def _part_titles(runs: Sequence[LoggedRun]) -> dict[str, str]:
     names = sorted({name for run in runs for name in run.curves if name.startswith(PARTS)})
     parts = (name.split("/", 1) for name in names)
     return {f"{whole}/{part}": f"{TITLES[whole]}: {part}" for whole, part in parts}
+
+
+def _layers(runs: Sequence[LoggedRun], labels: list[str], axis: str) -> str:
+    if not any(run.layers or run.abandoned for run in runs):
+        return "<p>No norms of layers are logged. See <code>--log-layers-interval</code>.</p>"
+    parts = [
+        "<p>Gradients are before clipping. A value lasts until the next logged step, and a column"
+        " with several shows their max. Red is not finite, white was not logged, and grey steps"
+        " were skipped.</p>"
+    ]
+    drawn = runs if axis == "step" else [run.by_scored_tokens() for run in runs]
+    for index, (run, on_axis, label) in enumerate(zip(runs, drawn, labels, strict=True)):
+        if on_axis.layers:
+            maps = _maps(on_axis.layers, on_axis, charts.last_step(drawn), axis, f"run {index}")
+            parts.append(f"<h3>{label}</h3>{maps}")
+        parts += _abandoned(run, label, f"abandoned {index}")
+    return "".join(parts)
+
+
+def _abandoned(run: LoggedRun, label: str, salt: str) -> list[str]:
+    """Draw the latest abandoned stretches that a spike or a divergence fell in."""
+    alarms = [each for each in run.incidents if each.kind in ("spike", "divergence")]
+    marked = replace(run, starts=[], incidents=alarms)
+    stretches = [x for x in run.abandoned if any(x.start < each.step <= x.end for each in alarms)]
+    return [
+        f"<h3>{label}: steps {x.start + 1:,} to {x.end:,.0f}, which it abandoned</h3>"
+        + _maps(x, marked, x.end, "step", f"{salt} {number}")
+        for number, x in enumerate(stretches[-SHOWN_STRETCHES:])
+    ]
+
+
+def _maps(history: LayerHistory, run: LoggedRun, end: float, axis: str, salt: str) -> str:
+    figures = "".join(
+        f"<figure><figcaption>{NORM_TITLES[name]}</figcaption>"
+        f"{heat_maps.draw(table, run, (history.start, end), axis, f'{salt} {name}')}</figure>"
+        for name, table in history.tables.items()
+    )
+    return f'<div class="charts maps">{figures}</div>'
+
+
+def _incidents(run: LoggedRun, label: str) -> str:
+    count, shown = len(run.incidents), run.incidents[-SHOWN_INCIDENTS:]
+    if not count:
+        return ""
+    rows = [_row(escape(each.time), [f"{each.step:,}", each.message]) for each in shown]
+    size = f"the last {len(shown)} of {count:,}" if count > len(shown) else count
+    return (
+        f"<details{' open' if count <= 10 else ''}><summary>{label} ({size})</summary>"
+        f"{_table(['Time', 'Step', 'What happened'], rows)}</details>"
+    )
 
 
 def _settings(runs: Sequence[LoggedRun], labels: list[str]) -> str:

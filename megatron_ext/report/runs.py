@@ -6,11 +6,18 @@ import math
 import os
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
+from megatron_ext.report.layers import (
+    Incident,
+    LayerHistory,
+    read_abandoned,
+    read_incidents,
+    read_layers,
+)
 from megatron_ext.util import metrics
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.files import read_versioned
@@ -47,6 +54,9 @@ class LoggedRun:
     name: str
     curves: dict[str, Curve]
     starts: list[LoggedStart]
+    incidents: list[Incident] = field(default_factory=list)
+    layers: LayerHistory | None = None
+    abandoned: list[LayerHistory] = field(default_factory=list)  # always by step
 
     def scored_tokens(self, steps: np.ndarray) -> np.ndarray:
         """Count the targets up to each step. Steps that were not logged count as the next one."""
@@ -64,7 +74,9 @@ class LoggedRun:
         count = self.scored_tokens
         curves = {name: Curve(count(c.steps), c.values) for name, c in self.curves.items()}
         starts = [replace(each, step=int(count(np.array(each.step)))) for each in self.starts]
-        return LoggedRun(self.name, curves, starts)
+        incidents = [each.rescaled(count) for each in self.incidents]
+        layers = self.layers.rescaled(count) if self.layers else None
+        return replace(self, curves=curves, starts=starts, incidents=incidents, layers=layers)
 
 
 def read_runs(paths: Sequence[Path]) -> list[LoggedRun]:
@@ -72,10 +84,12 @@ def read_runs(paths: Sequence[Path]) -> list[LoggedRun]:
     folders: dict[Path, Path] = {}
     for folder in map(_folder, paths):
         folders.setdefault(folder.resolve(), folder)
-    return [
-        LoggedRun(_name(folder, list(folders.values())), _curves(folder), _starts(folder))
-        for folder in folders.values()
-    ]
+    return [_run(_name(folder, list(folders.values())), folder) for folder in folders.values()]
+
+
+def _run(name: str, folder: Path) -> LoggedRun:
+    health = read_incidents(folder), read_layers(folder), read_abandoned(folder)
+    return LoggedRun(name, _curves(folder), _starts(folder), *health)
 
 
 def _folder(path: Path) -> Path:

@@ -25,7 +25,12 @@ def in_allocation() -> bool:
 
 
 def allocated_nodes() -> list[str]:
-    return ask("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split()
+    return hostnames(os.environ["SLURM_JOB_NODELIST"])
+
+
+def hostnames(nodes: str) -> list[str]:
+    """Expand a list such as `n[1-3]`."""
+    return ask("scontrol", "show", "hostnames", nodes).split()
 
 
 def field(kind: str, name: str, key: str) -> str:

@@ -5,6 +5,7 @@ This module is also what runs on each node, and what torchrun runs for each rank
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import runpy
@@ -18,9 +19,11 @@ from typing import Any
 
 from megatron_ext.slurm import commands as slurm
 from megatron_ext.util.errors import UsageError
+from megatron_ext.util.markers import JobMarkers, wait_for
 from megatron_ext.util.process import raise_open_file_limit
 
 SHIELDED_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
+SECONDS_FOR_A_VERDICT = 25
 
 
 def start_ranks(
@@ -28,14 +31,14 @@ def start_ranks(
     *,
     nodes: int | None = None,
     per_node: int | None = None,
-    outcome: Path | None = None,
+    run_dir: Path | None = None,
     **popen: Any,
 ) -> subprocess.Popen[Any]:
     """Start `program`, which is a script or `-m MODULE` with its arguments, on every rank.
 
     It runs on the first `nodes` of the allocation, by default all, with one rank for each GPU or
-    else one a node. With an `outcome` file, a rank that exits with status 2 writes "refused" there,
-    and signals are held back until the program asks for them.
+    else one a node. With a `run_dir`, failures are noted in its `JobMarkers`, and signals are held
+    back until the program asks for them.
     """
     hosts, address = ["this machine"], "127.0.0.1"
     if slurm.in_allocation():
@@ -57,7 +60,7 @@ def start_ranks(
         "torchrun": torchrun,
         "per_node": per_node,
         "program": list(program),
-        "outcome": outcome and str(outcome),
+        "run_dir": run_dir and str(run_dir),
     }
     # The plan is in hexadecimal, because torchrun expands `$` in arguments and claims some of them
     # as its own.
@@ -74,7 +77,7 @@ def _free_port() -> int:
 
 def _run_node(plan: dict[str, Any], encoded: str) -> int:
     """Run torchrun on this node, and return the exit status of the first rank that fails."""
-    if plan["outcome"]:
+    if plan["run_dir"]:
         # torchrun kills its workers 30 s after a signal, and a large save takes longer. The ranks
         # inherit this mask, so a signal during start-up waits until they can act on it.
         signal.pthread_sigmask(signal.SIG_BLOCK, SHIELDED_SIGNALS)
@@ -85,16 +88,39 @@ def _run_node(plan: dict[str, Any], encoded: str) -> int:
 
     per_node = plan["per_node"] or torch.cuda.device_count() or 1
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // per_node)))
-    place = [f"--nproc-per-node={per_node}", f"--node-rank={os.environ.get('SLURM_NODEID', 0)}"]
+    node = os.environ.get("SLURM_NODEID", "0")
+    place = [f"--nproc-per-node={per_node}", f"--node-rank={node}"]
     try:
         run.main([*plan["torchrun"], *place, "-m", __spec__.name, "rank", encoded])
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
         code = failure.exitcode
         how = f"signal {failure.signal_name()}" if code < 0 else f"status {code}"
-        print(f"rank {rank} on {socket.gethostname()} ended with {how}", file=sys.stderr)
+        host = socket.gethostname()
+        markers = JobMarkers(Path(plan["run_dir"])) if plan["run_dir"] else None
+        if not (markers and _is_explained(markers, node, [rank, host, how])):
+            print(f"rank {rank} on {host} ended with {how}", file=sys.stderr)
         return code if code > 0 else 128 - code
     return 0
+
+
+def _is_explained(markers: JobMarkers, node: str, ending: list[Any]) -> bool:
+    """Note this node's failure, and tell whether the ranks have named a culprit.
+
+    srun kills every node as soon as this one exits. So it stays until the others have held their
+    roll call, or have failed too, which shows that this node was not the cause.
+    """
+    nodes = int(os.environ["SLURM_STEP_NUM_NODES"])
+
+    def is_settled() -> bool:
+        is_refused = markers.outcome.read_text() == "refused"
+        return is_refused or markers.blamed.exists() or len(markers.endings()) == nodes
+
+    with contextlib.suppress(OSError):  # this node may have lost the file system
+        markers.ending(node).write_text(json.dumps(ending))
+        wait_for(is_settled, SECONDS_FOR_A_VERDICT)
+        return markers.blamed.exists()
+    return False
 
 
 def _run_rank(plan: dict[str, Any]) -> None:
@@ -108,8 +134,8 @@ def _run_rank(plan: dict[str, Any]) -> None:
             sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
             runpy.run_path(sys.argv[0], run_name="__main__")
     except SystemExit as stop:
-        if stop.code == 2 and plan["outcome"]:
-            Path(plan["outcome"]).write_text("refused")
+        if stop.code == 2 and plan["run_dir"]:
+            JobMarkers(Path(plan["run_dir"])).report("refused")
         raise
 
 

@@ -33,6 +33,7 @@ from megatron_ext.training.resolving.settings import Settings
 from megatron_ext.training.saving import CheckpointWriter
 from megatron_ext.training.step import ForwardStep
 from megatron_ext.util.events import Events
+from megatron_ext.util.heartbeat import LONG_SILENCE_SECONDS, SILENCE_SECONDS, Heartbeat
 
 
 def run_engine(
@@ -40,6 +41,7 @@ def run_engine(
     ranks: Ranks,
     console: Console,
     events: Events,
+    heartbeat: Heartbeat,
     watchdog: Watchdog,
     warnings: list[str],
     callbacks: Sequence[Any],
@@ -51,7 +53,9 @@ def run_engine(
         schedule.seq_length, settings.run.shape, settings.objective, device, watchdog.beat
     )
     engine = ranks.together(lambda: _build_engine(settings, forward, ranks))
-    recorder = Recorder(folder, schedule, ranks, console, events)
+    recorder = Recorder(
+        folder, schedule, ranks, console, events, heartbeat, lambda: health.judge.trusted_step
+    )
     data = Datasets(
         engine.config,
         settings.objective,
@@ -84,7 +88,7 @@ def run_engine(
         engine.save_and_exit,
         checkpoints.set_loss_scale,
     )
-    norms = LayerNorms(settings, lambda: checkpoints.state, health.steps_to_skip, recorder, ranks)
+    norms = LayerNorms(settings, lambda: checkpoints.state, health, recorder, ranks)
 
     def begin(_: Any) -> None:
         summary = summarize(settings, ranks, tuning.summary(), data.summary())
@@ -100,12 +104,19 @@ def run_engine(
     connect = partial(create_communicators, flags, settings.run.layout, model_config, device)
     manager.register("on_setup_start", lambda _: connect())
     manager.register("on_setup_start", lambda _: watchdog.suspend())  # for Megatron's index builder
+    manager.register("on_setup_start", lambda _: heartbeat.allow_silence(LONG_SILENCE_SECONDS))
     manager.add([data])
+    manager.register("on_setup_start", lambda _: heartbeat.allow_silence(SILENCE_SECONDS))
     manager.register("on_setup_start", lambda _: watchdog.expect_slow_work())
-    manager.add([tuning, checkpoints, Stragglers(settings, recorder, ranks), progress, norms])
+    manager.register(
+        "on_train_step_start", lambda context: watchdog.note_step(context.train_state.iteration + 1)
+    )
+    stragglers = Stragglers(settings, recorder, ranks)
+    manager.add([tuning, checkpoints, stragglers, progress, norms])
     manager.add([Validation(forward, data, recorder)])
     manager.register("on_setup_start", begin)
     manager.add(list(callbacks))
+    manager.register("on_train_step_end", stragglers.finish_step)
     # Last, so that every other callback has seen a step before a rollback undoes it.
     manager.add([Divergence(settings, health, checkpoints, progress, recorder, ranks)])
     with _saves_finished(checkpoints.writer, watchdog, recorder):

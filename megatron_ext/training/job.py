@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -19,13 +20,16 @@ from megatron_ext.training.command_line import read_command_line
 from megatron_ext.training.processes import out_of_memory
 from megatron_ext.training.processes.device import describe_device
 from megatron_ext.training.processes.ranks import Ranks, SharedError
+from megatron_ext.training.processes.roll_call import RollCall
 from megatron_ext.training.processes.watchdog import Watchdog
 from megatron_ext.training.reporting.console import output_to
+from megatron_ext.training.reporting.lifetime import Lifetime
 from megatron_ext.training.resolving.folder import RunFolder
 from megatron_ext.training.resolving.resolve import resolve, resolve_source
 from megatron_ext.training.resolving.start import find_start
 from megatron_ext.util.errors import UsageError, describe, tell_torchrun
-from megatron_ext.util.events import Events
+from megatron_ext.util.events import Events, NoEvents
+from megatron_ext.util.heartbeat import Heartbeat
 from megatron_ext.util.markers import JobMarkers, stop_file
 from megatron_ext.util.streams import without_gloo_banners
 
@@ -47,12 +51,13 @@ def run_job(
         ranks = Ranks(timedelta(minutes=minutes))
     store, status = ranks.side_store(), 0
     try:
-        with Watchdog(ranks.rank, ranks.size, store, 60 * minutes) as watchdog:
+        # The handlers outlast the roll call, or torchrun's SIGTERM would cut it short.
+        with signal_handlers_restored(), Watchdog(ranks, store, 60 * minutes) as watchdog:
             ranks.lift_timeouts()
             try:
                 ranks.raise_if_any(mistake)
                 assert flags
-                _run(flags, ranks, watchdog, list(warnings), callbacks)
+                _run(flags, ranks, store, watchdog, list(warnings), callbacks)
             except SharedError as error:
                 _report_once(error, ranks)
                 status = 2
@@ -78,25 +83,47 @@ def _report_once(error: SharedError, ranks: Ranks) -> None:
 
 
 def _run(
-    flags: Flags, ranks: Ranks, watchdog: Watchdog, warnings: list[str], callbacks: Sequence[Any]
+    flags: Flags,
+    ranks: Ranks,
+    store: dist.Store,
+    watchdog: Watchdog,
+    warnings: list[str],
+    callbacks: Sequence[Any],
 ) -> None:
     """Take the run folder, find the checkpoint and the data, resolve the settings, and train."""
-    gpu = describe_device(ranks, ranks.together(ranks.claim_device))
     folder = RunFolder.from_flags(flags)
+    events = NoEvents(folder.path) if flags.skip_train else Events(folder.path, flags.notify)
+    watchdog.roll_call = RollCall(ranks, folder, events)
+    gpu = describe_device(ranks, ranks.together(ranks.claim_device))
     if stop := ranks.first(lambda: None if flags.skip_train else stop_file(folder.path)):
         ranks.first(lambda: print(f"{stop} exists: delete it to go on training"))
         return
+    flags, heartbeat = _without_notify(flags, warnings), Heartbeat(folder.path, events.warn)
+    lifetime = Lifetime(events, heartbeat, ranks.rank, store)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(signal_handlers_restored())
         warnings += ranks.first(lambda: stack.enter_context(folder.lock()))
+        stack.enter_context(lifetime.watched(trains=not flags.skip_train))
+        watchdog.expect_slow_work()  # anew, so that it takes no beat and no notice for work
         ranks.together(lambda: _require_shared(folder))
         console = stack.enter_context(output_to(folder.log))
+        stack.enter_context(lifetime.warning_through(console))
         start = ranks.first(lambda: find_start(flags, folder.checkpoints))
         source = ranks.first(lambda: resolve_source(flags, folder, start, ranks.size))
         settings = ranks.together(lambda: resolve(flags, folder, start, source, ranks.size, gpu))
-        events = Events(folder.path, flags.notify)
-        outcome = run_engine(settings, ranks, console, events, watchdog, warnings, callbacks)
+        outcome = run_engine(
+            settings, ranks, console, events, heartbeat, watchdog, warnings, callbacks
+        )
         ranks.first(lambda: JobMarkers(folder.path).report(outcome))
+        if ranks.rank == 0:
+            lifetime.end(outcome)
+
+
+def _without_notify(flags: Flags, warnings: list[str]) -> Flags:
+    """Drop `--notify`, which may hold a secret, before anything prints or stores the flags."""
+    if "notify" in flags.repeated:
+        warnings.append("--notify is given twice, and only the last counts")
+    repeated = tuple(name for name in flags.repeated if name != "notify")
+    return replace(flags.without("notify"), repeated=repeated)
 
 
 def _require_shared(folder: RunFolder) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -29,6 +29,7 @@ class Save(NamedTuple):
     trusted_step: int  # the newest checkpoint up to this step is never pruned
     is_final: bool  # no step will follow that could show a later one to be healthy
     on_saved: Callable[[], None]
+    frozen: Sequence[ShardedTensor] = ()  # further shards, which are on the host and never change
 
 
 class CheckpointWriter:
@@ -52,7 +53,7 @@ class CheckpointWriter:
         draft = draft_name(folders.step_folder(root, step))
         try:
             ranks.first(draft.mkdir)
-            ranks.together(lambda: write_tensors(draft, save.shards, ranks._group))
+            ranks.together(lambda: write_tensors(draft, [*save.shards, *save.frozen], ranks._group))
             ranks.first(lambda: self._commit(save.manifest))
         except SharedError as error:
             ranks.first(lambda: folders.remove_drafts(root))

@@ -6,9 +6,12 @@ This module does not import torch.
 from __future__ import annotations
 
 import os
+import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 STOP_FILES = ("STOP", "stop")
+POLL_SECONDS = 0.2
 
 
 def run_folder_path(run_dir: str | Path | None, save: str | None, preset: str | None) -> Path:
@@ -19,6 +22,14 @@ def stop_file(run_dir: Path) -> Path | None:
     return next((run_dir / name for name in STOP_FILES if (run_dir / name).exists()), None)
 
 
+def wait_for(condition: Callable[[], bool], seconds: float) -> bool:
+    """Wait until the condition holds or the time is up, and tell whether it holds."""
+    deadline = time.monotonic() + seconds
+    while not (holds := condition()) and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
+    return holds
+
+
 class JobMarkers:
     """Names the marker files of this process's Slurm job. They exist only under `sagpt launch`."""
 
@@ -27,7 +38,20 @@ class JobMarkers:
         self.pause = self.folder / "pause"  # the job asks its ranks to save and leave
         self.outcome = self.folder / "outcome"  # why they left: finished, paused, stopped, refused
         self.crashes = self.folder / "crashes"
+        self.blamed = self.folder / "blamed"  # the nodes that the ranks blame, by their numbers
+        self.failed_nodes = self.folder / "failed_nodes"  # a node's name for each time it failed
 
     def report(self, outcome: str) -> None:
         if self.folder.is_dir():
             self.outcome.write_text(outcome)
+
+    def blame(self, nodes: Iterable[str]) -> None:
+        if self.folder.is_dir():
+            self.blamed.write_text(" ".join(nodes))
+
+    def ending(self, node: str) -> Path:
+        """Name the file in which the launcher of this node says how a rank has failed."""
+        return self.folder / f"ending-{node}"
+
+    def endings(self) -> list[Path]:
+        return list(self.folder.glob("ending-*"))

@@ -187,3 +187,21 @@ def test_the_175b_jobs_fit(tmp_path, name):
 def test_unusual_sound_jobs_have_no_problem(tmp_path, flags):
     figures = dry(f"--mock-data --run-dir {tmp_path / 'run'} {flags}", per_node=2)
     assert figures["fits"] and not problems(figures) and not list(tmp_path.iterdir())
+
+
+def test_a_background_save_is_counted_and_no_command_is_run(tmp_path):
+    """Without sharding one replica writes all, and it is not the rank that is measured."""
+    cluster = (EXAMPLES.parent / "planner/v100-135gbit.toml").read_text()
+    (tmp_path / "own.toml").write_text(f'{cluster}host_memory = "1 GiB"\n')
+    (tmp_path / "tell").write_text(f"#!/bin/sh\ntouch {tmp_path / 'told'}\n")
+    (tmp_path / "tell").chmod(0o755)
+    flags = f"""--preset gpt3-125m --num-layers 2 --mock-data --fp16 --micro-batch-size 1 CP 2
+        --sharding none --train-iters 3 --async-save --on-divergence rollback
+        --notify {tmp_path / "tell"} --run-dir {tmp_path / "run"}"""
+    figures = dry(flags, str(tmp_path / "own.toml"), per_node=4, warning_seconds=1)
+    weights = 2 * 12 * 768**2 + (50257 + 1024) * 768
+    assert figures["host_copy_gib"] * 2**30 == pytest.approx(12 * weights, rel=0.01)
+    assert figures["host_gib"] - figures["host_copy_gib"] < 4  # under 1 GiB a process
+    found = problems(figures)
+    assert "GiB of host memory" in found["memory"] and "two saves" in found["warning"]
+    assert not (tmp_path / "told").exists()

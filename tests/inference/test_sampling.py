@@ -32,3 +32,16 @@ def test_tokens_come_as_often_as_they_should(temperature, top_k, top_p, odds):
 def test_broken_logits_are_reported():
     with pytest.raises(UsageError, match="not finite"):
         Sampler(None, None, None, None)(torch.tensor([[0.0, torch.nan]]))
+
+
+@pytest.mark.parametrize("top_p", [None, 0.01, 0.43, 0.97, 1])
+@pytest.mark.parametrize("top_k", [None, 1, 3, 99])
+def test_the_probabilities_are_those_of_the_draws_also_among_ties(top_k, top_p):
+    logits = torch.randint(4, (3, 9), generator=torch.Generator().manual_seed(0)).float()
+    logits[:, 2] = -torch.inf
+    sampler = Sampler(1.5, top_k, top_p, seed=0, vocab_size=8)
+    odds, many = sampler.probabilities(logits), logits.expand(5000, -1, -1)
+    for tokens in (sampler(many), sampler.propose(many)[0]):
+        shares = torch.nn.functional.one_hot(tokens, 8).double().mean(0)
+        assert torch.equal(shares == 0, odds == 0)
+        torch.testing.assert_close(shares, odds, rtol=0, atol=0.03)

@@ -113,7 +113,7 @@ def gpu_methods():
     mode = EfficientAttentionOnCpu()
 
     def method(plan, like):
-        return varlen if plan.derive(find_documents) else bands
+        return varlen if varlen.suits(plan) else bands
 
     def inside_the_operator(function):
         def run(*arguments):

@@ -70,14 +70,15 @@ def test_the_trainer_takes_both_files_and_the_same_traffic_crosses_nodes(
 
 def test_dearer_saves_are_rarer_and_the_disk_holds_all_that_is_kept():
     usual, slow = (search(Question(replace(V100, storage_gbit=gbit)), 128)[0] for gbit in (40, 0.4))
-    assert slow.saves().save_interval == 10 * usual.saves().save_interval
+    assert slow.saves().save_interval == 100 * usual.saves().save_interval
     saves, steps = usual.saves(), usual.steps()
     assert saves.checkpoint_bytes == 12 * usual.job.shape.parameter_count()
-    assert saves.save_seconds < 0.05 * saves.save_interval * usual.time.seconds
+    assert saves.pause_seconds < 0.05 * saves.save_interval * usual.time.seconds
     saved = range(saves.save_interval, steps + 1, saves.save_interval)
-    kept = {*saved[-4:], *(step for step in saved if step % saves.milestone_interval == 0)}
+    # Three stay, pruning spares two more, and one is being written.
+    kept = {*saved[-6:], *(step for step in saved if step % saves.milestone_interval == 0)}
     assert len(kept) > 8 and saves.disk_bytes == len(kept) * saves.checkpoint_bytes
-    assert int(re.search(r"USR1@(\d+)", job_script(slow))[1]) > slow.saves().save_seconds
+    assert int(re.search(r"USR1@(\d+)", job_script(slow))[1]) > 2 * slow.saves().save_seconds
 
 
 def test_another_length_keeps_the_tokens_a_step_or_says_that_it_does_not(plan):

@@ -101,6 +101,8 @@ def test_each_row_matches_the_cpu_across_a_resume(on_the_cpu, tmp_path, corpus, 
     flags = f"{flags_of(row, COLUMNS)} {precision}"
     if kernel == "tiled":
         flags += " --attention-kernel tiled"
+    if row["layout"] in ("one", "sharded"):
+        flags += " --async-save"
     options = {"corpus": data, "base": BRIEF, "ranks": LAYOUTS[row["layout"]][0]}
     for stop in STOPS:
         output = train_on(row["gpu"], tmp_path, f"{flags} {stop}", **options)

@@ -62,7 +62,7 @@ def test_load_of_an_empty_folder_is_no_fresh_start(tmp_path, corpus):
         "--transformer-impl transformer_engine",
         "--num-experts 4",
         "--use-torch-fsdp2",
-        "--async-save",
+        "--enable-ft-package",
         "--dataloader-type cyclic",
         "--apply-layernorm-1p",
         "--no-accumulate-allreduce-grads-in-fp32 --bf16",

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.num_microbatches_calculator import update_num_microbatches
 from megatron.core.utils import get_model_config
 from megatron.training.callbacks import Callback, CallbackContext
@@ -65,6 +66,9 @@ class Checkpoints(Callback):
     def on_data_init_start(self, context: CallbackContext) -> None:
         self._context, self.state = context, self._find_state(context)
         self._new_scaler = self.state.loss_scaler()
+        if start := self._start:  # once, since no rollback has anything to undo in them
+            read, saves = partial(self._read, start), self._schedule.trains
+            self._ranks.together(lambda: self.state.frozen.load(read, saves))
         self._load(self._start, self._training, self._saving.loads_optimizer)
         if self._start and self._start.resumes:
             progress = context.train_state
@@ -110,12 +114,7 @@ class Checkpoints(Callback):
         initialize(new, get_model_config(context.model[0]), stored.data_order["seed"])
         if start:
             shards += state.optimizer.state() if loads_optimizer else ()
-            is_own = start.folder.parent.resolve() == self._root.resolve()
-            read: Any = partial(read_tensors, start.folder, marks_damage=is_own)
-            if added := start.added_rows:
-                read = lambda shards: read_with_added_rows(start.folder, shards, added)  # noqa: E731
-            length = start.manifest.shape.max_position_embeddings
-            self._ranks.together(lambda: read_repeating_positions(read, shards, length))
+            self._ranks.together(lambda: self._read(start, shards))
         state.publish_weights()
         state.set_loss_scaler(self._new_scaler | stored.loss_scaler)
         self._updates = stored.updates  # steps that changed the weights
@@ -123,6 +122,14 @@ class Checkpoints(Callback):
             state.optimizer.set_update_count(stored.updates)
         if context.scheduler is not None:
             context.scheduler.step(stored.scheduled_samples - context.scheduler.num_steps)
+
+    def _read(self, start: StartingPoint, shards: list[ShardedTensor]) -> None:
+        """Fill the shards from the checkpoint, whose model may have fewer tokens or positions."""
+        is_own = start.folder.parent.resolve() == self._root.resolve()
+        read: Any = partial(read_tensors, start.folder, marks_damage=is_own)
+        if start.added_rows:
+            read = partial(read_with_added_rows, start.folder, added_rows=start.added_rows)
+        read_repeating_positions(read, shards, start.manifest.shape.max_position_embeddings)
 
     def save(self, step: int, on_saved: Callable[[], None]) -> None:
         """Write a checkpoint, unless the model gives NaN. Collective."""
@@ -135,7 +142,8 @@ class Checkpoints(Callback):
         shards = self.state.weights()
         shards += self.state.optimizer.state() if self._training.optimizer else ()
         trusted_step, is_final = self._health.judge.trusted_step, step >= self._schedule.last_step
-        self.writer.save(Save(self._manifest(step), shards, trusted_step, is_final, on_saved))
+        manifest, frozen = self._manifest(step), self.state.frozen.exact
+        self.writer.save(Save(manifest, shards, trusted_step, is_final, on_saved, frozen))
 
     def _manifest(self, step: int) -> Manifest:
         consumed = self._context.train_state.consumed_train_samples

@@ -100,6 +100,7 @@ class Progress(Callback):
             self._announce_skipping(step)
         else:
             self._finish_step(step, context, peak_memory)
+        self._recorder.reached(step)
         self._watchdog.expect_slow_work()
         if step >= self._schedule.last_step:
             self._overflows.require_an_update(is_finished=True)

@@ -55,6 +55,7 @@ FIXED = {
     "tokenizer_type": "NullTokenizer",  # it needs the vocabulary's size and end token, never text
     "check_for_nan_in_loss_and_grad": False,  # checked once a step, on all ranks alike
     "async_save": False,  # `BackgroundWriter` does that
+    "log_straggler": False,  # `Stragglers` does that
     "distributed_timeout_seconds_after_init": None,  # the watchdog keeps this time
     # To Megatron all stacks are one of `num_layers`.
     **dict.fromkeys(("encoder_num_layers", "decoder_num_layers")),

@@ -88,7 +88,8 @@ def own_parser() -> FlagParser:
         "--log-layers-interval",
         type=int,
         metavar="STEPS",
-        help="how often to log each layer's gradient, weight and activation norms",
+        help="how often to log each layer's gradient, weight and activation norms, or 0 for never "
+        "(default: 100, and 10 in a run of up to 2000 steps)",
     )
     add("--notify", metavar="COMMAND", help="run on each event, with its JSON on standard input")
     add("--loss-on-targets-only", action="store_true", help="always on")

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 from megatron_ext.config.layout import SHARDINGS
 from megatron_ext.models.spec import MASK_BREAKING_OPTIONS
 
-# Under every engine and sharding.
+# Under every engine and sharding. Some need a GPU or a package: see `NEEDS` in checks.py.
 HONOURED = """
     tensor_model_parallel_size fp16 bf16 deterministic_mode barrier_with_L1_time num_layers
     hidden_size num_attention_heads num_query_groups ffn_hidden_size kv_channels hidden_dropout
@@ -41,9 +41,8 @@ HONOURED = """
     num_dataset_builder_threads mid_level_dataset_surplus vocab_(size|file) merge_file
     tokenizer_(type|model) metadata_path special_tokens tiktoken_.* null_tokenizer_eod_id
     log_(interval|throughput|progress|memory_interval|device_memory_used|energy|straggler)
-    log_.*_to_tensorboard timing_log_.* tensorboard_.* wandb_.* logging_level (enable_)?one_logger.*
-    app_tag_.* otel_.* straggler_.* disable_straggler_on_startup run_workload_inspector_server
-    enable_ft_package calc_ft_timeouts ft_num_warmup_iters fault_injector_.*
+    log_.*_to_tensorboard timing_log_.* tensorboard_.* wandb_.* logging_level
+    straggler_minmax_count otel_.* run_workload_inspector_server fault_injector_.*
     rampup_batch_size step_batch_size_schedule checkpoint_activations batch_size model_parallel_size
     warmup"""
 
@@ -54,7 +53,8 @@ HARMLESS = """
     use_checkpoint_args use_tokenizer_model_from_checkpoint_args load_main_params_from_ckpt
     auto_detect_ckpt_format no_(save|load)_rng local_rank deprecated_use_mcore_models
     (use_dist_ckpt|dist_ckpt_format|ckpt_fully_parallel_save|disable_msc)_deprecated onnx_safe
-    enable_experimental allow_ambiguous_pad_tokens null_tokenizer_pad_id bert_binary_head"""
+    enable_experimental allow_ambiguous_pad_tokens null_tokenizer_pad_id bert_binary_head
+    enable_one_logger"""
 
 # Harmless too, but one might expect an effect, so each gets a warning with the reason.
 IGNORED = {
@@ -82,17 +82,24 @@ IGNORED = {
         classes_fraction head_lr_mult swin_.* iter_per_epoch dino_.* (q|kv)_lora_rank
         attention_latent_norm_epsilon (qk|qk_pos_emb|v)_head_dim rotary_scaling_factor
         original_max_position_embeddings mscale.* output_projection_.* (cache_)?mla_.*
-        (main_grads|main_params|exp_avg|exp_avg_sq)_dtype adlr_autoresume_interval spiky_loss_factor
-        error_injection_.* result_rejected_tracker_filename varlen_.* check_for_large_grads""",
+        (main_grads|main_params|exp_avg|exp_avg_sq)_dtype adlr_autoresume_interval
+        error_injection_.* result_rejected_tracker_filename varlen_.* stream_ckpt_dequant
+        calc_ft_timeouts ft_num_warmup_iters""",
+    "--on-divergence judges every step's loss and gradient norm": """
+        spiky_loss_factor check_for_large_grads""",
+    "NVIDIA's internal one_logger is never started": "one_logger_.* app_tag_.*",
     "it is for Megatron's inference server": """
         inference_.* nccl_all_reduce_for_prefill mlp_chunks_for_prefill max_tokens_to_oom
         output_bert_embeddings bert_embedder_type use_legacy_static_engine decode_only_cuda_graphs
         kv_cache_management_mode static_kv_memory_pointers enable_chunked_prefill
         num_speculative_tokens offset_sampling_seed_by_dp_rank (coordinator_)?host disagg_.*""",
     "checkpoints have one format, which any layout resumes": """
-        ckpt_(fully|assume|pg|load|drop)_.* dist_ckpt_.* distrib_optim_fully_.* async_(?!save).*
-        use_persistent_ckpt_worker strict_fsdp_dtensor_load save_tokenizer_assets
-        stream_ckpt_dequant use_mp_args_from_checkpoint_args""",
+        dist_ckpt_(?!workers).* distrib_optim_fully_.* use_mp_args_from_checkpoint_args""",
+    "it tunes Megatron's own saving and loading, which this trainer does not use": """
+        ckpt_(fully|assume|pg|load|drop)_.* dist_ckpt_workers strict_fsdp_dtensor_load""",
+    "--async-save needs no worker process, since it writes in a thread": """
+        async_(?!save).* use_persistent_ckpt_worker""",
+    "a checkpoint always holds its run's tokenizer": "save_tokenizer_assets",
     "context parallelism always sends contiguous shards in an all-to-all": """
         cp_comm_type attention_cp_layout hierarchical_context_parallel_sizes""",
     "a rank takes the GPU of its LOCAL_RANK": "external_gpu_device_mapping",
@@ -111,36 +118,55 @@ REFUSED = {
         num_experts moe_.* expert_.* use_mup mup_.* layernorm_zero_centered_gamma quick_geglu
         no_rope_freq qk_l2_norm attention_output_gate glu_linear_offset activation_func_.*
         enable_mhc_connections wide_residual.* hybrid_.* is_hybrid_model heterogeneous_.* spec
-        fp32_residual_connection apply_query_key_layer_scaling yaml_cfg (en|de)coder_seq_length
-        vision_.* pad(ded)?_vocab_size vocab_extra_ids""",
+        fp32_residual_connection apply_query_key_layer_scaling""",
+    "settings come from flags and presets alone": "yaml_cfg",
+    "a row's length is --seq-length, and its objective divides it": "(en|de)coder_seq_length",
+    "--make-vocab-size-divisible-by decides the vocabulary's padding": "pad(ded)?_vocab_size",
+    "an objective adds the special tokens that it needs": "vocab_extra_ids",
     "the initial weights depend on --seed and --init-method-std alone": """
-        init_method_xavier_uniform data_parallel_random_init perform_initialization
-        use_cpu_initialization init_model_with_meta_device lazy_mpu_init""",
+        init_method_xavier_uniform data_parallel_random_init perform_initialization""",
+    "the sharding decides where the model is built": """
+        use_cpu_initialization init_model_with_meta_device""",
+    "the trainer creates its process groups itself": "lazy_mpu_init",
     "it needs Transformer Engine's layers or its attention": """
         use_flash_attn tp_comm_overlap.* te_.* kitchen_.* cpu_offloading.* delay_wgrad_compute
-        fine_grained_.* use_precision_aware_optimizer .*_num_(weight|sequence)_shards
-        use_transformer_engine_op_fuser use_te_activation_func""",
+        fine_grained_.* .*_num_(weight|sequence)_shards
+        use_transformer_engine_op_fuser use_te_activation_func fp[48]_param_gather""",
+    "the optimizer's state and main weights stay on the GPU, in fp32": """
+        use_precision_aware_optimizer optimizer_cpu_offload megatron_fsdp_main_params_dtype""",
+    "every parameter is trained": "freeze_.*",
     "the loss is computed in fp32 on scored positions alone": """
-        fp16_lm_cross_entropy logit_dtype cross_entropy_.* defer_embedding_wgrad_compute
-        logits_.*""",
+        fp16_lm_cross_entropy logit_dtype cross_entropy_.*""",
+    "the output layer's gradient is computed with each micro-batch's loss": """
+        defer_embedding_wgrad_compute""",
+    "this trainer does not distil from stored logits": "logits_.*",
     "it would change the samples or their order behind the mask's back": """
-        sft.* fim_.* use_varlen_dataset dataloader_inter_document_masking train_full_dataset
-        phase_transition_iterations full_validation multiple_validation_sets
-        decrease_batch_size_if_needed dataloader_defer_npy_index_mmap dataloader_fast_cache_load
-        per_dataset_sequences_path max_seq_length_per_sample""",
-    "checkpoints have one format, written by all ranks at once": """
-        non_persistent_.* ckpt_convert_.* override_ckpt_iteration verify_integrity
-        use_checkpoint_opt_param_scheduler optimizer_cpu_offload freeze_.*
-        megatron_fsdp_main_params_dtype""",
+        sft.* fim_.* use_varlen_dataset dataloader_inter_document_masking
+        max_seq_length_per_sample""",
+    "use --epochs 1": "train_full_dataset",
+    "change a mixture by resuming with --reweight": "phase_transition_iterations",
+    "validation reads --eval-iters batches of one set": "full_validation multiple_validation_sets",
+    "a step keeps its --global-batch-size in every layout": "decrease_batch_size_if_needed",
+    "the data's index is always checked at the start, and built if it is missing": """
+        dataloader_defer_npy_index_mmap dataloader_fast_cache_load per_dataset_sequences_path""",
+    "every checkpoint goes to the run's folder: see --keep-checkpoints": "non_persistent_.*",
+    "checkpoints have one format: `sagpt convert` changes it": "ckpt_convert_.*",
+    "use --ckpt-step to go back, or --finetune to count from 0": "override_ckpt_iteration",
+    "checkpoints always have checksums, and loading checks them": "verify_integrity",
+    "the learning rate follows the flags of each start": "use_checkpoint_opt_param_scheduler",
     "use --sharding none, optimizer or full": """
         use_torch_fsdp2 megatron_fsdp_version data_parallel_sharding_strategy
-        num_distributed_optimizer_instances outer_dp_sharding_strategy enable_full_sharding_in_hsdp
-        ddp_average_in_collective""",
-    "a step is never rerun to diagnose hardware, and a restart is a new process": """
-        rerun_mode check_for_spiky_loss inprocess_.* fake_process_group""",
+        num_distributed_optimizer_instances outer_dp_sharding_strategy enable_full_sharding_in_hsdp""",
+    "gradients are summed, then divided by the step's scored tokens": "ddp_average_in_collective",
+    "a step is never rerun to diagnose hardware": "rerun_mode",
+    "use --on-divergence, which judges every step's loss": "check_for_spiky_loss",
+    "a restart is a new process, which `sagpt launch` requeues": "inprocess_.* adlr_autoresume",
+    "the trainer finds a hung rank itself, and `sagpt launch` requeues": "enable_ft_package",
+    "slow ranks are always looked for, with no switch at run time": """
+        straggler_ctrlr_port disable_straggler_on_startup""",
+    "use `sagpt launch --dry-run`": "fake_process_group",
     "it is no part of this trainer": """
-        perform_rl_step adlr_autoresume batch_invariant_mode fp[48]_param_gather
-        optimizer_cuda_graph""",
+        perform_rl_step batch_invariant_mode optimizer_cuda_graph vision_.*""",
     "corpora and checkpoints are files on a shared file system": """
         enable_msc object_storage_cache_path""",
 }

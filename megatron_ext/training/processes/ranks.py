@@ -17,6 +17,7 @@ from megatron_ext.patches import gloo_threads
 from megatron_ext.util.errors import UsageError, describe
 
 NO_TIMEOUT = timedelta(days=20)  # still fits 32 bits as milliseconds
+PROBE_TAG = 0x5A6  # of messages that nobody receives
 
 
 class SharedError(UsageError):
@@ -38,6 +39,23 @@ class Ranks:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         # Under torchrun a node is one launcher, even where two of them share a host name.
         self.nodes = self.gather((socket.gethostname(), os.environ.get("GROUP_RANK", "0")))
+
+    @property
+    def hosts(self) -> list[str]:
+        return [host for host, _ in self.nodes]
+
+    def has_left(self, rank: int) -> bool:
+        """Tell at once whether another rank's process has closed its sockets, as a dead one has.
+
+        gloo refuses a message to it, and queues one to any other. Any thread may ask.
+        """
+        if dist.get_debug_level() == dist.DebugLevel.DETAIL:  # it compares the counts of messages
+            return False
+        try:
+            self._group.send([torch.zeros(1, device="cpu")], rank, PROBE_TAG)
+        except RuntimeError:
+            return True
+        return False
 
     @staticmethod
     def side_store() -> dist.Store:

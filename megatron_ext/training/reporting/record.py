@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shutil
 import time
+from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -18,16 +19,25 @@ from megatron_ext.util import metrics
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.events import Events
 from megatron_ext.util.files import read_versioned, write_versioned
+from megatron_ext.util.heartbeat import Heartbeat
 
 RUN_FORMAT_VERSION = 1  # of run.json
 
 
 class Recorder:
-    """Writes the summary, the metrics and `run.json`."""
+    """Writes the summary, the metrics, the events and `run.json`, and feeds the heartbeat."""
 
     def __init__(
-        self, folder: RunFolder, schedule: Schedule, ranks: Ranks, console: Console, events: Events
+        self,
+        folder: RunFolder,
+        schedule: Schedule,
+        ranks: Ranks,
+        console: Console,
+        events: Events,
+        heartbeat: Heartbeat,
+        find_trusted_step: Callable[[], int],
     ) -> None:
+        self._heartbeat, self._find_trusted_step = heartbeat, find_trusted_step
         self._folder, self._schedule, self._events = folder, schedule, events
         self._ranks, self._console, self._is_writer = ranks, console, ranks.rank == 0
         self._evaluated: set[tuple[str, int]] = set()
@@ -47,6 +57,7 @@ class Recorder:
             self._keep_earlier_metrics()
         self.go_back(step, deletes=False)
         self._note_start(summary, given)
+        self._announce_start()
         if step >= self._schedule.last_step:
             self.say(f"step {step} is already reached: raise --train-iters to go on")
 
@@ -56,6 +67,8 @@ class Recorder:
         A rollback `deletes` them where the run prunes, or every one would take more of the disk.
         """
         folder, self._first_step = self._folder, step
+        self._heartbeat.update(step=step, loss=None, tokens_per_second=None)
+        self._heartbeat.hurry()
         if not self._is_writer:
             return
         if aside := folders.set_aside_after(folder.checkpoints, step):
@@ -80,6 +93,10 @@ class Recorder:
     def saved(self, step: int) -> None:
         checkpoint = folders.step_folder(self._folder.checkpoints, step).resolve()
         self.event("save", step, "saved", checkpoint=str(checkpoint))
+
+    def reached(self, step: int) -> None:
+        """Note that a step is over, whether it was trained on or skipped."""
+        self._heartbeat.update(step=step, step_time=time.time())
 
     def say(self, text: str) -> None:
         if self._is_writer:
@@ -107,6 +124,8 @@ class Recorder:
             pace = (time.monotonic() - self._began) / (step - self._first_step)
             status = f"loss {totals.loss:.4f}  {tokens / seconds:,.0f} tokens/s"
             self._console.progress(step, schedule.last_step, status, pace)
+            speed = record["tokens_per_second"]
+            self._heartbeat.update(loss=totals.loss, tokens_per_second=speed, seconds_per_step=pace)
         return record
 
     def evaluated(self, step: int, name: str, losses: dict[str, float]) -> None:
@@ -118,6 +137,18 @@ class Recorder:
             kind = "validation" if name == "valid_loss" else "test"
             parts = [f"  {k.partition('/')[2]} {v:.4f}" for k, v in losses.items() if k != name]
             self.say(f"step {step}  {kind} loss {losses[name]:.4f}{''.join(parts)}")
+
+    def _announce_start(self) -> None:
+        run, checkpoints = self._folder.path.resolve(), self._folder.checkpoints.resolve()
+        if checkpoints.is_relative_to(run):  # so that the folder can be moved
+            checkpoints = checkpoints.relative_to(run)
+        step, last_step = self._schedule.first_step, self._schedule.last_step
+        self._heartbeat.find_trusted_step = self._find_trusted_step
+        self._heartbeat.update(
+            checkpoints=str(checkpoints), last_step=last_step, step_time=None, seconds_per_step=None
+        )
+        self._heartbeat.hurry()
+        self.note("start", step, "resumed" if step else "started", last_step=last_step)
 
     def _note_start(self, summary: dict[str, str], given: dict[str, str]) -> None:
         path = self._folder.path / "run.json"

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from megatron_ext.checkpoint.frozen import FrozenWeights
 from megatron_ext.checkpoint.optimizer_state import TrainingState
 from megatron_ext.checkpoint.shards import MasterShard, unreplicated
 from megatron_ext.training.engines.deepspeed.engine import GROUPS, loss_scaler, stage_0_masters
@@ -18,7 +19,7 @@ SCALER_FIELDS = ("cur_iter", "last_overflow_iter", "cur_hysteresis")
 class ZeroState(TrainingState):
     def __init__(self, engine: Any, kind: Any) -> None:
         self._engine, self._stage = engine, engine.zero_optimization_stage()
-        self.masters = list(self._find_masters())
+        self.masters, self.frozen = list(self._find_masters()), self._find_frozen()
         self.optimizer = kind(engine.basic_optimizer, self.masters)
 
     @torch.no_grad()
@@ -51,7 +52,7 @@ class ZeroState(TrainingState):
     def _check_fragments(self) -> None:
         """Refuse settings that reorder DeepSpeed's buffers but not its map of them."""
         for name, parameter in self._engine.module.named_parameters():
-            if (fragment := parameter._hp_mapping) is not None:
+            if parameter.requires_grad and (fragment := parameter._hp_mapping) is not None:
                 place = fragment.lp_fragment_address
                 published = parameter.flatten().narrow(0, place.start, place.numel)
                 if not torch.equal(published, fragment.hp_fragment.to(published)):
@@ -60,10 +61,25 @@ class ZeroState(TrainingState):
                         "take the unusual settings out of --deepspeed-config"
                     )
 
+    def _find_frozen(self) -> FrozenWeights:
+        model, frozen = self._engine.module, FrozenWeights()
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                continue
+            blocks, vocab_size = model.placements[name], model.shape.vocab_size
+            if self._stage == 3:
+                start = parameter.ds_tensor.numel() * GROUPS.get_data_parallel_rank()
+                frozen.add_shard(blocks, vocab_size, parameter.ds_tensor, start)
+            else:
+                frozen.add_whole(blocks, vocab_size, parameter)
+        return frozen
+
     def _find_masters(self) -> Iterator[MasterShard]:
         model, optimizer = self._engine.module, self._engine.optimizer
         masters = stage_0_masters(self._engine)
         for name, parameter in model.named_parameters():
+            if not parameter.requires_grad:
+                continue
             blocks = model.placements[name]
             if self._stage == 3:
                 group, offset, size = optimizer.grad_position[optimizer.get_param_id(parameter)]

@@ -1,0 +1,176 @@
+"""Every attention kernel on rows with drafts, and what `tiled` asks of a V100 for them."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from ops.test_flex import marked
+from ops.test_tiled import (
+    LONG_MASKS,
+    assert_matches_the_reference,
+    family_spans,
+    gpu_methods,
+    long_spans,
+    results,
+    seeded,
+)
+
+from megatron_ext.objectives.documents import Documents, pack_documents
+from megatron_ext.objectives.drafts import append_drafts, draw_anchors
+from megatron_ext.ops import flex, staircase, staircase_indices
+from megatron_ext.ops.kernels import KERNELS, Workload
+from megatron_ext.ops.plan import SpanPlan
+from megatron_ext.ops.selfcheck import find_fault_on
+
+CPU = torch.device("cpu")
+WITHOUT_BLOCKS = [mask for mask in LONG_MASKS if "blocks" not in mask]
+
+
+def planned(spans):
+    return SpanPlan(spans, spans.shape[1], CPU)
+
+
+def with_drafts(spans, depth=3):
+    """Hang drafts on an eighth of the positions, among those that see nothing later."""
+    length, generator = spans.shape[1], torch.Generator().manual_seed(0)
+    is_target = spans[..., 1] == torch.arange(1, length + 1)
+    draws = torch.rand(is_target.shape, generator=generator) + is_target
+    anchors = draws.topk(length // 8).indices.sort().values.repeat_interleave(depth, dim=1)
+    return torch.cat([spans, spans[torch.arange(len(spans))[:, None], anchors]], dim=1)
+
+
+def pairs_with_drafts(sizes, length, anchors, depth, causal=False):
+    """Pack each row's documents of these sizes, pad the rest, and add the objective's drafts."""
+    rows = []
+    for each in map(np.array, sizes):
+        lengths = each[each.cumsum() <= length] + 1
+        rows.append(Documents(np.ones(lengths.sum(), int), lengths, (lengths + 2) // 3))
+    batch = pack_documents(rows, length, causal)
+    return append_drafts(batch, draw_anchors(batch, anchors, 0, range(len(rows))), depth).spans
+
+
+@st.composite
+def draft_spans(draw):
+    """Draw pairs with padding and spare anchors, or any mask of the family with any anchors."""
+    depth = draw(st.integers(1, 4))
+    if draw(st.booleans()):
+        sizes = st.lists(st.integers(1, 30) | st.integers(120, 700), min_size=1, max_size=6)
+        rows, length = draw(st.lists(sizes, min_size=1, max_size=3)), draw(st.integers(2, 700))
+        return pairs_with_drafts(rows, length, draw(st.integers(1, 90)), depth, draw(st.booleans()))
+    spans = draw(family_spans())
+    anchors = draw(st.lists(st.integers(0, spans.shape[1] - 1), min_size=1, max_size=60))
+    return torch.cat([spans, spans[:, anchors].repeat_interleave(depth, dim=1)], dim=1)
+
+
+@settings(seeded, max_examples=60)
+@given(draft_spans(), st.sampled_from([(1, 1), (2, 2), (2, 1), (6, 2)]), st.booleans())
+def test_two_backward_calls_give_the_gradients_of_the_reference(spans, heads, as_megatron):
+    options = {"heads": heads, "as_megatron": as_megatron}
+    with gpu_methods() as mode:
+        actual = results("tiled", spans, **options)
+    torch.testing.assert_close(actual, results("reference", spans, **options))
+    assert len(mode.backward_calls) == 2
+    assert not any(gradient[:, :, spans.max() :].any() for gradient in actual[2:])
+
+
+@seeded
+@given(draft_spans(), st.sampled_from([1, 8, 96]), st.sampled_from([1, 80]))
+def test_rectangles_and_windows_cover_each_visible_key_once(spans, heads, slots):
+    plan, (rows, length, _) = planned(spans), spans.shape
+    covered = np.zeros((rows * length + 1, length), dtype=int)  # the last is the padding
+    queries = staircase.find_staircase(plan).queries
+    for top, bottom, left, right in zip(*staircase.cut_steps(plan, heads, slots), strict=True):
+        covered[queries[top:bottom, None], np.arange(left, right) % length] += 1
+    for queries, keys, own in zip(*staircase.find_windows(plan, heads, slots), strict=True):
+        for query, (start, end) in zip(queries, own, strict=True):
+            covered[query, keys[start:end] % length] += 1
+    start, end = spans.view(-1, 2).numpy().T[..., None]
+    assert (covered[:-1] == (start <= np.arange(length)) & (np.arange(length) < end)).all()
+
+
+@seeded
+@given(family_spans())
+def test_no_row_without_drafts_is_taken_for_one_with_them(spans):
+    assert not staircase.has_drafts(planned(spans))
+    assert not staircase.has_drafts(planned(spans.clamp(max=spans.shape[1] - 1) * 0))
+
+
+@pytest.mark.parametrize("heads", [(2, 2), (4, 2)])
+def test_the_operators_do_not_depend_on_the_length_rows_documents_or_anchors(heads):
+    def operators(spans):
+        for _ in range(2):  # the first pass also builds the indices
+            with gpu_methods() as mode:
+                results("tiled", spans, heads=heads, as_megatron=True)
+        return mode.operators
+
+    fewest = operators(pairs_with_drafts([[16]], 16, 1, 1))
+    assert fewest == operators(with_drafts(long_spans("packed", 1100)))
+    assert fewest == operators(pairs_with_drafts([[5] * 40, [300, 9], [700]], 600, 50, 3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_sixteen_bits_pass_the_start_up_check_and_repeat_bit_for_bit(dtype):
+    spans = with_drafts(torch.cat([long_spans(mask, 600) for mask in ("causal", "packed")]))
+    generator = torch.Generator().manual_seed(0)
+    values = torch.randn(4, 2, 2, spans.shape[1], 64, generator=generator).to(dtype)
+    with gpu_methods():
+        assert find_fault_on("tiled", values.unbind(), spans) is None
+        first, second = (results("tiled", spans, heads=(4, 2), dtype=dtype) for _ in range(2))
+    assert all(map(torch.equal, first, second))
+
+
+@pytest.mark.parametrize(("heads", "length"), [(24, 2048), (8, 8192), (8, 32768)])
+@pytest.mark.parametrize("mask", WITHOUT_BLOCKS)
+def test_one_row_fills_a_v100_with_few_hidden_keys_and_few_copies(mask, heads, length):
+    spans = with_drafts(long_spans(mask, length))
+    plan, positions = planned(spans), spans.shape[1]
+    options = staircase_indices.backward_indices(plan, heads, 80).options
+    queries, keys = (options[f"cu_seqlens_{side}"].diff().numpy() for side in "qk")
+    windows = staircase.find_windows(plan, heads, 80)
+    (count, height), strip = windows.queries.shape, windows.keys.shape[1]
+    tiles = seconds = 0
+    for heights, widths in [(queries, keys), (np.full(count, height), strip)]:
+        sms = np.zeros(80)
+        for work in np.repeat(-(-heights // 128) * -(-widths // 64), heads):
+            sms[sms.argmin()] += work
+        tiles, seconds = tiles + sms.sum(), seconds + sms.max()
+    assert tiles / 80 / seconds > 0.8
+    assert tiles * 128 * 64 < heads * (1.15 * spans.diff().sum() + 256 * positions)
+    assert queries.sum() + keys.sum() + count * (height + strip) <= 12 * positions
+    assert len(queries) * queries.max() <= 12 * positions
+
+
+@settings(seeded, max_examples=15)
+@given(draft_spans())
+def test_the_cpu_kernels_match_the_reference(spans):
+    assert_matches_the_reference(spans)
+    torch.testing.assert_close(results("softmax", spans), results("reference", spans))
+
+
+def test_triton_matches_the_reference(with_triton):
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if obstacle := KERNELS["triton"].obstacle(Workload(device, torch.half, 64)):
+        pytest.skip(obstacle)
+    spans = with_drafts(long_spans("packed", 200))
+    values = torch.randn(4, 1, 1, spans.shape[1], 64, generator=torch.Generator().manual_seed(0))
+    assert find_fault_on("triton", values.to(device, torch.half).unbind(), spans) is None
+
+
+@pytest.mark.parametrize("mask", WITHOUT_BLOCKS)
+def test_flex_visits_the_blocks_with_visible_keys_and_no_others(mask):
+    spans = with_drafts(long_spans(mask, 1024))
+    blocks, key = flex.block_mask(planned(spans)), torch.arange(spans.shape[1])
+    dense = (spans[..., :1] <= key) & (key < spans[..., 1:])
+    dense = dense.unflatten(2, (-1, 128)).unflatten(1, (-1, 128))
+    full = marked(blocks.full_kv_num_blocks, blocks.full_kv_indices)
+    assert torch.equal(full, dense.all(dim=(2, 4)))
+    assert torch.equal(full | marked(blocks.kv_num_blocks, blocks.kv_indices), dense.any((2, 4)))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@seeded
+@given(draft_spans())
+def test_tiled_matches_the_reference_on_a_gpu(spans):
+    values = torch.randn(4, len(spans), 2, spans.shape[1], 64, device="cuda", dtype=torch.half)
+    assert find_fault_on("tiled", values.unbind(), spans) is None
