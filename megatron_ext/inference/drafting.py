@@ -30,7 +30,7 @@ class Lookup(NamedTuple):
     most: int  # further tokens of a proposal are dropped
 
     def proposals(self, rows: list[PromptState]) -> list[list[int]]:
-        """Return a proposal for each row. Short ones are filled up with 0, which is one more guess."""
+        """Return a proposal for each row. Short ones are filled up with 0, as one more guess."""
         found = [[] if row.done else list(self.propose(row.tokens))[: self.most] for row in rows]
         longest = max(map(len, found))
         return [tokens + [0] * (longest - len(tokens)) for tokens in found]
@@ -47,7 +47,7 @@ def decode_with_proposals(
     most, depth = (lookup.most, 0) if lookup else (model.shape.draft_tokens,) * 2
     width = max(len(row.tokens) for row in rows)
     capacity = width + max(row.final_length - len(row.tokens) for row in rows) + most
-    mask = training_mask(model, rows, width, capacity)
+    positions, spans = training_mask(model, rows, width, capacity)
     # Left padding puts the prompts' ends in one column. From then on a row's next pass starts at
     # its newest token, and so overwrites the keys of the proposals that were rejected.
     inputs = [[0] * (width - len(row.tokens)) + row.tokens for row in rows]
@@ -60,7 +60,7 @@ def decode_with_proposals(
             read, verified = len(inputs[0]), len(proposals[0]) + 1
             columns = torch.tensor(starts)[:, None] + torch.arange(read)
             CacheSlots.assign(caches, columns, max(starts) + read, model.device)
-            own = torch.tensor(inputs), *(part[each_row, columns] for part in mask)
+            own = torch.tensor(inputs), positions[each_row, columns], spans[each_row, columns]
             logits_at = pipeline_head(model, *_with_drafts(model, *own, verified, depth))
 
             logits = logits_at(each_row, torch.arange(read - verified, read))

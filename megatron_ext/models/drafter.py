@@ -71,7 +71,12 @@ def mark_drafts(model: Any, tokens: Tensor, frozen_spans: Tensor) -> None:
     _gates[frozen_spans.untyped_storage()] = send(is_draft, model.device)
 
 
-class MaskEmbeddings(torch.nn.Module):
+class _DrafterPart(torch.nn.Module):
+    def reset_parameters(self) -> None:
+        """Do nothing. Megatron-FSDP calls this, and the shards are filled afterwards."""
+
+
+class MaskEmbeddings(_DrafterPart):
     """Holds one embedding of the mask token for each depth. Every tensor-parallel rank has all."""
 
     depths: Tensor  # of the positions that the word embedding is looking up
@@ -101,7 +106,7 @@ def _embed_drafts(embedding: Any, _inputs: Any, words: Tensor) -> Tensor:
     return embedding.drafts(words, depths)
 
 
-class Adapter(torch.nn.Module):
+class Adapter(_DrafterPart):
     """Computes `x @ down.T @ up.T` at draft positions, and zero elsewhere.
 
     The matrix on the linear's sharded side is sharded as its weight is, and the other is

@@ -53,13 +53,13 @@ def forward_indices(plan: SpanPlan, heads: int, slots: int) -> StaircaseIndices:
     infinity = np.zeros((1, heads), dtype=int)
     lse = np.concatenate([of_steps[in_steps], infinity, of_windows[in_windows], infinity])
     lengths = (offsets(steps.heights), np.append(steps.left, total), steps.widths)
-    *sent, lse = send_vectors(plan, torch.int32, *lengths, lse.ravel())
+    *sent, sent_lse = send_vectors(plan, torch.int32, *lengths, lse.ravel())
     gathered = (np.append(queries, windows.queries), np.append(np.arange(total), windows.keys))
     places = (*(to_places(plan, x) for x in gathered), in_steps, in_windows)
     q, k, *outputs = send_vectors(plan, torch.int64, *places)
     options = call_options(sent, steps.heights, steps.widths, UNMASKED) | {"seqlen_k": sent[2]}
     infinities = send(torch.tensor([torch.inf, -torch.inf], dtype=torch.float32), plan.device)
-    return StaircaseIndices(q, k, (len(queries), total), options, infinities, lse, *outputs)
+    return StaircaseIndices(q, k, (len(queries), total), options, infinities, sent_lse, *outputs)
 
 
 def backward_indices(plan: SpanPlan, heads: int, slots: int) -> BackwardIndices:

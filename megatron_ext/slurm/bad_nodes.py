@@ -42,7 +42,8 @@ def _blame_by_endings(markers: JobMarkers, nodes: int, events: Events, step: int
 def choose_exclusions(markers: JobMarkers, job: str) -> list[str]:
     """Return the nodes to exclude from now on, and warn of one that the job cannot do without."""
     failed = markers.failed_nodes.read_text().split() if markers.failed_nodes.exists() else []
-    nodes, chosen = slurm.allocated_nodes(), []
+    nodes = slurm.allocated_nodes()
+    chosen: list[str] = []
     for node, count in Counter(failed).items():
         if count < FAILURES_TO_EXCLUDE or node not in nodes:
             continue
@@ -63,7 +64,9 @@ def _obstacle(job: str, node: str, needed: int, chosen: list[str]) -> str | None
     usable -= set(slurm.ask("sinfo", *query, "--states=drain,no_respond").split())
     left = usable - {node, *chosen, *_listed(job, "ExcNodeList")}
     if len(left) < needed:
-        return f"the job needs {needed} of partition {partition}'s nodes, and would have {len(left)}"
+        return (
+            f"the job needs {needed} of partition {partition}'s nodes, and would have {len(left)}"
+        )
     return None
 
 

@@ -93,7 +93,7 @@ def _run(
     """Take the run folder, find the checkpoint and the data, resolve the settings, and train."""
     folder = RunFolder.from_flags(flags)
     events = NoEvents(folder.path) if flags.skip_train else Events(folder.path, flags.notify)
-    watchdog.roll_call = RollCall(ranks, folder, events)
+    watchdog.roll_call = RollCall(ranks, folder.path, folder.log, events)
     gpu = describe_device(ranks, ranks.together(ranks.claim_device))
     if stop := ranks.first(lambda: None if flags.skip_train else stop_file(folder.path)):
         ranks.first(lambda: print(f"{stop} exists: delete it to go on training"))

@@ -14,11 +14,10 @@ from megatron_ext.checkpoint import folders
 from megatron_ext.checkpoint.manifest import Manifest, write_manifest
 from megatron_ext.checkpoint.tensors import write_tensors
 from megatron_ext.training.processes.ranks import Ranks, SharedError
+from megatron_ext.training.processes.stacks import SAVE_THREAD
 from megatron_ext.training.resolving.folder import RunFolder
 from megatron_ext.training.resolving.settings import Saving
 from megatron_ext.util.files import draft_name, drafted, flush_to_disk
-
-THREAD_NAME = "sagpt-save"
 
 
 class Save(NamedTuple):
@@ -90,7 +89,7 @@ class BackgroundWriter(CheckpointWriter):
     def __init__(self, saving: Saving, folder: RunFolder, tokenizer: Any, ranks: Ranks) -> None:
         super().__init__(saving, folder, tokenizer, ranks)
         self._thread_ranks, self._copy = ranks.with_own_group(), HostCopy()
-        self._thread = ThreadPoolExecutor(1, THREAD_NAME)
+        self._thread = ThreadPoolExecutor(1, SAVE_THREAD)
         if ranks.on_gpu:  # a new thread's current GPU is the first, and must not get a context
             self._thread.submit(torch.cuda.set_device, torch.cuda.current_device())
         self._under_way: tuple[Future[None], Callable[[], None]] | None = None

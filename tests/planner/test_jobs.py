@@ -78,7 +78,9 @@ def test_dearer_saves_are_rarer_and_the_disk_holds_all_that_is_kept():
     # Three stay, pruning spares two more, and one is being written.
     kept = {*saved[-6:], *(step for step in saved if step % saves.milestone_interval == 0)}
     assert len(kept) > 8 and saves.disk_bytes == len(kept) * saves.checkpoint_bytes
-    assert int(re.search(r"USR1@(\d+)", job_script(slow))[1]) > 2 * slow.saves().save_seconds
+    for each in (usual, slow):  # an exit waits for two saves, within the most that Slurm takes
+        warning = int(re.search(r"USR1@(\d+)", job_script(each))[1])
+        assert warning >= min(2 * each.saves().save_seconds, 2**16 - 1)
 
 
 def test_another_length_keeps_the_tokens_a_step_or_says_that_it_does_not(plan):

@@ -207,7 +207,9 @@ def test_a_stage_with_more_work_is_no_straggler(tmp_path, corpus):
 
 
 def test_slow_ranks_are_found_among_unequal_stages():
-    places = [Place(stage, 0, size) for stage, size in enumerate([12, 10, 10, 30]) for _ in range(4)]
+    places = [
+        Place(stage, 0, size) for stage, size in enumerate([12, 10, 10, 30]) for _ in range(4)
+    ]
     chance = random.Random(0)
     for rank in range(16):
         times = [place.parameters * chance.uniform(0.95, 1.05) for place in places]

@@ -35,7 +35,7 @@ def copy(whole, tmp_path):
     return shutil.copytree(whole, tmp_path / "copy")
 
 
-def killed_in_the_second_save(argv):
+def killed_in_the_save_of_step_4(argv):
     """KILL just before the n-th call that changes or flushes the disk. n is the last argument."""
     from megatron_ext.training.callbacks.checkpoints import Checkpoints
 
@@ -68,8 +68,8 @@ def test_a_kill_at_any_moment_of_a_save_loses_nothing(whole, tmp_path, corpus, s
     survivors = set()
     for moment in range(0, 100, stride):
         folder = tmp_path / str(moment)
-        flags = f"{PRUNING} {how} {moment}"
-        job = start(folder, flags, corpus=corpus, main=killed_in_the_second_save)
+        flags = f"{PRUNING} --save-interval 1 {how} {moment}"  # so that step 3 is pruned
+        job = start(folder, flags, corpus=corpus, main=killed_in_the_save_of_step_4)
         if job.wait().statuses != [-signal.SIGKILL]:
             break
         survivors.add(find_checkpoint(folder).name)
@@ -77,7 +77,7 @@ def test_a_kill_at_any_moment_of_a_save_loses_nothing(whole, tmp_path, corpus, s
         assert numbers(folder) == numbers(whole)
         assert saved_steps(folder / "checkpoints") == [6]
         assert not list(folder.glob("checkpoints/*.partial"))
-    assert survivors == {"iter_0000002", "iter_0000004"}
+    assert survivors == {"iter_0000003", "iter_0000004"}
 
 
 def with_a_full_disk_on_rank_one(argv):

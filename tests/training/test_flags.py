@@ -56,12 +56,9 @@ def mistakes(flags):
         ("--split 0,1,1", "the first above 0"),
         ("--adam-beta2 1.5", "--adam-beta2 must lie in [0, 1), not 1.5"),
         ("--enable-ft-package", "--enable-ft-package is not supported: the trainer finds a hung"),
-        ("--straggler-ctrlr-port 9", "--straggler-ctrlr-port is not supported"),
         ("--check-for-spiky-loss", "use --on-divergence"),
         ("--optimizer-cpu-offload", "the optimizer's state"),
-        ("--otel-enabled", "--otel-enabled needs the nemo-lens package"),
         ("--fault-injector-ranks 0", "needs the nvidia-resiliency-ext package"),
-        ("--run-workload-inspector-server", "needs the workload-inspector package"),
         ("--profile --profile-step-end 3", "must be above --profile-step-start 10"),
         ("--lr nan", "--lr must be finite"),
         ("--min-lr 1", "--min-lr 1.0 must not exceed --lr 0.003"),
@@ -83,7 +80,6 @@ def test_a_mistake_names_its_flag(flags, message):
     [
         "--profile",
         "--record-memory-history",
-        "--log-energy",
         "--log-device-memory-used",
         "--log-memory-to-tensorboard",
         "--gpu-sniff-test-interval 2",
@@ -96,10 +92,12 @@ def test_a_flag_that_needs_a_gpu_is_refused_without_one(flags):
 def test_torchs_profiler_and_the_other_reports_need_no_gpu(tmp_path, corpus):
     flags = f"""{TINY} --profile --use-pytorch-profiler --profile-step-start 1 --profile-step-end 2
         --log-memory-interval 1 --log-interval 1 --log-progress --log-throughput --log-straggler
-        --train-sync-interval 1 --eval-empty-cuda-cache --async-save --use-persistent-ckpt-worker"""
+        --train-sync-interval 1 --eval-empty-cuda-cache --async-save --use-persistent-ckpt-worker
+        --otel-enabled"""
     output = start(tmp_path, flags, corpus=corpus).wait().check().output
     assert (tmp_path / "torch_profile" / "rank-0.json.gz").exists()
     assert "--use-persistent-ckpt-worker has no effect: --async-save needs no worker" in output
+    assert "--otel-enabled has no effect without the nemo-lens package" in output
 
 
 def test_all_mistakes_come_at_once(tmp_path, corpus):

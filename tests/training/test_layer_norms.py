@@ -169,12 +169,13 @@ def test_a_rollback_and_a_resume_keep_what_they_abandon(tmp_path, corpus):
     flags = """--num-layers 2 --train-iters 60 --lr 1e-2 --lr-warmup-iters 2 --eval-iters 0
         --save-interval 5 --spike-patience 4 --on-divergence rollback"""
     train(tmp_path, f"{flags} noise:38:41", corpus=corpus, main=with_bad_batches)
-    assert [line["step"] for line in logged(tmp_path)] == [1, 10, 20, 30, 50, 60]
+    early = [1, 10, 15, 20]  # the high rate causes a spike at step 14, which recovers
+    assert [line["step"] for line in logged(tmp_path)] == [*early, 30, 50, 60]
     for name in (layer_log.FILE, layer_log.ABANDONED_FILE):
         with (tmp_path / name).open("a") as file:
             file.write('{"step": 61, "grad_n')
     train(tmp_path, f"{flags} --ckpt-step 55 --log-layers-interval 0", corpus=corpus)
-    assert [line["step"] for line in logged(tmp_path)] == [1, 10, 20, 30, 50]
+    assert [line["step"] for line in logged(tmp_path)] == [*early, 30, 50]
     abandoned = [(x["to_step"], x["step"]) for x in logged(tmp_path, layer_log.ABANDONED_FILE)]
     assert abandoned == [(25, 30), (25, 39), (25, 40), (25, 41), (55, 60)]
 

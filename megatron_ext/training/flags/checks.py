@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import torch
+
 from megatron_ext.config.describe import choose_sharding
 from megatron_ext.config.flags import Flags
 from megatron_ext.objectives.base import objective_flags
@@ -22,7 +24,7 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         "be at least 1",
         lambda value: value >= 1,
         """(tensor|pipeline)_model_parallel_size (eval_)?(micro|global)_batch_size seq_length seed
-        context_parallel_size spike_patience draft_anchors
+        context_parallel_size spike_patience draft_anchors straggler_minmax_count
         num_layers(_per_virtual_pipeline_stage)? num_virtual_stages_per_pipeline_rank hidden_size
         num_attention_heads ffn_hidden_size kv_channels num_query_groups max_position_embeddings
         (log|tensorboard_log|save|save_retain)_interval keep_checkpoints train_(iters|samples)
@@ -78,6 +80,36 @@ def _uses(optimizer: str, flags: Flags) -> bool:
     return flags.optimizer == optimizer
 
 
+def _has_gpu(_: Flags) -> bool:
+    return torch.cuda.is_available()
+
+
+def _has(module: str, _: Flags) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+# Flags that would end a run without something: what they need, a test of that, and their patterns.
+NEEDS: list[tuple[str, Callable[[Flags], bool], str]] = [
+    (
+        "a GPU",
+        _has_gpu,
+        """record_memory_history log_device_memory_used log_memory_to_tensorboard
+        gpu_sniff_test_interval""",
+    ),
+    (
+        "a GPU, or --use-pytorch-profiler",
+        lambda x: _has_gpu(x) or x.use_pytorch_profiler,
+        "profile",
+    ),
+    ("the nvidia-ml-py package", partial(_has, "pynvml"), "log_device_memory_used"),
+    (
+        "the nvidia-resiliency-ext package",
+        partial(_has, "nvidia_resiliency_ext"),
+        "fault_injector_(num_)?ranks",
+    ),
+    ("the wandb package: pip install wandb", partial(_has, "wandb"), "wandb_project"),
+    ("--wandb-exp-name", lambda flags: flags.wandb_exp_name, "wandb_project"),
+]
 # Flags that act only beside another: what they need, a test of that, and their patterns.
 DEPENDENT: list[tuple[str, Callable[[Flags], bool], str]] = [
     ("--fp16", lambda flags: flags.fp16, "(initial|min)_loss_scale loss_scale_window hysteresis"),
@@ -101,6 +133,11 @@ DEPENDENT: list[tuple[str, Callable[[Flags], bool], str]] = [
         lambda flags: flags.position_embedding_type == "relative",
         "relative_attention_.*",
     ),
+    ("a GPU and nvidia-ml-py", lambda x: _has_gpu(x) and _has("pynvml", x), "log_energy"),
+    ("the nemo-lens package", partial(_has, "nemo"), "otel_.*"),
+    ("its package", partial(_has, "workload_inspector"), "run_workload_inspector_server"),
+    ("--profile", lambda flags: flags.profile, "profile_.* use_pytorch_profiler"),
+    ("--log-straggler", lambda flags: flags.log_straggler, "straggler_minmax_count"),
     ("--use-rope-scaling", lambda flags: flags.use_rope_scaling, "rope_scaling_factor"),
     ("--qk-layernorm", lambda flags: flags.qk_layernorm, "apply_wd_to_qk_layernorm"),
     (
@@ -134,6 +171,9 @@ def find_mistakes(flags: Flags) -> Iterator[str]:
         verdict = classify(name, flags.engine, sharding)
         if verdict and verdict.kind == "refused":
             yield f"{flag} is not supported: {verdict.reason}"
+        for needed, is_met, patterns in NEEDS:
+            if flags.values[name] and matches(patterns, name) and not is_met(flags):
+                yield f"{flag} needs {needed}"
     yield from objective_mistakes(flags)
     for names in EXCLUSIVE:
         if len(both := [asked[name] for name in names if name in asked]) > 1:
@@ -150,10 +190,9 @@ def find_mistakes(flags: Flags) -> Iterator[str]:
         yield f"{flag} needs --fp16, and --sharding none or optimizer"
     if flags.on_divergence == "rollback" and flags.no_save_optim:
         yield "--on-divergence rollback needs the optimizer's state: drop --no-save-optim"
-    if flags.wandb_project and not importlib.util.find_spec("wandb"):
-        yield "--wandb-project needs the wandb package: pip install wandb"
-    if flags.wandb_project and not flags.wandb_exp_name:
-        yield "--wandb-project needs --wandb-exp-name"
+    if flags.profile and flags.profile_step_end <= flags.profile_step_start:
+        end, start = (_spelt(flags, f"profile_step_{name}") for name in ("end", "start"))
+        yield f"{end} must be above {start}"
 
 
 def objective_mistakes(flags: Flags) -> Iterator[str]:

@@ -87,6 +87,8 @@ IGNORED = {
         calc_ft_timeouts ft_num_warmup_iters""",
     "--on-divergence judges every step's loss and gradient norm": """
         spiky_loss_factor check_for_large_grads""",
+    "slow ranks are always looked for, with no switch at run time": """
+        straggler_ctrlr_port disable_straggler_on_startup""",
     "NVIDIA's internal one_logger is never started": "one_logger_.* app_tag_.*",
     "it is for Megatron's inference server": """
         inference_.* nccl_all_reduce_for_prefill mlp_chunks_for_prefill max_tokens_to_oom
@@ -156,14 +158,13 @@ REFUSED = {
     "the learning rate follows the flags of each start": "use_checkpoint_opt_param_scheduler",
     "use --sharding none, optimizer or full": """
         use_torch_fsdp2 megatron_fsdp_version data_parallel_sharding_strategy
-        num_distributed_optimizer_instances outer_dp_sharding_strategy enable_full_sharding_in_hsdp""",
+        num_distributed_optimizer_instances outer_dp_sharding_strategy
+        enable_full_sharding_in_hsdp""",
     "gradients are summed, then divided by the step's scored tokens": "ddp_average_in_collective",
     "a step is never rerun to diagnose hardware": "rerun_mode",
     "use --on-divergence, which judges every step's loss": "check_for_spiky_loss",
     "a restart is a new process, which `sagpt launch` requeues": "inprocess_.* adlr_autoresume",
     "the trainer finds a hung rank itself, and `sagpt launch` requeues": "enable_ft_package",
-    "slow ranks are always looked for, with no switch at run time": """
-        straggler_ctrlr_port disable_straggler_on_startup""",
     "use `sagpt launch --dry-run`": "fake_process_group",
     "it is no part of this trainer": """
         perform_rl_step batch_invariant_mode optimizer_cuda_graph vision_.*""",

@@ -14,7 +14,6 @@ from pathlib import Path
 
 from megatron_ext.training.processes.blame import Answer, Verdict, judge
 from megatron_ext.training.processes.ranks import Ranks
-from megatron_ext.training.resolving.folder import RunFolder
 from megatron_ext.util.errors import tell_torchrun
 from megatron_ext.util.events import Events
 from megatron_ext.util.markers import JobMarkers, wait_for
@@ -27,10 +26,10 @@ SECONDS_TO_ANNOUNCE = 15  # mostly for the user's --notify command
 class RollCall:
     """The first rank to open the roll call collects the answers, and announces the verdict."""
 
-    def __init__(self, ranks: Ranks, folder: RunFolder, events: Events) -> None:
+    def __init__(self, ranks: Ranks, run_dir: Path, log: Path, events: Events) -> None:
         """Agree on a place for the answers, before output is sent to the log. Collective."""
-        self._ranks, self._run, self._events = ranks, folder, events
-        self._folder = folder.path / FOLDER / ranks.gather(secrets.token_hex(8))[0]
+        self._ranks, self._run_dir, self._log, self._events = ranks, run_dir, log, events
+        self._folder = run_dir / FOLDER / ranks.gather(secrets.token_hex(8))[0]
         self._terminal = os.dup(STDERR)
         self._is_judge = False
 
@@ -59,7 +58,7 @@ class RollCall:
     def say(self, message: str) -> None:
         """Write one line to the terminal and to the log."""
         os.write(self._terminal, f"error: {message}\n".encode())
-        with contextlib.suppress(OSError), self._run.log.open("a") as log:
+        with contextlib.suppress(OSError), self._log.open("a") as log:
             log.write(f"error: {message}\n")
 
     def _collect(self, seconds: float) -> Verdict:
@@ -81,7 +80,7 @@ class RollCall:
         self._events.emit(verdict.kind, step, verdict.message, ranks=verdict.ranks, hosts=hosts)
         self._events.close()
         # Both files come last, since they let the other ranks and their launchers end the job.
-        JobMarkers(self._run.path).blame({self._ranks.nodes[rank][1] for rank in verdict.ranks})
+        JobMarkers(self._run_dir).blame({self._ranks.nodes[rank][1] for rank in verdict.ranks})
         _write(self._folder / VERDICT, verdict.message)
 
 

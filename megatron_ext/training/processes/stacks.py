@@ -10,8 +10,7 @@ from types import FrameType
 
 import torch
 
-from megatron_ext.training import saving
-
+SAVE_THREAD, SAVE_FILE = "sagpt-save", "/training/saving.py"
 # The innermost Python frame of a thread inside a collective lies in one of these files, or else
 # on a line that waits for a collective's handle.
 COLLECTIVE_FILES = ("/distributed_c10d.py", "/_functional_collectives.py", "/processes/waits.py")
@@ -24,19 +23,19 @@ def main_frame() -> FrameType:
 
 def save_threads() -> set[int | None]:
     threads = threading.enumerate()
-    return {each.ident for each in threads if each.name.startswith(saving.THREAD_NAME)}
+    return {each.ident for each in threads if each.name.startswith(SAVE_THREAD)}
 
 
 def background_save() -> FrameType | None:
     """Return the innermost frame of the save that runs in the background, if there is one."""
     threads = save_threads()
     frames = (frame for thread, frame in sys._current_frames().items() if thread in threads)
-    return next((frame for frame in frames if _passes_through(frame, saving.__file__)), None)
+    return next((frame for frame in frames if _passes_through(frame, SAVE_FILE)), None)
 
 
 def awaited_save() -> FrameType | None:
     """Return the background save's innermost frame, if the main thread waits for that save."""
-    return background_save() if _passes_through(main_frame(), saving.__file__) else None
+    return background_save() if _passes_through(main_frame(), SAVE_FILE) else None
 
 
 def is_waiting(gpu: torch.device | None) -> bool:
@@ -62,4 +61,5 @@ def describe() -> str:
 
 
 def _passes_through(innermost: FrameType, file: str) -> bool:
-    return any(frame.f_code.co_filename == file for frame, _ in traceback.walk_stack(innermost))
+    frames = traceback.walk_stack(innermost)
+    return any(frame.f_code.co_filename.endswith(file) for frame, _ in frames)

@@ -57,8 +57,11 @@ def start_engine(
         raise UsageError(f"DeepSpeed refuses its configuration: {error}") from None
     is_partitioned = config["zero_optimization"]["stage"] == 3
     for module in model.modules():
-        materialize_with_marks(module, device)
-        if is_partitioned and next(module.parameters(recurse=False), None) is not None:
+        if next(module.parameters(recurse=False), None) is None:
+            continue
+        for each in module.modules():  # DeepSpeed also takes the drafter that hangs on it
+            materialize_with_marks(each, device)
+        if is_partitioned:
             deepspeed.zero.Init(
                 module,
                 data_parallel_group=GROUPS.get_data_parallel_group(),
