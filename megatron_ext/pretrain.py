@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from megatron_ext.slurm import started
 from megatron_ext.util.errors import UsageError, tell_torchrun
 from megatron_ext.util.process import CUDA_QUEUES, raise_open_file_limit, set_cuda_queues
+from megatron_ext.util.streams import announce_start
 
 if TYPE_CHECKING:
     from megatron_ext.objectives import CustomObjective
@@ -34,6 +35,8 @@ def main(
         warnings = _prepare_cuda(argv)
         started.find_other_ranks()
         raise_open_file_limit(int(os.environ.get("WORLD_SIZE", 1)))
+        if {"-h", "--help", "--help-all"}.isdisjoint(argv):
+            announce_start("checking the data and building the model", sys.stdout)
         from megatron_ext.training.job import run_job  # only now, since Megatron starts CUDA
 
         return run_job(argv, callbacks, warnings, objective)

@@ -10,7 +10,7 @@ from launching import assert_same_run, records, train
 
 from megatron_ext import cli
 from megatron_ext.checkpoint.manifest import read_manifest
-from megatron_ext.convert.origin import find_origin
+from megatron_ext.checkpoint.origin import find_origin
 from megatron_ext.data.corpus import read_corpus
 from megatron_ext.masks import build_batch
 from megatron_ext.models import load_model, load_tokenizer

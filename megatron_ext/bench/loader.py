@@ -70,7 +70,7 @@ def _prepare_pairs(text: Corpus, folder: Path) -> Corpus:
     lines = (line for each in builtin_documents() for line in re.findall(r"\S.*", each))
     with corpus_output(folder, wait=False):
         pairs = zip(lines, lines, strict=False)
-        return PairRecords("", "").write(pairs, read_tokenizer(text.folder), folder, workers=1)
+        return PairRecords().write(pairs, read_tokenizer(text.folder), folder, workers=1)
 
 
 def _ready(objective: Any, corpus: Corpus, length: int) -> Objective:

@@ -1,14 +1,18 @@
-"""`sagpt demo` prepares the built-in corpus, trains on it, and prints a sample."""
+"""`sagpt demo` prepares the built-in corpus, trains on it, samples, and adds a drafter."""
 
 from __future__ import annotations
 
 import argparse
+import subprocess
+import sys
 from pathlib import Path
 
 PROMPT = "Return a new list containing"
 PASSAGE, PREFIX = 96, 32  # tokens
 # So narrow a model learns far sooner from weights larger than Megatron's default.
 TUNING = ("--init-method-std", "0.06", "--lr", "3e-3", "--attention-kernel", "softmax")
+DRAFTER = """--draft-tokens 2 --draft-adapter-rank 8 --draft-anchors 32 --global-batch-size 8
+    --lr 1e-2 --eval-iters 0"""
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
@@ -31,11 +35,12 @@ def run(args: argparse.Namespace) -> int:
     if records[-1]["step"] < int(args.train_iters):
         return 130
 
-    _show(args.run_dir, [line["valid_loss"] for line in records if "valid_loss" in line])
-    return 0
+    passages = _show(args.run_dir, [line["valid_loss"] for line in records if "valid_loss" in line])
+    return _add_drafter(args.run_dir, int(args.train_iters), [ids[:PREFIX] for ids in passages])
 
 
-def _show(run_dir: Path, losses: list[float]) -> None:
+def _show(run_dir: Path, losses: list[float]) -> list[list[int]]:
+    """Show what the model has learned, and return the held-out passages."""
     import torch
 
     from megatron_ext.data.inspect import unigram_entropy
@@ -61,3 +66,27 @@ def _show(run_dir: Path, losses: list[float]) -> None:
     prompt = tokenizer.encode(PROMPT)
     (sample,) = generate(model, [prompt], max_new_tokens=16, temperature=0.7, top_k=20, seed=0)
     print(f"\nSample: {tokenizer.decode(prompt + sample)}")
+    return passages
+
+
+def _add_drafter(run_dir: Path, steps: int, prompts: list[list[int]]) -> int:
+    """Teach the frozen model to draft, in a process of its own since each can train only once."""
+    from megatron_ext.inference import generate
+    from megatron_ext.inference.generation import continue_prompts, tokens_per_pass
+    from megatron_ext.inference.sampling import Sampler
+    from megatron_ext.models import load_model
+
+    print("\nNow the model is frozen, and adapters learn to guess two tokens ahead.", flush=True)
+    folder = run_dir / f"drafter-{steps}"
+    flags = [*DRAFTER.split(), f"--train-iters={max(2, steps // 2)}", f"--run-dir={folder}"]
+    flags += [f"--pretrained-checkpoint={run_dir}", f"--corpus={run_dir / 'corpus'}"]
+    command = [sys.executable, "-m", "megatron_ext.pretrain", *flags]
+    if status := subprocess.run(command, stdout=subprocess.DEVNULL).returncode:
+        return status
+    models = (load_model(run_dir), load_model(folder))
+    before, after = (generate(model, prompts, max_new_tokens=32) for model in models)
+    same = sum(old == new for old, new in zip(before, after, strict=True))
+    rows = continue_prompts(models[1], prompts, 32, Sampler(temperature=0.7, seed=0))
+    print(f"The model checks each guess: {same} of {len(prompts)} greedy texts are as before.")
+    print(f"Sampling, it now writes {tokens_per_pass(rows):.2f} tokens a pass in place of one.")
+    return 0

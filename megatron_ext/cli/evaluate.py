@@ -6,10 +6,19 @@ import argparse
 from pathlib import Path
 
 from megatron_ext.cli.loading import add_model_flags, load
-from megatron_ext.cli.output import Figures, add_json_flag, printable, report, table
+from megatron_ext.cli.output import (
+    Figures,
+    add_json_flag,
+    figure_table,
+    paragraphs,
+    printable,
+    report,
+    table,
+)
 from megatron_ext.util.errors import UsageError
 
 _READINGS = {"prefix": "both ways", "causal": "causally"}
+_COMMON = ("objective", "target_tokens", "pairs_left_out")  # to all runs
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
@@ -42,7 +51,8 @@ def run(args: argparse.Namespace) -> None:
         args.folder = [str(args.corpus.pop())]
     if not args.folder:
         raise UsageError("name the RUN to evaluate: sagpt eval RUN... [--corpus DIR...]")
-    report(lambda: _evaluate(args), _describe, args.json)
+    doing = printable(f"reading and scoring {', '.join(args.folder)}")
+    report(lambda: _evaluate(args), _describe, args.json, doing)
 
 
 def _evaluate(args: argparse.Namespace) -> Figures:
@@ -63,7 +73,7 @@ def _evaluate(args: argparse.Namespace) -> Figures:
     )
     if len(results) == 1:
         return results[0]
-    common = {key: value for key, value in results[0].items() if not isinstance(value, dict)}
+    common = {key: results[0][key] for key in _COMMON if key in results[0]}
     named = zip(args.folder, results, strict=True)
     return common | {"runs": [{"run": name} | result for name, result in named]}
 
@@ -72,12 +82,22 @@ def _describe(figures: Figures) -> str:
     head = f"{figures['target_tokens']:,} targets; {figures['objective']}"
     if left_out := figures.get("pairs_left_out"):
         head += f"; {left_out:,} pairs are longer than a row and left out"
+    runs = figures.get("runs", [figures])
     if "runs" in figures or "corpora" in figures:
-        return f"{head}\n\n{_comparison(figures.get('runs', [figures]))}"
+        return paragraphs(head, _comparison(runs), *map(_drafts, runs))
     rows = [["prefix read", "loss", "perplexity"]]
     for name, label in _READINGS.items():
         rows.append([label, f"{figures[name]['loss']:.4f}", f"{figures[name]['perplexity']:.2f}"])
-    return f"{head}\n\n{table(rows)}"
+    return paragraphs(head, table(rows), _drafts(figures))
+
+
+def _drafts(run: Figures) -> str:
+    if "drafts" not in run:
+        return ""
+    columns = {"draft": "{depth}", "loss": "{loss:.4f}", "accepted": "{acceptance:.1%}"}
+    who = printable(run.get("run", "The model"))
+    ending = f"{who} would write about {run['tokens_per_pass']:.2f} tokens a pass of such text."
+    return paragraphs(figure_table(columns, run["drafts"]), ending)
 
 
 def _comparison(runs: list[Figures]) -> str:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import os
 import random
 import sys
+from collections.abc import Callable
+from typing import TextIO
 
 from megatron_ext.cli.loading import add_model_flags, load
 from megatron_ext.cli.output import Figures, add_json_flag, report
@@ -31,6 +34,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         action=argparse.BooleanOptionalAction,
         help="make the prompt a user's message in the chat template (default: if trained on chats)",
     )
+    add("--no-drafts", action="store_true", help="write one token a pass, even with a drafter")
     add_json_flag(parser)
 
 
@@ -39,7 +43,11 @@ def run(args: argparse.Namespace) -> None:
         _check_unicode(text, number)
     if args.max_new_tokens < 0:
         raise UsageError(f"--max-new-tokens must be 0 or more, not {args.max_new_tokens}")
-    report(lambda: _generate(args), _describe, args.json)
+    is_first = os.environ.get("RANK", "0") == "0"
+    if sys.stdout.isatty() and len(args.prompt) == 1 and is_first and not args.json:
+        _generate(args, sys.stdout)
+    else:
+        report(lambda: _generate(args, None), _describe, args.json)
 
 
 def _check_unicode(prompt: str, number: int) -> None:
@@ -53,46 +61,65 @@ def _check_unicode(prompt: str, number: int) -> None:
         ) from None
 
 
-def _generate(args: argparse.Namespace) -> Figures:
-    from megatron_ext.inference import generate
+def _generate(args: argparse.Namespace, terminal: TextIO | None) -> Figures:
+    from megatron_ext.inference.generation import continue_prompts, tokens_per_pass
+    from megatron_ext.inference.prompting import Prompting
+    from megatron_ext.inference.sampling import Sampler
     from megatron_ext.models import load_tokenizer
-    from megatron_ext.tokenizers.chat import ChatTemplate
-    from megatron_ext.tokenizers.special import decode_with, encode_with
 
     tokenizer, model = load_tokenizer(args.folder), load(args)
-    special = model.objective.special_ids
-    if is_chat := (model.objective.chat if args.chat is None else args.chat):
-        template = ChatTemplate(tokenizer)
-        prompts = [template.prompt([{"role": "user", "content": text}]) for text in args.prompt]
-    else:
-        prompts = [encode_with(tokenizer.encode, special, text) for text in args.prompt]
-    continuations = generate(
-        model,
-        prompts,
-        max_new_tokens=args.max_new_tokens,
-        temperature=args.temperature,
-        top_k=args.top_k,
-        top_p=args.top_p,
-        seed=random.getrandbits(63) if args.seed is None else args.seed,
-        vocab_size=tokenizer.vocab_size,
+    prompting = Prompting(model, tokenizer, args.chat)
+    prompts = list(map(prompting.encode, args.prompt))
+    seed = random.getrandbits(63) if args.seed is None else args.seed
+    sampler = Sampler(args.temperature, args.top_k, args.top_p, seed, tokenizer.vocab_size)
+    heading = args.prompt[0] + ("\n" if prompting.answers else "")
+    stream = _Stream(terminal, lambda new: heading + prompting.decode(prompts[0], new))
+    until, drafts = stream.show if terminal else None, not args.no_drafts
+    rows = continue_prompts(
+        model, prompts, args.max_new_tokens, sampler, until=until, drafts=drafts
     )
+    if terminal:
+        stream.finish(rows[0].continuation)
     samples = []
-    for text, prompt, new in zip(args.prompt, prompts, continuations, strict=True):
-        framed = model.objective.prompt(prompt)
-        if len(new) < args.max_new_tokens and len(framed + new) > model.max_sequence_length:
-            print(
-                f"sagpt: stopped after {len(new)} tokens: the model's context of "
-                f"{model.max_sequence_length} is full",
-                file=sys.stderr,
+    for text, prompt, row in zip(args.prompt, prompts, rows, strict=True):
+        new = row.continuation
+        if len(new) < args.max_new_tokens and len(row.tokens) > model.max_sequence_length:
+            _note(
+                f"stopped after {len(new)} tokens: the model's context of "
+                f"{model.max_sequence_length} is full"
             )
-        # The prompt and the continuation are decoded together, since a tokenizer may drop the space
-        # before its first token.
-        prompt = [] if framed[-1:] == [model.end_token_id] else prompt  # then a new text begins
-        whole, before = (decode_with(tokenizer, special, ids) for ids in (prompt + new, prompt))
-        continuation = whole[len(before) :]
+        continuation = prompting.decode(prompt, new)
         samples.append({"prompt": text, "continuation": continuation, "token_ids": new})
-    # A model with a chat template or special tokens answers the prompt, and does not carry it on.
-    return {"samples": samples} | ({"answers": True} if is_chat or special else {})
+    figures = {"samples": samples, "tokens_per_pass": tokens_per_pass(rows)}
+    if model.shape.draft_tokens and not (args.no_drafts or args.json):
+        _note(f"{figures['tokens_per_pass']:.2f} tokens a pass")
+    return figures | ({"answers": True} if prompting.answers else {})
+
+
+class _Stream:
+    """Writes one prompt's text to a terminal as it grows."""
+
+    def __init__(self, terminal: TextIO | None, spell: Callable[[list[int]], str]) -> None:
+        self._terminal, self._spell, self._shown = terminal, spell, ""
+
+    def show(self, continuation: list[int]) -> bool:
+        """Write what is new, except for a character whose bytes are incomplete. Never stops."""
+        text = self._spell(continuation).rstrip("\N{REPLACEMENT CHARACTER}")
+        if text.startswith(self._shown):
+            print(text[len(self._shown) :], end="", file=self._terminal, flush=True)
+            self._shown = text
+        return False
+
+    def finish(self, continuation: list[int]) -> None:
+        """Write the rest, or all anew if a later token has changed the spelling of earlier ones."""
+        text = self._spell(continuation)
+        rest = text[len(self._shown) :] if text.startswith(self._shown) else f"\n\n{text}"
+        print(rest, file=self._terminal, flush=True)
+
+
+def _note(text: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(f"sagpt: {text}", file=sys.stderr)
 
 
 def _describe(figures: Figures) -> str:

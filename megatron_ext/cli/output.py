@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from megatron_ext.util.streams import STDERR, STDOUT, redirected
+from megatron_ext.util.streams import STDERR, STDOUT, announce_start, redirected
 
 Figures = dict[str, Any]
 Cell = str | Callable[[Figures], str]  # a format string over a row's keys, or a function of it
@@ -22,8 +22,12 @@ def add_json_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def report(work: Callable[[], Figures], describe: Callable[[Figures], str], as_json: bool) -> None:
+def report(
+    work: Callable[[], Figures], describe: Callable[[Figures], str], as_json: bool, doing: str = ""
+) -> None:
     """Do the work, then print its figures. Whatever it prints itself goes to standard error."""
+    if doing:
+        announce_start(doing, sys.stderr if as_json else sys.stdout)
     with redirected(STDOUT, STDERR), contextlib.redirect_stdout(sys.stderr):
         figures = work()
     if os.environ.get("RANK", "0") == "0":  # under torchrun, every rank has the same figures

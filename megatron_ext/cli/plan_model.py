@@ -36,6 +36,7 @@ SETTLED = (
     "hidden_dropout",
     "attention_dropout",
     "vocab_multiple",
+    "draft_anchors",
 )
 
 

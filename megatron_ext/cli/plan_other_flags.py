@@ -32,7 +32,7 @@ COSTLESS = (
     "--log-throughput", "--tensorboard-dir", "--tensorboard-log-interval", "--wandb-project",
     "--wandb-exp-name", "--wandb-entity", "--wandb-save-dir", "--distributed-backend",
     "--distributed-timeout-minutes", "--async-save", "--on-divergence", "--spike-patience",
-    "--notify",
+    "--notify", "--draft-weight",
 )  # fmt: skip
 # These do bear on them. Each group stands under what the figures assume in its place.
 NOT_MODELLED = {
@@ -40,7 +40,7 @@ NOT_MODELLED = {
     "and no packed documents": (
         "--objective", "--prefix-length", "--block-size", "--causal-fraction", "--noise-density",
         "--mean-noise-span-length", "--denoisers", "--reset-attention-mask",
-        "--reset-position-ids", "--eod-mask-loss",
+        "--reset-position-ids", "--eod-mask-loss", "--draft-labels",
     ),
     "the figures are those of a step at the full batch size": ("--rampup-batch-size",),
     "the figures are those of a step that logs no layer's norms": ("--log-layers-interval",),

@@ -53,7 +53,7 @@ def _configured(path: Path) -> Shape:
 
     try:
         stored = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
+    except (json.JSONDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not JSON ({error}): give a model's {CONFIG}") from None
     kind = stored.get("model_type") if isinstance(stored, dict) else None
     if not isinstance(kind, str) or kind not in families():

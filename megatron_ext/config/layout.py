@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from megatron_ext.config.drafts import anchor_count
 from megatron_ext.config.shape import Shape
 
 SHARDINGS = ("none", "optimizer", "full")
@@ -47,7 +48,9 @@ class Layout:
         """Return what the global batch must be a multiple of. Interleaving takes groups of PP."""
         return self.dp * self.micro_batch_size * (self.pp if self.chunks > 1 else 1)
 
-    def problems(self, shape: Shape, seq_length: int) -> list[str]:
+    def problems(
+        self, shape: Shape, seq_length: int, draft_anchors: int | None = None
+    ) -> list[str]:
         """List each broken rule, with the nearest values that keep it."""
         found = []
 
@@ -105,6 +108,12 @@ class Layout:
         )
         multiple, rule = self.length_rule(context)
         require("--seq-length", seq_length, lambda length: length % multiple == 0, rule)
+        require(
+            "--draft-anchors",
+            anchor_count(draft_anchors, seq_length),
+            lambda anchors: anchors * shape.draft_tokens % multiple == 0,
+            f"x {shape.draft_tokens} drafts {rule}",
+        )
         return found
 
     def length_rule(self, context: str = "") -> tuple[int, str]:

@@ -96,6 +96,9 @@ class Shape:
         stale = [name for name, size in self.facts.depends_on.items() if size in sizes]
         return replace(self, **{name: getattr(type(self), name) for name in stale} | sizes)
 
+    def without_drafter(self) -> Self:
+        return replace(self, draft_tokens=0, draft_adapter_rank=0)
+
     @cached_property
     def facts(self) -> type[ArchitectureFacts]:
         return find_architecture(self.architecture)

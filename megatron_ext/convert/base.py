@@ -116,16 +116,22 @@ class Converter(ABC):
 
     def _entries(self, shards: list[ShardedTensor]) -> Iterator[tuple[Weight, list[str], list]]:
         """Yield each tensor's entry, its names in the family, and its blocks of rows."""
-        for (key, layer), group in groupby(
-            shards, lambda shard: (shard.key, shard.global_offset[: shard.prepend_axis_num])
-        ):
+        for key, layer, blocks in grouped_blocks(shards):
             kind = "weight" if key.endswith("weight") else "bias"
             stack, _, own = key.removesuffix(kind).rpartition(".layers.")
             parent, weight = (
                 self.in_layer(stack, layer[0], own) if layer else ("", self.weights[own])
             )
             names = [f"{parent}{module}.{kind}" for module in weight.modules]
-            yield weight, names, [shard.data for shard in group]
+            yield weight, names, blocks
+
+
+def grouped_blocks(shards: list[ShardedTensor]) -> Iterator[tuple[str, tuple[int, ...], list]]:
+    """Yield each tensor's key, its layer's number if it has one, and its blocks of rows."""
+    for (key, layer), group in groupby(
+        shards, lambda shard: (shard.key, shard.global_offset[: shard.prepend_axis_num])
+    ):
+        yield key, layer, [shard.data for shard in group]
 
 
 def require_settings(config: dict[str, Any], supported: dict[str, list[Any]]) -> None:
@@ -141,7 +147,8 @@ def families() -> dict[str, type[Converter]]:
 
 
 def _candidates(shape: Shape) -> list[Converter]:
-    return [cls(shape) for cls in families().values() if cls.architecture == shape.architecture]
+    plain = shape.without_drafter()  # which travels beside the model
+    return [cls(plain) for cls in families().values() if cls.architecture == shape.architecture]
 
 
 def export_family(shape: Shape) -> str | None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from tqdm import tqdm
 
 from megatron_ext.config.shape import Shape
 from megatron_ext.convert.base import Converter
@@ -25,11 +26,17 @@ PROBE_TOKENS, PROBE_POSITIONS = 32, 512
 
 def our_logits(folder: Path, shape: Shape, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """Compute a checkpoint's logits for the probe, with its weights rounded to `dtype`."""
-    reader, batch = LayerReader(folder, shape, dtype), _probe(shape)
+    model, batch = layer_by_layer(folder, shape, dtype), _probe(shape)
+    return model(batch.tokens, batch.position_ids, batch.spans)[..., : shape.vocab_size]
+
+
+def layer_by_layer(folder: Path, shape: Shape, dtype: torch.dtype = torch.float32) -> Any:
+    """Return a model that reads each layer from the checkpoint as a forward pass reaches it."""
+    reader = LayerReader(folder, shape, dtype)
     for stack, count in reader.stacks.items():
         layer = reader.model.get_submodule(f"{stack}.layers.0")
         _run_as_stack(layer, count, partial(reader.read, stack))
-    return reader.model(batch.tokens, batch.position_ids, batch.spans)[..., : shape.vocab_size]
+    return reader.model
 
 
 def their_logits(config: Any, files: WeightFiles, converter: Converter) -> torch.Tensor:
@@ -140,7 +147,7 @@ def _run_as_stack(layer: Any, count: int, load: Callable[[int], object]) -> None
     forward = layer.forward
 
     def run_all(hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        for number in range(count):
+        for number in tqdm(range(count), "Checking", unit="layer", leave=False, disable=None):
             load(number)
             output = forward(hidden_states, *args, **kwargs)
             hidden_states = output[0] if isinstance(output, tuple) else output

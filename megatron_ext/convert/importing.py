@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import starmap
+from itertools import chain, starmap
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +15,19 @@ import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 
 from megatron_ext.checkpoint.manifest import Manifest, write_manifest
-from megatron_ext.convert.base import Converter, families
-from megatron_ext.convert.check import our_logits, require_same_logits, their_logits
-from megatron_ext.convert.layers import OneLayerModel, write_in_parts
-from megatron_ext.convert.model_card import OBJECTIVE_KEY
-from megatron_ext.convert.origin import (
+from megatron_ext.checkpoint.origin import (
     GENERATION_FILE,
     TOKEN_KEYS,
     Origin,
     end_tokens,
     write_origin,
 )
+from megatron_ext.config.shape import Shape
+from megatron_ext.convert.base import Converter, families
+from megatron_ext.convert.check import our_logits, require_same_logits, their_logits
+from megatron_ext.convert.generation import read_drafter, with_stored_drafter
+from megatron_ext.convert.layers import OneLayerModel, write_in_parts
+from megatron_ext.convert.model_card import OBJECTIVE_KEY
 from megatron_ext.convert.weight_files import WeightFiles, find_file
 from megatron_ext.objectives.base import find_objective
 from megatron_ext.tokenizers import Tokenizer, has_tokenizer, read_tokenizer
@@ -43,18 +46,20 @@ def import_model(source: str, output: Path) -> dict[str, Any]:
         with _reading(source):
             config, files, converter = _open(source)
             origin = _origin(source, config)
+            shape = with_stored_drafter(converter.shape, source, config.to_dict())
             wanted = their_logits(config, files, converter)
         tokenizer = _tokenizer(source)
-        write_in_parts(draft, _shards(converter, files))
+        write_in_parts(draft, chain(_shards(converter, files), _drafter(source, shape, converter)))
         difference = require_same_logits(our_logits(draft, converter.shape), wanted)
         if tokenizer:
             tokenizer.save(draft)
         write_origin(draft, origin)
-        write_manifest(draft, _manifest(config.to_dict(), converter, tokenizer))
+        write_manifest(draft, _manifest(config.to_dict(), shape, converter, tokenizer))
     return {
         "output": str(output),
         "family": converter.name,
-        "parameters": converter.shape.parameter_count(),
+        "parameters": shape.parameter_count(),
+        "draft_tokens": shape.draft_tokens,
         "tokenizer": tokenizer is not None,
         "largest_logit_difference": difference,
         "unused_weights": sorted(name for name in files.unread if not BUFFERS.search(name)),
@@ -72,7 +77,8 @@ def _reading(source: str) -> Iterator[None]:
 
 def _open(source: str) -> tuple[Any, WeightFiles, Converter]:
     transformers = require("transformers", "hf")
-    transformers.logging.disable_progress_bar()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     if not (family := families().get(config.model_type)):
         raise UsageError(f"it is a {config.model_type} model, not one of {', '.join(families())}")
@@ -120,13 +126,19 @@ def _shards(converter: Converter, files: WeightFiles) -> Iterator[list[ShardedTe
         yield shards
 
 
+def _drafter(source: str, shape: Shape, converter: Converter) -> Iterator[list[ShardedTensor]]:
+    with _reading(source):
+        yield from read_drafter(source, shape, converter)
+
+
 def _manifest(
-    config: dict[str, Any], converter: Converter, tokenizer: Tokenizer | None
+    config: dict[str, Any], shape: Shape, converter: Converter, tokenizer: Tokenizer | None
 ) -> Manifest:
-    shape, candidates = converter.shape, [tokenizer.eod_id] if tokenizer else end_tokens(config)
+    candidates = [tokenizer.eod_id] if tokenizer else end_tokens(config)
     end_token_id = next((each for each in candidates if 0 <= each < shape.vocab_size), None)
     if OBJECTIVE_KEY in config:
         record = config[OBJECTIVE_KEY]  # the first release's exports give it no name
+        record = record | {"draft_tokens": shape.draft_tokens}
         objective = find_objective(record.get("name", "prefix")).from_record(record)
     else:
         objective = converter.pretraining_objective(tokenizer)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,14 @@ from typing import Any
 from megatron.core import dist_checkpointing
 
 from megatron_ext.checkpoint.folders import RELEASE, TRACKER, find_checkpoint
+from megatron_ext.checkpoint.manifest import open_checkpoint
 from megatron_ext.checkpoint.shards import model_shards
 from megatron_ext.checkpoint.stock import StockCheckpoint, is_stock
 from megatron_ext.checkpoint.stock_shape import HIDDEN_FIELDS, OWN_KEY, flag_name, stock_manifest
 from megatron_ext.checkpoint.tensors import read_tensors, write_tensors
 from megatron_ext.config.shape import Shape
 from megatron_ext.models.build import empty_model
-from megatron_ext.models.load import load_model, load_tokenizer
+from megatron_ext.models.load import load_tokenizer
 from megatron_ext.models.save import describe_weights
 from megatron_ext.patches import checkpoint_path
 from megatron_ext.tokenizers import Tokenizer, has_tokenizer, read_tokenizer
@@ -28,6 +30,7 @@ SIZES = (
     "num_layers", "hidden_size", "num_attention_heads", "ffn_hidden_size", "kv_channels",
     "max_position_embeddings", "position_embedding_type", "normalization", "layernorm_epsilon",
 )  # fmt: skip
+NO_DRAFTS = {"draft_tokens": 0}
 SWITCHES = ("swiglu", "squared_relu", "qk_layernorm", "untie_embeddings_and_output_weights")
 
 
@@ -54,9 +57,14 @@ def import_megatron(
 
 def export_megatron(run: Path, output: Path) -> dict[str, Any]:
     """Write a folder for Megatron's `--pretrained-checkpoint`, with the arguments of its shape."""
-    folder = find_checkpoint(run)
+    folder, manifest = open_checkpoint(run)
     with new_folder(output) as draft:
-        model = load_model(folder, device="cpu")
+        model = empty_model(manifest.shape.without_drafter(), "cpu")
+        read_tensors(folder, model_shards(model))
+        model.objective, model.end_token_id = manifest.objective, manifest.end_token_id
+        if manifest.shape.draft_tokens:
+            model.objective = manifest.objective.from_record(model.objective.record() | NO_DRAFTS)
+            print("warning: stock Megatron cannot draft, so that is left out", file=sys.stderr)
         state = _common_state(model)
         state["model"] = model.sharded_state_dict(
             metadata={"dp_cp_group": model.pg_collection.dp_cp}

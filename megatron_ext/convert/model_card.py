@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from typing import Any
 
 from megatron_ext.checkpoint.manifest import Manifest
 from megatron_ext.convert.base import Converter
@@ -21,8 +22,12 @@ tags: [{family}, megatron-ext]
 {parameters:,} parameters, trained with megatron-ext. Objective: {objective}.
 `config.json` records it as `{key}`.
 
-transformers reads every prompt causally, unless it is given the mask below.{warning}
-The mask must be a float tensor: a boolean one is misread without an error.{framing}
+{generation}{framing}
+
+## Scoring
+
+A plain forward pass is causal, so it never shows a token its label. To score a text after a prefix,
+give the model the mask below. It must be a float tensor: a boolean one is misread without an error.
 
 ```python
 import torch
@@ -36,28 +41,53 @@ def logits_with_prefix(model, ids, prefix, block={block}):
     return model(ids, attention_mask=mask.to(model.device, model.dtype)[None, None]).logits
 ```
 """
+AS_USUAL = "It reads a prompt causally, so transformers and any server run it as it was trained."
+CUSTOM = """## Generation
+
+Load it with `trust_remote_code=True`. `generate` and `pipeline` then run the code in
+`custom_generate`, and give the text that megatron-ext gives. Without that, and in servers such as
+vLLM, SGLang and llama.cpp, it is an ordinary model that reads a prompt causally."""
+WITH_PREFIX = """
+
+This model was trained to read a prompt in both directions, so a causal reader gives other text, and
+often worse. `sagpt export` and `sagpt eval` measure by how much. To train a model that is good both
+ways, give half of the samples no prefix with `--causal-fraction 0.5`. For a model that only such
+servers will run, train with `--prefix-length none`."""
+WITH_BLOCKS = "\n\nThis model predicts a block at a time, so any other reader gives nonsense."
+WITH_DRAFTS = """
+
+The same folder has a drafter, with which `generate` writes several tokens a pass and the same text.
+`generate(..., drafts=False)` leaves it out."""
 
 
-def model_card(manifest: Manifest, converter: Converter) -> str:
+def model_card(manifest: Manifest, converter: Converter, generation: dict[str, Any] | None) -> str:
     """Fill in the family's own card, or else the one for a semi-autoregressive GPT."""
     block = manifest.objective.block_size
-    warning = " Its `generate` gives nonsense here, since this model predicts a block at a time."
     return (converter.card or CARD).format(
         family=converter.name,
-        parameters=manifest.shape.parameter_count(),
+        parameters=converter.shape.parameter_count(),
         objective=manifest.objective,
         key=OBJECTIVE_KEY,
-        warning=warning if block > 1 else "",
+        generation=_generation(generation) if generation else AS_USUAL,
         framing=_framing(manifest.objective),
         rule=inspect.getsource(visible_length),
         block=block,
     )
 
 
+def _generation(settings: dict[str, Any]) -> str:
+    parts = {
+        WITH_PREFIX: settings["longest_prefix"] > settings["block_size"],
+        WITH_BLOCKS: settings["block_size"] > 1,
+        WITH_DRAFTS: settings["draft_tokens"],
+    }
+    return CUSTOM + "".join(text for text, applies in parts.items() if applies)
+
+
 def _framing(objective: Objective) -> str:
     """Show how a prompt must be written, where the objective adds tokens to it."""
     text, names = -1, {index: name for name, index in objective.special_ids.items()}
-    if (framed := objective.prompt([text])) == [text]:
+    if (framed := objective.prompt([text])) == [text] or not names:
         return ""
     spelt = " ".join("TEXT" if index == text else names.get(index, "END") for index in framed)
-    return f"\nTo continue a text, write the prompt as `{spelt}`, where END is the end token."
+    return f"\n\nOther readers need a prompt written as `{spelt}`, where END is the end token."

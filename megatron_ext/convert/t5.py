@@ -56,8 +56,8 @@ tags: [{family}, megatron-ext]
 `config.json` records it as `{key}`.
 
 Open it with `AutoModelForSeq2SeqLM`. The encoder takes the prefix, the decoder the rest.
-T5's tokenizer ends each input with `</s>`. After training on prefixes without one, as those of the
-objectives `prefix` and `pairs` are, call it with `add_special_tokens=False`.
+T5's tokenizer ends each input with `</s>`. If the model was trained on other prefixes, it has a
+`custom_generate` folder: load it with `trust_remote_code=True`, and `generate` writes them so.
 """
 
 

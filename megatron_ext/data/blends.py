@@ -70,7 +70,7 @@ def read_split_blends(path: Path) -> list[Blend | None]:
     form = 'write {"train": "[WEIGHT] PATH...", "valid": ..., "test": ...}'
     try:
         content = json.loads(_read_text(path, where))
-    except json.JSONDecodeError as error:
+    except (json.JSONDecodeError, RecursionError) as error:
         raise UsageError(f"{where} is not JSON ({error}): {form}") from None
     if not isinstance(content, dict) or not content.get("train"):
         raise UsageError(f'{where} has no "train" blend: {form}')

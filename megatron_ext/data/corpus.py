@@ -9,6 +9,7 @@ from pathlib import Path
 
 from megatron_ext.data.checksums import CHECKSUM_FILE, Checksums
 from megatron_ext.tokenizers import TOKENIZER_FILES
+from megatron_ext.tokenizers.base import Frame
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.files import read_versioned, write_versioned
 
@@ -31,6 +32,7 @@ class Corpus:
     documents: int
     fingerprint: str  # a hash of the tokens, the document lengths and the tokenizer
     kind: str = "text"  # or "pairs", or "chat" for pairs made by a chat template
+    prompt_frame: Frame | None = None  # the tokens that each prompt of plain pairs was put between
 
     @property
     def has_pairs(self) -> bool:
@@ -69,7 +71,7 @@ def read_corpus(folder: Path) -> Corpus:
             "`sagpt prepare`, or give a corpus that Megatron's tools made to --data-path"
         )
     content = read_versioned(manifest, _VERSION)
-    content.setdefault("kind", "text")
+    content = {"kind": "text", "prompt_frame": None} | content
     try:
         corpus = Corpus(folder, *(content[field.name] for field in fields(Corpus)[1:]))
         sizes = dict(content["file_sizes"])
@@ -109,6 +111,8 @@ def write_manifest(corpus: Corpus, files: list[Path]) -> None:
     del content["folder"]
     if not corpus.has_pairs:
         del content["kind"]
+    if not corpus.prompt_frame:
+        del content["prompt_frame"]
     version = _VERSION if corpus.has_pairs else _TEXT_VERSION
     write_versioned(corpus.folder / MANIFEST, version, content)
 

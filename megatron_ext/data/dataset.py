@@ -38,6 +38,7 @@ class Samples(torch.utils.data.Dataset):
     period: int  # samples after which it repeats
     since: int = 0  # the sample that reads row 0, after the weights have changed
     corpora: Sequence[Rows] = ()  # of a blend: each has a period of its own after the blend's
+    in_order: bool = True  # see `Mixture`
 
     def __len__(self) -> int:
         return ENDLESS
@@ -60,9 +61,14 @@ class Samples(torch.utils.data.Dataset):
         # In validation the blend's period comes first, then one for each corpus.
         if corpus := periods % (1 + len(self.corpora)):
             return self.corpora[corpus - 1][index]["row"]
-        if self.split == Split.train:  # Megatron ends a blend without weights after one epoch
-            index = epoch_offset(index, len(self.rows), f"{self.seed}/blend")
-        return self.rows[index % len(self.rows)]["row"]
+        epoch, offset = divmod(index, len(self.rows))
+        if not epoch or self.split != Split.train:
+            return self.rows[offset]["row"]
+        # Megatron ends a blend without weights after one epoch, in which each row is read once.
+        if self.in_order and not isinstance(self.rows, Rows):
+            member = self.rows.datasets[self.rows.dataset_index[offset]]
+            return member[epoch * member.epoch_size + self.rows.dataset_sample_index[offset]]["row"]
+        return self.rows[epoch_offset(index, len(self.rows), f"{self.seed}/blend")]["row"]
 
 
 @functools.cache
@@ -104,7 +110,7 @@ def build_samples(
         raise splits[0].too_short()
     mixture, common = mixture or Mixture(), (objective, length, config.random_seed)
     mixture.seek(splits[0])
-    train = Samples(splits[0], Split.train, *common, ENDLESS, mixture.since)
+    train = Samples(splits[0], Split.train, *common, ENDLESS, mixture.since, (), mixture.in_order)
     _check_samples(train)
     valid, test = (
         Samples(splits[split.value], split, *common, sizes[1]) if splits[split.value] else None

@@ -1,4 +1,4 @@
-"""This module reads the documents of one text, JSON Lines, Parquet or Arrow file."""
+"""This module reads the documents of one text, JSON, Parquet or Arrow file."""
 
 from __future__ import annotations
 
@@ -7,20 +7,25 @@ import itertools
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from more_itertools import spy
 
 from megatron_ext.data import lines as reader
-from megatron_ext.data.tables import Advance, Keys, read_columns, read_table, table_format
+from megatron_ext.data.json_arrays import first_character
+from megatron_ext.data.records import Record, is_table, read_records
+from megatron_ext.data.tables import SUFFIXES
 from megatron_ext.util.errors import UsageError
 
 FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json", ".jsonlines"), "json"),
-    **dict.fromkeys((".parquet", ".arrow", ".arrows", ".feather"), "table"),
+    **dict.fromkeys(SUFFIXES, "table"),
 }
 SPLITS = ("file", "paragraph", "line")
+NO_TEXT = (
+    "choose one with --json-key, or read pairs with --prompt-key and --answer-key, or chats with "
+    "--messages-key"
+)
 
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 
@@ -40,89 +45,33 @@ def read_documents(
     advance: Callable[[int], object] = lambda size: None,
 ) -> Iterator[str]:
     """Yield a file's documents, with the empty ones for the caller to count."""
-    if _is_table(path):
-        return read_table(path, json_key, advance)
+    if has_records(path, json_key):
+        return (_text_of(each, json_key) for each in read_records(path, [json_key], advance))
     lines = itertools.dropwhile(lambda line: line[1].isspace(), reader.read_lines(path, advance))
     start, all_lines = spy(lines)
-    if FORMATS.get(extension(path)) == "json" or (start and _is_record(start[0][1], json_key)):
-        return _json_documents(path, all_lines, json_key)
     return _text_documents(path, all_lines, split) if start else iter([""])
 
 
-def read_records(path: Path, keys: Keys, advance: Advance) -> Iterator[tuple[str, tuple[Any, ...]]]:
-    """Yield each record's place, for messages, and its values. Any file but a table is JSON."""
-    if _is_table(path):
-        rows = enumerate(read_columns(path, keys, advance), 1)
-        return ((f"{path}, row {number}", values) for number, values in rows)
-    records = _json_records(path, reader.read_lines(path, advance), keys)
-    return ((f"{path}, line {number}", values) for number, values in records)
-
-
-def _is_table(path: Path) -> bool:
-    if table_format(path):
+def has_records(path: Path, key: str) -> bool:
+    """Tell records from text. JSON Lines under another name would train on its braces."""
+    if is_table(path) or FORMATS.get(extension(path)) == "json":
         return True
-    if FORMATS.get(path.suffix.lower()) == "table":
-        raise UsageError(
-            f"{path} does not start as a Parquet or Arrow file does: copy it again, with "
-            "`git lfs pull` if it came from Git, or rename it if it is text"
-        )
-    return False
-
-
-def _is_record(line: str, key: str) -> bool:
-    """Recognise JSON Lines under another name, which as text would train on its braces."""
+    if first_character(path) != "{":
+        return False
     try:
-        return line.lstrip().startswith("{") and key in json.loads(line)
-    except (ValueError, RecursionError):
+        return key in next(read_records(path, [key], lambda size: None)).values
+    except UsageError:
         return False
 
 
-def _json_documents(path: Path, lines: Lines, key: str) -> Iterator[str]:
-    for number, (text,) in _json_records(path, lines, [(key, "--json-key")]):
-        if not isinstance(text, str):
-            raise UsageError(
-                f'{path}, line {number}: "{key}" must be a string, not {json.dumps(text)[:40]}'
-            )
-        reader.check_unicode(text, path, number)
-        yield text
-
-
-def _json_records(path: Path, lines: Lines, keys: Keys) -> Iterator[tuple[int, tuple[Any, ...]]]:
-    for number, line in lines:
-        line = line.removeprefix("\ufeff")  # `cat` leaves one at the start of each joined file
-        if not line or line.isspace():
-            continue
-        try:
-            values = _values(line, keys)
-        except UsageError as error:
-            raise UsageError(f"{path}, line {number}: {error}") from None
-        yield number, values
-
-
-def _values(line: str, keys: Keys) -> tuple[Any, ...]:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        if isinstance(error, json.JSONDecodeError):
-            reason = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
-        else:
-            reason = str(error)
-        raise UsageError(f"not valid JSON ({reason}): {_how_to_fix(line)}") from None
-    if not isinstance(record, dict):
-        raise UsageError(f"not a JSON object: {_how_to_fix(line)}")
-    for key, flag in keys:
-        if key not in record:
-            found = ", ".join(map(json.dumps, itertools.islice(record, 10))) or "none"
-            raise UsageError(f'there is no key "{key}" (found: {found}): choose one with {flag}')
-    return tuple([record[key] for key, _ in keys])
-
-
-def _how_to_fix(line: str) -> str:
-    if line.lstrip().startswith("["):
-        return "JSON Lines has one object a line; `jq -c '.[]'` converts an array"
-    if line.strip() == "{":
-        return "JSON Lines has one object a line; `jq -c .` converts indented JSON"
-    return "repair or remove the line"
+def _text_of(record: Record, key: str) -> str:
+    text = record.get(key, NO_TEXT)
+    if not isinstance(text, str):
+        shown = json.dumps(text, default=str)[:40]
+        fix = "remove the record" if text is None else "choose a key with text, with --json-key"
+        raise UsageError(f'{record.place}: "{key}" must be a string, not {shown}: {fix}')
+    record.check(text)
+    return text
 
 
 def _text_documents(path: Path, lines: Lines, split: str) -> Iterator[str]:
@@ -136,7 +85,8 @@ def _text_documents(path: Path, lines: Lines, split: str) -> Iterator[str]:
             document = io.StringIO()
             end = size = 0
         if end or not blank:
-            reader.check_unicode(line, path, number)
+            if not line.isascii():
+                reader.check_unicode(line, f"{path}, line {number}", line)
             size += document.write(line)
         if not blank:
             end = size - line.endswith("\n")

@@ -15,7 +15,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from megatron_ext.data.corpus import INDEX_FILE, TOKENS_FILE
+from megatron_ext.data.corpus import INDEX_FILE, TOKENS_FILE, Corpus
 
 _HEADER = struct.Struct("<9sQBQQ")
 HEADER_BYTES = _HEADER.size
@@ -63,6 +63,11 @@ def write_indexed(folder: Path, blocks: Iterable[Block], dtype: np.dtype) -> Non
         _write_range(index, count + 1)
         index.seek(0)
         index.write(index_header(dtype, count))
+
+
+def first_document(corpus: Corpus) -> list[int]:
+    (length,) = np.fromfile(corpus.folder / INDEX_FILE, "<i4", 1, offset=HEADER_BYTES)
+    return np.fromfile(corpus.folder / TOKENS_FILE, token_dtype(corpus.vocab_size), length).tolist()
 
 
 def index_header(dtype: np.dtype, documents: int) -> bytes:

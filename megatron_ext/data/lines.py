@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gzip
 import io
@@ -17,6 +18,7 @@ import zstandard
 from megatron_ext.util.errors import UsageError
 
 DOCUMENT_LIMIT = 64_000_000  # characters; War and Peace has 3 million
+CHUNK_CHARACTERS = 1 << 16
 
 _LINES_PER_REPORT = 256
 _ZSTD_CHUNK = 1 << 12  # small, since the decompressor returns all that its input expands to
@@ -43,27 +45,46 @@ def read_lines(path: Path, advance: Callable[[int], object]) -> Iterator[tuple[i
     Bytes that are not UTF-8 arrive as surrogates, so that `check_unicode` can name their line.
     """
     number = position = 0
+    with _opened(path, lambda: number) as (file, text):
+        lines = iter(functools.partial(text.readline, DOCUMENT_LIMIT + 1), "")
+        for number, line in enumerate(lines, 1):
+            if len(line) > DOCUMENT_LIMIT and line[-1] != "\n":
+                raise too_long(path, number, "break it into shorter lines")
+            if number % _LINES_PER_REPORT == 0:
+                advance(file.tell() - position)
+                position = file.tell()
+            yield number, line
+        advance(file.tell() - position)
+
+
+def read_chunks(path: Path, advance: Callable[[int], object]) -> Iterator[str]:
+    """Yield the text that `read_lines` would, in parts of a fixed size."""
+    lines = position = 0
+    with _opened(path, lambda: lines) as (file, text):
+        while chunk := text.read(CHUNK_CHARACTERS):
+            advance(file.tell() - position)
+            lines, position = lines + chunk.count("\n"), file.tell()
+            yield chunk
+
+
+@contextlib.contextmanager
+def _opened(path: Path, count_lines: Callable[[], int]) -> Iterator[tuple[Any, io.TextIOWrapper]]:
+    """Open a file as bytes and as text, and name any damage that reading it meets."""
     try:
         encoding = _encoding(path)
         with path.open("rb") as file:
-            text = io.TextIOWrapper(_decompressed(file), encoding, errors="surrogateescape")
-            lines = iter(functools.partial(text.readline, DOCUMENT_LIMIT + 1), "")
-            for number, line in enumerate(lines, 1):
-                if len(line) > DOCUMENT_LIMIT and line[-1] != "\n":
-                    raise too_long(path, number, "break it into shorter lines")
-                if number % _LINES_PER_REPORT == 0:
-                    advance(file.tell() - position)
-                    position = file.tell()
-                yield number, line
-            advance(file.tell() - position)
+            yield file, io.TextIOWrapper(_decompressed(file), encoding, errors="surrogateescape")
     except _DAMAGE as error:
         raise UsageError(
-            f"{path} is truncated or damaged after line {number} ({error}): copy it again"
+            f"{path} is truncated or damaged after line {count_lines()} ({error}): copy it again"
         ) from None
 
 
-def check_unicode(text: str, path: Path | str, number: int | None = None) -> None:
-    """Refuse surrogates, which stand for undecodable bytes or for half of a JSON escape."""
+def check_unicode(text: str, place: str, source: str) -> None:
+    """Refuse surrogates. One that is in the file's own `source` text stands for a stray byte.
+
+    Any other comes from a JSON escape.
+    """
     try:
         if not text.isascii():
             text.encode()
@@ -72,11 +93,10 @@ def check_unicode(text: str, path: Path | str, number: int | None = None) -> Non
         problem = (
             f"byte 0x{code & 0xFF:02X} is not UTF-8: convert the file, for example with "
             "`iconv -f cp1252 -t utf-8`"
-            if 0xDC80 <= code <= 0xDCFF
+            if chr(code) in source
             else f"\\u{code:04x} is half of a Unicode character: remove it"
         )
-        line = "" if number is None else f", line {number}"
-        raise UsageError(f"{path}{line}: {problem}") from None
+        raise UsageError(f"{place}: {problem}") from None
 
 
 def too_long(path: Path, number: int, fix: str) -> UsageError:

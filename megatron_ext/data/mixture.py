@@ -20,10 +20,14 @@ class Mixture:
     corpora: Sequence[str] = ()
     since: int = 0  # the sample at which these weights began
     first_rows: Mapping[str, int] = field(default_factory=dict)  # read before that
+    # Whether a blend without weights reads each corpus in order after its first epoch too. Runs of
+    # earlier releases stride through the whole blend, and `rows_read` is then only an estimate.
+    in_order: bool = True
 
     def resumed(self, record: Mapping[str, Any]) -> Mixture:
         """Go on under the weights of a checkpoint's `record`."""
-        return replace(self, since=record.get("since", 0), first_rows=record.get("first_rows", {}))
+        since, first_rows = record.get("since", 0), record.get("first_rows", {})
+        return replace(self, since=since, first_rows=first_rows, in_order="in_order" in record)
 
     def reweighted(self, record: Mapping[str, Any], consumed: int) -> Mixture:
         """Begin new weights, with each corpus where the checkpoint left it."""
@@ -43,7 +47,8 @@ class Mixture:
         """Return what a checkpoint stores. A corpus that has left the mixture keeps its place."""
         read = dict(zip(self.corpora, self.rows_read(rows, consumed), strict=False))
         first_rows = dict(self.first_rows)
-        return {"since": self.since, "first_rows": first_rows, "rows_read": first_rows | read}
+        record = {"since": self.since, "first_rows": first_rows, "rows_read": first_rows | read}
+        return record | ({"in_order": True} if self.in_order else {})
 
 
 def members(rows: Any) -> list[Rows]:

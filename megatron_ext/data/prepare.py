@@ -1,4 +1,4 @@
-"""`prepare` turns text, JSON Lines, Parquet and Arrow files into a corpus."""
+"""`prepare` turns text, JSON, Parquet and Arrow files into a corpus."""
 
 from __future__ import annotations
 
@@ -104,8 +104,9 @@ def prepare(
             tokenizer = train_tokenizer(sample, vocab_size)
         with closing(items("Encoding")) as second_pass:
             corpus = content.write(second_pass, tokenizer, output, workers)
-    # Text may also have no token, and a chat may give several documents.
-    return Prepared(corpus, files, ignored, empty + max(0, kept - corpus.documents))
+    if corpus.kind == "text":  # text may also have no token
+        empty += kept - corpus.documents
+    return Prepared(corpus, files, ignored, empty)
 
 
 def draw_sample(texts: Iterable[str], characters: int) -> list[str]:

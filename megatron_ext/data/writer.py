@@ -25,6 +25,7 @@ from megatron_ext.data.corpus import (
 )
 from megatron_ext.data.indexed import Block, pack, token_dtype, write_indexed
 from megatron_ext.tokenizers import Tokenizer
+from megatron_ext.tokenizers.base import Frame
 from megatron_ext.tokenizers.sentence_piece import SENTENCEPIECE_FILE
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.files import drafted, flush_to_disk, locked
@@ -76,16 +77,24 @@ def write_corpus(texts: Iterable[str], tokenizer: Tokenizer, folder: Path, worke
     return write_blocks(encode_on_threads(texts, encode, workers), tokenizer, folder, "text")
 
 
-def write_blocks(blocks: Generator[Block], tokenizer: Tokenizer, folder: Path, kind: str) -> Corpus:
+def write_blocks(
+    blocks: Generator[Block],
+    tokenizer: Tokenizer,
+    folder: Path,
+    kind: str,
+    prompt_frame: Frame | None = None,
+) -> Corpus:
     """Write encoded documents. An earlier corpus stays until the new one is on disk."""
     with drafted(folder / READY, folder / DRAFT) as draft, contextlib.closing(blocks):
         draft.mkdir()
-        corpus = _write_draft(blocks, tokenizer, draft, kind)
+        corpus = _write_draft(blocks, tokenizer, draft, kind, prompt_frame)
     _finish_or_discard(folder)
     return dataclasses.replace(corpus, folder=folder)
 
 
-def _write_draft(blocks: Iterable[Block], tokenizer: Tokenizer, draft: Path, kind: str) -> Corpus:
+def _write_draft(
+    blocks: Iterable[Block], tokenizer: Tokenizer, draft: Path, kind: str, frame: Frame | None
+) -> Corpus:
     tokenizer.save(draft)
     token_hash = hashlib.sha256(tokenizer.model)
     length_hash = hashlib.sha256()
@@ -109,7 +118,7 @@ def _write_draft(blocks: Iterable[Block], tokenizer: Tokenizer, draft: Path, kin
     if kind != "text":
         token_hash.update((draft / PROMPTS_FILE).read_bytes())
     counts = (tokenizer.vocab_size, tokenizer.eod_id, tokens, documents)
-    corpus = Corpus(draft, *counts, token_hash.hexdigest()[:32], kind)
+    corpus = Corpus(draft, *counts, token_hash.hexdigest()[:32], kind, frame)
     write_checksums(draft)
     write_manifest(corpus, sorted(draft.iterdir()))
     return corpus
@@ -133,15 +142,15 @@ def _finish_or_discard(folder: Path) -> None:
             shutil.rmtree(leftover)
 
 
-def encode_on_threads(
+def encode_on_threads[Encoded](
     items: Iterable[Any],
-    encode: Callable[[Sequence[Any]], Block],
+    encode: Callable[[Sequence[Any]], Encoded],
     workers: int,
     characters: Callable[[Any], int] = len,
-) -> Generator[Block]:
+) -> Generator[Encoded]:
     """Encode on threads, in order, reading only as far ahead as keeps the workers busy."""
     limits = (_BATCH_CHARACTERS, _BATCH_DOCUMENTS)
-    pending: deque[tuple[Future[Block], int]] = deque()
+    pending: deque[tuple[Future[Encoded], int]] = deque()
     in_flight = 0
     pool = ThreadPoolExecutor(workers)
     try:

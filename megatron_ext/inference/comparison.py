@@ -32,7 +32,7 @@ def compare(
     """
     manifests = [read_manifest(find_checkpoint(run)) for run in runs]
     sets = held_out_sets(list(map(Path, runs)), corpora)
-    length = min(map(_trained_length, manifests)) if seq_length is None else seq_length
+    length = min(map(trained_length, manifests)) if seq_length is None else seq_length
     trained = [manifest.objective for manifest in manifests]
     work = [(each.read(max_tokens), common_objective(trained, each, length)) for each in sets]
 
@@ -66,6 +66,6 @@ def common_objective(trained: Sequence[Objective], data: HeldOut, length: int) -
     return first if are_alike and not first.reads_pairs else PrefixLM(block_size=first.block_size)
 
 
-def _trained_length(manifest: Manifest) -> int:
+def trained_length(manifest: Manifest) -> int:
     order = manifest.training.data_order if manifest.training else {}
     return order.get("seq_length", manifest.shape.max_position_embeddings)

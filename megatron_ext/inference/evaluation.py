@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from megatron_ext.data.packing import pack_pairs
 from megatron_ext.data.pair_rows import PairReader
+from megatron_ext.inference.acceptance import draft_figures, draft_sums, pooled_drafts
 from megatron_ext.inference.stages import pipeline_forward
 from megatron_ext.masks import Batch, with_causal_prefix
 from megatron_ext.models.architecture import Architecture
@@ -42,6 +43,7 @@ def evaluate(
         raise UsageError(f"the batch size must be positive, and the length from {least} to {most}")
     replicas = model.pg_collection.dp
     sums = torch.zeros(3, dtype=torch.float64, device=model.device)  # targets, then the two losses
+    drafts = sums.new_zeros(3, model.shape.draft_tokens)
     if isinstance(data, PairReader):
         batches = _pair_batches(data, seq_length, batch_size)
         counts = {"pairs_left_out": int((data.sizes() > seq_length).sum())}
@@ -50,12 +52,16 @@ def evaluate(
         batches, counts = _batches(data, objective, seq_length, batch_size), {}
         nothing = f"the {len(data)} tokens hold nothing to score: give more text"
     for first, length, rows in itertools.islice(batches, replicas.rank(), None, replicas.size()):
-        batch = objective.samples(rows, length, seed, range(first, first + len(rows)))
+        indices = range(first, first + len(rows))
+        batch = objective.samples(rows, length, seed, indices)
         sums[0] += batch.loss_mask.count_nonzero().item()
         sums[1] += _total_loss(model, batch, batch.spans)
         sums[2] += _total_loss(model, batch, with_causal_prefix(batch.spans, objective.block_size))
+        if drafts.numel():
+            drafts += draft_sums(model, batch, seed, indices).to(drafts)
     if replicas.size() > 1:
-        dist.all_reduce(sums, group=replicas)
+        for each in filter(torch.numel, (sums, drafts)):
+            dist.all_reduce(each, group=replicas)
     targets, both_ways, causal = sums.tolist()
     if not targets:
         raise UsageError(nothing)
@@ -65,6 +71,7 @@ def evaluate(
         **counts,
         "prefix": _figures(both_ways / targets),
         "causal": _figures(causal / targets),
+        **draft_figures(drafts),
     }
 
 
@@ -80,7 +87,7 @@ def pooled(results: Sequence[dict[str, Any]]) -> dict[str, Any]:
     for name in ("prefix", "causal"):
         total = sum(each[name]["loss"] * each["target_tokens"] for each in results)
         figures[name] = _figures(total / targets)
-    return figures
+    return figures | pooled_drafts(results)
 
 
 def _figures(loss: float) -> dict[str, float]:

@@ -124,13 +124,14 @@ def _initial_state(model: Architecture, prompt: list[int], max_new_tokens: int) 
     prefix = objective.prompt_prefix(visible)
     # The last whole block ends where the span of the position one block from the end does.
     boundary = int(visible_length(torch.tensor(visible - block), torch.tensor(prefix), block))
+    further_ends = model.origin.stop_ids if model.origin else []
     return PromptState(
         tokens=prompt,
         prompt_length=len(prompt),
         prefix=prefix,
         first_read=len(prompt) - visible + boundary,
         final_length=min(len(prompt) + max_new_tokens, model.max_sequence_length + 1),
-        stop_ids={model.end_token_id, *objective.stop_ids},
+        stop_ids={model.end_token_id, *objective.stop_ids, *further_ends},
     )
 
 

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch.distributed import distributed_c10d
 
+from megatron_ext.checkpoint.origin import Origin
 from megatron_ext.config.architectures import ArchitectureFacts
 from megatron_ext.config.shape import Shape
 from megatron_ext.models.attention import KeyValueCache, SpanAttention
@@ -33,6 +34,7 @@ class Architecture(torch.nn.Module, ArchitectureFacts, ABC):
     placements: dict[str, Any]
     objective: Objective = PrefixLM()  # what it was trained with
     end_token_id: int | None = None  # where generation stops
+    origin: Origin | None = None  # if it descends from an imported model, with further end tokens
 
     # Megatron's model sets these.
     config: Any

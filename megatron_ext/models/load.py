@@ -7,6 +7,7 @@ from typing import Any
 
 from megatron_ext.checkpoint.folders import MANIFEST, find_checkpoint
 from megatron_ext.checkpoint.manifest import open_checkpoint
+from megatron_ext.checkpoint.origin import find_origin
 from megatron_ext.checkpoint.shards import model_shards
 from megatron_ext.checkpoint.tensors import read_tensors
 from megatron_ext.config.layout import Layout
@@ -32,6 +33,7 @@ def load_model(path: str | Path, *, device: Device = None, **options: Any) -> An
     model = empty_model(manifest.shape, device, **options)
     read_tensors(folder, model_shards(model))
     model.objective, model.end_token_id = manifest.objective, manifest.end_token_id
+    model.origin = find_origin(folder, manifest)
     return model.eval()
 
 

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_ext.checkpoint.manifest import Manifest, write_manifest
+from megatron_ext.checkpoint.origin import write_origin
 from megatron_ext.checkpoint.shards import model_shards
 from megatron_ext.checkpoint.stock_settings import foreign_settings
 from megatron_ext.checkpoint.tensors import write_tensors
@@ -47,6 +48,7 @@ def describe_weights(folder: Path, model: Any, tokenizer: Tokenizer | None) -> N
     """Add the tokenizer and the manifest to a folder that holds the model's tensors."""
     if tokenizer:
         tokenizer.save(folder)
+    write_origin(folder, model.origin)
     end_token_id = tokenizer.eod_id if tokenizer else model.end_token_id
     write_manifest(folder, Manifest(model.shape, model.objective, end_token_id))
 

@@ -42,6 +42,7 @@ class Objective(ABC):
 
     name: ClassVar[str]
     reads_pairs: ClassVar[bool] = False  # then each row is a `documents.Documents`
+    continues_text: ClassVar[bool] = False  # its prompts are the beginnings of plain texts
     is_selectable: ClassVar[bool] = True  # by `--objective`
     min_length: ClassVar[int] = 1  # of a sample
     trial_samples: ClassVar[int] = 1  # made and checked before a run starts

@@ -17,6 +17,8 @@ class Pairs(Drafting, PrefixAndTarget):
     reads_pairs = True
 
     chat: bool = stored("chat", False)
+    # The tokens before and after each prompt of the corpus, which its tokenizer asked for.
+    prompt_frame: Sequence[list[int]] | None = stored("prompt_frame", None)
 
     def __post_init__(self) -> None:
         Drafting.__post_init__(self)
@@ -26,6 +28,11 @@ class Pairs(Drafting, PrefixAndTarget):
         self, rows: Sequence[Documents], length: int, seed: int, indices: Sequence[int]
     ) -> Batch:
         return self.with_drafts(self.pack(rows, length), seed, indices)
+
+    def prompt(self, ids: list[int]) -> list[int]:
+        before, after = self.prompt_frame or ([], [])
+        ids = ids if ids[: len(before)] == before else [*before, *ids]
+        return ids if ids[len(ids) - len(after) :] == after else [*ids, *after]
 
     def for_evaluation(self, prefix_length: int | str | None) -> Objective:
         return PrefixAndTarget.for_evaluation(replace(self, draft_tokens=0), prefix_length)

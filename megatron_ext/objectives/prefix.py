@@ -21,6 +21,7 @@ def parse_prefix_length(text: str) -> int | str:
 @dataclass(frozen=True)
 class PrefixLM(Drafting):
     name = "prefix"
+    continues_text = True
 
     prefix_length: int | str = option(
         "--prefix-length",

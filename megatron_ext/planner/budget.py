@@ -59,7 +59,7 @@ class MemoryBudget:
             tried = self.with_micro_batch(run, larger.micro_batch_size)
             return larger.micro_batches >= fewest and self.fits(tried, keeps_scores)
 
-        return largest_divisor(layout, MOST_TOKENS * layout.cp // run.seq_length, eval_rows, suits)
+        return largest_divisor(layout, MOST_TOKENS * layout.cp // run.positions, eval_rows, suits)
 
 
 def largest_divisor(

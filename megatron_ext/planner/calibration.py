@@ -43,7 +43,7 @@ def calibrate(cluster: Cluster, paths: Iterable[Path | str]) -> Cluster:
 def _read(path: Path, kinds: Iterable[str]) -> tuple[str, Figures]:
     try:
         figures = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
+    except (json.JSONDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not JSON ({error}): run `sagpt bench` with --json") from None
     kind = None
     if isinstance(figures, dict):

@@ -36,7 +36,7 @@ def load_cluster(name_or_path: str | Path) -> Cluster:
     text = read_text(path)
     try:
         return _cluster(path.stem, tomllib.loads(text))
-    except tomllib.TOMLDecodeError as error:
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
         hint = 'a line looks like between_nodes = "135 Gbit/s"'
         raise UsageError(f"{path} is not TOML: {error}; {hint}") from None
     except UsageError as error:

@@ -58,15 +58,15 @@ class Job(Run):
     def chosen_kernel(self) -> str:
         if self.kernel == "auto" and self.shape.has_relative_bias:
             return "softmax"  # no fused kernel adds a bias
-        work = (self.dtype, self.seq_length, self.attention_dropout > 0)
+        work = (self.dtype, self.positions, self.attention_dropout > 0)
         name = kernels.choose_kernel(self.kernel, self.cluster.gpu, *work)
-        is_split = self.layout.cp > 1 and self.seq_length > BAND and not self.attention_dropout
+        is_split = self.layout.cp > 1 and self.positions > BAND and not self.attention_dropout
         return "tiled" if self.kernel == "auto" and name == "softmax" and is_split else name
 
     @cached_property
     def is_banded(self) -> bool:
         """Tell whether scores exist for a band of queries at a time, and are computed twice."""
-        return self.keeps_scores and self.layout.cp > 1 and self.seq_length > BAND
+        return self.keeps_scores and self.layout.cp > 1 and self.positions > BAND
 
     @cached_property
     def kernel_facts(self) -> KernelFacts:
@@ -121,8 +121,8 @@ class Job(Run):
 
     @cached_property
     def tokens(self) -> int:
-        """Count one context-parallel rank's tokens in a micro-batch."""
-        return self.layout.micro_batch_size * self.seq_length // self.layout.cp
+        """Count one context-parallel rank's positions in a micro-batch, with any drafts."""
+        return self.layout.micro_batch_size * self.positions // self.layout.cp
 
     @cached_property
     def hidden_bytes(self) -> int:
@@ -137,7 +137,7 @@ class Job(Run):
     def scores(self) -> float:
         """Count a micro-batch's attention scores that one layer holds at a time on one rank."""
         heads = self.shape.num_attention_heads / self.layout.tp
-        queries = BAND if self.is_banded else self.seq_length
+        queries = BAND if self.is_banded else self.positions
         return self.tokens * queries * heads if self.keeps_scores else 0.0
 
     @cached_property
@@ -204,4 +204,15 @@ class Job(Run):
     def parameters(self, stage: PipelineStage) -> float:
         """Count a stage's parameters on one rank, before data-parallel sharding."""
         added = math.sumprod(stage.by_stack, self.added_parameters)
-        return stage.layers * self.layer_parameters + added + stage.embeddings
+        own = stage.layers * self.layer_parameters + added + stage.embeddings
+        return own + self._adapter_parameters(stage)
+
+    def learned_share(self, stage: PipelineStage) -> float:
+        """Return the share of those that have gradients and optimizer state."""
+        is_frozen = self.shape.draft_adapter_rank
+        return self._adapter_parameters(stage) / self.parameters(stage) if is_frozen else 1
+
+    def _adapter_parameters(self, stage: PipelineStage) -> float:
+        """Count them on one rank, which has its shard of one matrix and all of the other."""
+        sides = sum(self.widths) + 4 * self.shape.hidden_size
+        return stage.layers * self.shape.draft_adapter_rank * sides

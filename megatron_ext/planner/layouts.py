@@ -140,7 +140,9 @@ def smallest_jobs(question: Question, nodes: int) -> Iterator[Job]:
     """Yield each valid layout with its smallest micro-batch."""
     for split in _splits(question, nodes * question.cluster.gpus_per_node):
         layout = _with_batch(question, split)
-        if layout is None or layout.problems(question.shape, question.length):
+        if layout is None or layout.problems(
+            question.shape, question.length, question.draft_anchors
+        ):
             continue
         for sharding in _shardings(question, layout):
             job = question.job(replace(layout, sharding=sharding), "none")
@@ -188,7 +190,7 @@ def why_no_layout(question: Question, nodes: int) -> str:
         sequence_parallel=bool(question.sequence_parallel),
         cp=question.cp or 1,
     )
-    problems = plainest.problems(question.shape, question.length)
+    problems = plainest.problems(question.shape, question.length, question.draft_anchors)
     if not problems and (layers := question.chunk_layers):
         problems.append(
             f"--num-layers-per-virtual-pipeline-stage {layers} must divide the layers of a stage"

@@ -84,7 +84,8 @@ def _stage_memory(
     layout, state, on_gpu = job.layout, job.state, job.cluster.has_gpus
     whole = job.parameters(stage)
     held = whole / layout.dp_cp if layout.sharding == "full" else whole
-    updated = whole if layout.sharding == "none" else whole / layout.dp_cp
+    learned = job.learned_share(stage)
+    updated = learned * (whole if layout.sharding == "none" else whole / layout.dp_cp)
     kept, working = activation_bytes(job, stage, layers)
     logits = loss_bytes if stage.has_head else 0.0
     activations = kept + max(0, working - logits)  # the logits are gone before a layer needs that
@@ -93,17 +94,17 @@ def _stage_memory(
     largest = max(embedding, job.shape.hidden_size * job.widths[2])
     gathered = _gathered(job, stage, largest) if layout.sharding == "full" else 0
 
-    scratch, update = 2 * largest * job.element, updated * state.update
+    scratch, update = 2 * learned * largest * job.element, updated * state.update
     if layout.sharding == "full" and on_gpu and job.framework.engine == "megatron":
         gathered -= _never_at_the_peak(job, stage, max(0, logits - working))
         if "weight-gradients" in job.paths:  # then only the embeddings' are fresh, and counted
             scratch = 0
     if not on_gpu and layout.dp_cp > 1:
-        scratch += _gloo_copies(job, whole)
+        scratch += learned * _gloo_copies(job, whole)
     elif not on_gpu:
-        update += _gloo_copies(job, whole)
+        update += learned * _gloo_copies(job, whole)
     scratch += max(0, update - activations - logits)
-    parts = (held * job.element, held * state.gradient, updated * state.optimizer)
+    parts = (held * job.element, learned * held * state.gradient, updated * state.optimizer)
     passing = (activations, gathered, logits, scratch)
     headroom = (CONTEXT_BYTES if on_gpu else 0) + job.framework.fragmentation * sum(parts + passing)
     return Memory(*parts, *passing, headroom + job.cluster.extra_headroom)
@@ -114,7 +115,8 @@ def _never_at_the_peak(job: Job, stage: PipelineStage, spare_logits: float) -> f
 
     A bucket waits in the dtype in which it is sent, and none exists while the logits do.
     """
-    queued = max(0, min(job.framework.gradient_buckets, stage.layers) - 1) * job.layer_parameters
+    buckets = max(0, min(job.framework.gradient_buckets, stage.layers) - 1)
+    queued = buckets * job.layer_parameters * job.learned_share(stage)
     narrowed = queued * (job.state.gradient - job.state.reduced)
     return narrowed + min(spare_logits, queued * job.state.reduced)
 
@@ -138,4 +140,5 @@ def _gathered(job: Job, stage: PipelineStage, largest_tensor: float) -> float:
     layer = job.layer_parameters + max(added, default=0)
     weights = min(GATHERED_LAYERS, stage.layers) * layer + stage.embeddings
     waiting = min(job.framework.gradient_buckets, stage.layers) * layer
-    return weights * job.element + (waiting + stage.embeddings) * job.state.gradient
+    gradients = (waiting + stage.embeddings) * job.learned_share(stage)
+    return weights * job.element + gradients * job.state.gradient

@@ -150,6 +150,7 @@ def layout_flags(job: Job) -> list[str]:
         "hidden_dropout": (job.hidden_dropout, Run.hidden_dropout),
         "attention_dropout": (job.attention_dropout, Run.attention_dropout),
         "make_vocab_size_divisible_by": (job.vocab_multiple, Run.vocab_multiple),
+        "draft_anchors": (job.draft_anchors, None),
         "tensor_model_parallel_size": (layout.tp, 1),
         "context_parallel_size": (layout.cp, 1),
         "pipeline_model_parallel_size": (layout.pp, 1),

@@ -27,7 +27,7 @@ def predict(question: Question, flags: Flags, nodes: int) -> Plan:
     """Plan the run that `flags` describe. `question` is theirs too, and has the model's shape."""
     cluster, preset, shape = question.cluster, PRESETS[question.preset], question.shape
     layout = describe_layout(flags, nodes * cluster.gpus_per_node, preset, shape)
-    if problems := layout.problems(shape, question.length):
+    if problems := layout.problems(shape, question.length, question.draft_anchors):
         raise UsageError("\n".join(problems))
     asked = describe_run(flags, shape, question.length, layout, offered_paths(cluster))
     job = _fit_to_device(asked, flags, cluster, preset)

@@ -63,6 +63,7 @@ class Question:
     hidden_dropout: float = Run.hidden_dropout
     attention_dropout: float = Run.attention_dropout
     vocab_multiple: int = Run.vocab_multiple
+    draft_anchors: int | None = None
 
     def __post_init__(self) -> None:
         for check in (self._value_mistakes, self._engine_mistakes, self._training_mistakes):
@@ -86,6 +87,7 @@ class Question:
             hidden_dropout=self.hidden_dropout,
             attention_dropout=self.attention_dropout,
             vocab_multiple=self.vocab_multiple,
+            draft_anchors=self.draft_anchors,
         )
         return Job.on(self.cluster, run)
 

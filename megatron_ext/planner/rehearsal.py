@@ -47,6 +47,7 @@ def small_jobs(job: Job) -> list[Job]:
         layout = replace(layout, sequence_parallel=layout.sequence_parallel and tp > 1)
         cluster = replace(job.cluster, gpus_per_node=world // min(job.nodes, 2))
         small = {"cluster": cluster, "shape": shape, "seq_length": LENGTH, "layout": layout}
+        small["draft_anchors"] = None
         jobs.append(replace(job, kernel=kernel, kernel_is_implied=False, **small))  # type: ignore[arg-type]
     return jobs
 
@@ -77,6 +78,7 @@ def _tiny(shape: Shape, layers: int) -> Shape:
         max_position_embeddings=LENGTH,
         ffn_hidden_size=0,
         kv_channels=0,
+        draft_adapter_rank=0,  # there is no tiny model to freeze
     )
 
 

@@ -49,7 +49,9 @@ class SavePlan(NamedTuple):
 
 def plan_saves(job: Job, step_seconds: float, steps: int) -> SavePlan:
     """Choose the interval at which pauses and repeating lost steps cost least (Young's rule)."""
-    size = job.shape.parameter_count() * (4 + job.moment_bytes)
+    shape = job.shape
+    learned = shape.drafter_parameters if shape.draft_adapter_rank else shape.parameter_count()
+    size = 4 * shape.parameter_count() + job.moment_bytes * learned
     by_stage = _written_bytes(job)
     most = max(by_stage.values())
     storage_rate = job.cluster.storage_gbit * BYTES_PER_GBIT
@@ -87,7 +89,9 @@ def _written_bytes(job: Job) -> dict[int, float]:
         parameters = job.parameters(stage)
         if stage.has_head and stage.position and is_tied:  # the first stage writes the embedding
             parameters -= job.vocab_rows * job.shape.hidden_size
-        sizes[stage.position] = parameters * (4 + job.moment_bytes) / writers
+        sizes[stage.position] = (
+            parameters * (4 + job.moment_bytes * job.learned_share(stage)) / writers
+        )
     return sizes
 
 

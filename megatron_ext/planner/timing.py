@@ -62,9 +62,10 @@ def step_time(job: Job) -> StepTime:
     # One micro-batch passes through all the other stages while the slowest one waits.
     everywhere = _all_layers(job, times[:-1]) + sum(times[-1])
     bubble = max(0.0, everywhere - sum(slowest)) / layout.chunks
-    fullest = max(map(job.parameters, stages))
-    exposed, hidden = _data_parallel(job, fullest, sum(slowest))
-    updated = fullest if layout.sharding == "none" else fullest / layout.dp_cp
+    fullest = max(stages, key=job.parameters)
+    parameters, learned = job.parameters(fullest), job.learned_share(fullest)
+    exposed, hidden = _data_parallel(job, parameters, learned, sum(slowest))
+    updated = learned * (parameters if layout.sharding == "none" else parameters / layout.dp_cp)
     return StepTime(
         count * slowest.matmuls,
         count * slowest.memory_bound,
@@ -126,6 +127,8 @@ def _layer(job: Job, stack: Stack, work: Work) -> MicroBatchTime:
     if any(width % job.cluster.gpu.alignment for width in widths):
         dense *= MISALIGNED
     attention, softmax = _attention(job, attention_passes + job.is_banded)
+    if shape.draft_adapter_rank:  # a frozen weight needs no gradient
+        dense *= (passes - 1) / passes
     matmuls, size = passes * dense + pairs * attention, share * branches / 2
     streaming = pairs * softmax + _streaming(job, _element_wise_bytes(job, passes * size))
     host = _host(job, matmuls + streaming, (passes + attention_passes) * branches / 4)
@@ -145,7 +148,7 @@ def _layer(job: Job, stack: Stack, work: Work) -> MicroBatchTime:
 
 def _attention(job: Job, passes: int) -> tuple[float, float]:
     """Time one layer's attention: its matmuls, and its softmax and dropout."""
-    shape, layout, length = job.shape, job.layout, job.seq_length
+    shape, layout, length = job.shape, job.layout, job.positions
     heads = layout.micro_batch_size * shape.num_attention_heads / (layout.tp * layout.cp)
     matmuls = 2 * heads * _matmul(job, length, length, shape.kv_channels)
     if shape.kv_channels % 8:
@@ -242,19 +245,21 @@ def _pipeline_transfers(job: Job) -> float:
     return hops * hop + tied
 
 
-def _data_parallel(job: Job, parameters: float, micro_batch_seconds: float) -> tuple[float, float]:
+def _data_parallel(
+    job: Job, parameters: float, learned_share: float, micro_batch_seconds: float
+) -> tuple[float, float]:
     """Time data-parallel traffic: the exposed seconds, and those overlapped with compute."""
     layout, framework = job.layout, job.framework
     stride, reduced = _strides(job)[1], job.state.reduced
     if layout.sharding == "full":
         # For every micro-batch, each layer is gathered twice and its gradient is scattered.
         repeats, layers = layout.micro_batches, -(-job.shape.num_layers // layout.pp)
-        size = parameters / layers * (2 * job.element + reduced) / 3
+        size = parameters / layers * (2 * job.element + learned_share * reduced) / 3
         traffic = 3 * layers * _ring(job, size, layout.dp_cp, stride, framework.gathers_by_tensor)
     else:
         returned = reduced if layout.sharding == "none" else job.element
-        repeats = 1
-        traffic = sum(_ring(job, parameters * n, layout.dp_cp, stride) for n in (reduced, returned))
+        repeats, learned = 1, learned_share * parameters
+        traffic = sum(_ring(job, learned * n, layout.dp_cp, stride) for n in (reduced, returned))
     tries = layout.sharding == "full" or framework.overlaps_gradients
     hidden = job.cluster.network.overlap * min(traffic, micro_batch_seconds) if tries else 0.0
     return repeats * (traffic - hidden), repeats * hidden

@@ -199,7 +199,7 @@ def _healthy_step(root: Path, newest: int | None, beat: Beat) -> int | None:
     """Find the newest healthy checkpoint. Earlier releases judged none."""
     trusted = [] if beat.trusted_step is None else [beat.trusted_step]
     if newest is not None:  # it may be newer than the heartbeat
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
             manifest = json.loads(
                 (folders.step_folder(root, newest) / folders.MANIFEST).read_text()
             )

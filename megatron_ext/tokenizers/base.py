@@ -19,6 +19,8 @@ PROBES = (
     "",
 )
 
+Frame = list[list[int]]  # the tokens before a text, and those after it
+
 
 class Tokenizer(ABC):
     """Turns text into token ids and back.
@@ -34,6 +36,10 @@ class Tokenizer(ABC):
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0].tolist()
+
+    def frame(self) -> Frame:
+        """Return what transformers adds to a text, as Llama's start token or T5's end token."""
+        return [[], []]
 
     @abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:

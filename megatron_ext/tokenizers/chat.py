@@ -2,21 +2,58 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import json
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from megatron_ext.tokenizers.base import Tokenizer
 from megatron_ext.tokenizers.exporting import to_transformers
+from megatron_ext.tokenizers.reasoning import CLOSE, OPEN, split_reasoning, with_reasoning
 from megatron_ext.tokenizers.special import encode_with
 from megatron_ext.util.errors import UsageError
 
-Messages = Sequence[Mapping[str, Any]]
+Message = dict[str, Any]
+Note = Callable[[str], None]  # is told each time that something is left out or changed
 
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_KNOWN_KEYS = ("role", "content", "weight", "tool_calls", "tool_call_id", *REASONING_KEYS)
+_KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
 # This Unicode noncharacter goes into a message's spelling of a special token, so that the spelling
 # stays text.
 _BREAK = "\ufdd0"
+_QUESTION, _ANSWER = "7302958146", "5819403627"  # stand-ins that no template changes
+
+
+class Chat(NamedTuple):
+    messages: list[Message]
+    tools: list[Any] | None = None
+    options: Mapping[str, Any] = {}  # further variables of the template
+
+    def up_to(self, count: int, *more: Message) -> Chat:
+        return self._replace(messages=[*self.messages[:count], *more])
+
+
+class JsonArguments(dict[str, Any]):
+    """The arguments of a tool call that a file gave as JSON text.
+
+    Some templates serialise an object, and others print or join the text, so this is both.
+    """
+
+    def __init__(self, values: Mapping[str, Any], text: str) -> None:
+        super().__init__(values)
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __add__(self, other: str) -> str:
+        return self._text + other
+
+    def __radd__(self, other: str) -> str:
+        return other + self._text
 
 
 class ChatTemplate:
@@ -29,36 +66,140 @@ class ChatTemplate:
                 "instruction-tuned model's to `sagpt prepare --tokenizer`, or use plain prompts"
             )
         self._tokenizer, self._loaded = tokenizer, to_transformers(tokenizer)
-        self._special = tokenizer.special_ids()
-        self._spelling = re.compile("|".join(map(re.escape, self._special)) or "(?!)")
+        self._source, self._special = str(self._loaded.chat_template), tokenizer.special_ids()
+        self._reasons = OPEN in self._source or CLOSE in self._source
+        # An answer that reasons must be able to spell the tags, special or not.
+        guarded = self._special.keys() - ({OPEN, CLOSE} if self._reasons else set())
+        self._spelling = re.compile("|".join(map(re.escape, sorted(guarded))) or "(?!)")
+        self._opening = functools.lru_cache(64)(self._find_opening)
 
-    def prompt(self, messages: Messages) -> list[int]:
+    def prompt(self, messages: list[Message]) -> list[int]:
         """Encode a chat so far, up to where the assistant's answer begins."""
-        return self._encode(self._render(messages, add_generation_prompt=True))
+        return self._encode(self._render(Chat(self._guarded(messages)), asks=True))
 
-    def pairs(self, messages: Messages) -> list[tuple[list[int], list[int]]]:
+    def unread_keys(self, chat: Chat) -> set[str]:
+        """Name the keys of its messages that mean nothing here or to the template."""
+        keys = {key for message in chat.messages for key in message}.difference(_KNOWN_KEYS)
+        return {key for key in keys if not re.search(rf"[.'\"]{re.escape(key)}\b", self._source)}
+
+    def pairs(self, chat: Chat, note: Note) -> Iterator[tuple[list[int], list[int]]]:
         """Encode each of the assistant's turns as an answer, with all before it as the prompt."""
-        turns = (at for at, message in enumerate(messages) if message["role"] == "assistant")
-        return [self._pair(messages[: at + 1]) for at in turns if at]
+        chat = Chat(self._guarded(chat.messages), self._guarded(chat.tools), chat.options)
+        self._check_chat(chat, note)
+        checked = 0  # the messages that are known to be in a prompt
+        for at, message in enumerate(chat.messages):
+            if message["role"] != "assistant" or not message.get("weight", 1):
+                continue
+            if not at:
+                note("an answer opens its chat, so it is context and is not learned")
+                continue
+            asked = self._render(chat.up_to(at), asks=True)
+            self._check_prompt(chat.up_to(at), asked, checked, note)
+            checked = at + 1
+            if (answer := self._answer(chat.up_to(at + 1), asked, note)) is not None:
+                yield self._encode_pair(asked, answer)
+        if 0 < checked < len(chat.messages):
+            note("a chat has messages after its last answer, which are left out")
 
-    def _pair(self, messages: Messages) -> tuple[list[int], list[int]]:
-        asked = self._render(messages[:-1], add_generation_prompt=True)
-        whole = self._render(messages, add_generation_prompt=False)
-        if not whole.startswith(asked):
+    def _check_chat(self, chat: Chat, note: Note) -> None:
+        for message in chat.messages:
+            if message["role"] == "developer" and "developer" not in self._source:
+                message["role"] = "system"
+            if message["role"] not in _KNOWN_ROLES:
+                note(f"the role {message['role']!r} is unknown, so its message is not learned")
+        if any(_BREAK in message["content"] for message in chat.messages):
+            note("a chat spells a special token, which stays text")
+
+    def _check_prompt(self, chat: Chat, asked: str, first: int, note: Note) -> None:
+        """Note the tools, and the messages from `first` on, that the template leaves out."""
+        if chat.tools and not first and asked == self._render(chat._replace(tools=None), asks=True):
+            note("the chat template does not write a record's tools, so its prompts lack them")
+        for at, message in enumerate(chat.messages[first:], first):
+            is_there = message["role"] == "assistant" or message["content"].strip() in asked
+            if not (is_there or self._writes(chat, at, asks=True)):
+                note(f"the chat template leaves a message of the role {message['role']!r} out")
+
+    def _answer(self, chat: Chat, asked: str, note: Note) -> str | None:
+        """Return the text that the model should write after `asked`, or None if it cannot be."""
+        message, at = chat.messages[-1], len(chat.messages) - 1
+        calls, reasoning = message.get("tool_calls"), message.get(REASONING_KEYS[0], "")
+        opened = self._opening(json.dumps(chat.options, default=str))
+        whole = self._render(chat, asks=False)
+        follows = whole.startswith(asked)
+        text = whole[len(asked) :] if follows else self._body(chat, whole)
+        text = text.partition(self._loaded.eos_token)[0]  # where generation stops
+        if calls and not self._has_calls(chat, text, whole):
+            note("the chat template cannot write a tool call, so that answer is not learned")
+            return None
+        thinks = self._reasons and OPEN in opened and CLOSE not in opened
+        if self._reasons:
+            text = with_reasoning(text, message["content"], reasoning, opened, follows)
+        if thinks and CLOSE not in message["content"] and not reasoning:
+            note("an answer has no reasoning, so it closes the prompt's <think> at once")
+        inline, content = split_reasoning(message["content"])
+        if _squeezed(reasoning or inline).lower() not in _squeezed(text).lower():
+            note("the chat template cannot write an answer's reasoning, which is left out")
+        if _squeezed(content) not in _squeezed(text) and not self._writes(chat, at, asks=False):
+            beside = "beside its tool call, which alone is learned" if calls else "at all"
+            note(f"the chat template does not write an answer's text {beside}")
+            return text if calls else None
+        if not (content.strip() or calls or reasoning or inline):
+            note("an answer is empty, and is not learned")
+            return None
+        return text
+
+    def _has_calls(self, chat: Chat, text: str, whole: str) -> bool:
+        """Tell whether the answer's `text` has all of its calls. It may also just name them."""
+        message = chat.messages[-1]
+        names = [call["function"]["name"] for call in message["tool_calls"]]
+        without = {key: value for key, value in message.items() if key != "tool_calls"}
+        has_names = all(text.count(name) >= names.count(name) for name in names)
+        if has_names and any(name in message["content"] for name in names):
+            return whole != self._render(chat.up_to(-1, without), asks=False)
+        return has_names
+
+    def _body(self, chat: Chat, whole: str) -> str:
+        """Find the last turn in `whole`, where the template writes a prompt in another way."""
+        stand_in = chat.up_to(-1, {"role": "assistant", "content": _ANSWER})
+        head, found, _ = self._render(stand_in, asks=False).rpartition(_ANSWER)
+        if not found:
+            raise UsageError("the chat template writes no answer: give another --tokenizer")
+        # A turn with reasoning or a call may leave that head before its end.
+        head = head[: head.rindex(OPEN)] if head.rstrip().endswith(CLOSE) else head
+        if not whole.startswith(head.rstrip()):
             raise UsageError(
-                f"the chat template does not write message {len(messages)} after its own prompt "
-                "for it: render the chat yourself, and use --prompt-key and --answer-key"
+                f"the chat template writes the turns before message {len(chat.messages)} in a way "
+                'that depends on it, so its answer cannot be found: give it "weight": 0'
             )
-        prompt, ids = self._encode(asked), self._encode(whole)
-        is_cut_cleanly = ids[: len(prompt)] == prompt  # no token reaches across the border
-        answer = ids[len(prompt) :] if is_cut_cleanly else self._encode(whole[len(asked) :])
-        # Generation stops at the end token, so what the template writes after it is not learned.
-        return prompt, list(itertools.takewhile(self._tokenizer.eod_id.__ne__, answer))
+        return whole[len(head) :] if whole.startswith(head) else whole[len(head.rstrip()) :]
 
-    def _render(self, messages: Messages, add_generation_prompt: bool) -> str:
+    def _find_opening(self, options: str) -> str:
+        """Return what the generation prompt writes after the question, such as an open <think>."""
+        question = Chat([{"role": "user", "content": _QUESTION}], None, json.loads(options))
+        try:
+            return self._render(question, asks=True).rpartition(_QUESTION)[2]
+        except UsageError:  # it needs more than a question
+            return ""
+
+    def _writes(self, chat: Chat, at: int, asks: bool) -> bool:
+        """Tell whether the template writes a message's content, even if escaped or changed."""
+        changed = chat.up_to(at, chat.messages[at] | {"content": _ANSWER}, *chat.messages[at + 1 :])
+        return _ANSWER in self._render(changed, asks)
+
+    def _encode_pair(self, asked: str, answer: str) -> tuple[list[int], list[int]]:
+        prompt, ids = self._encode(asked), self._encode(asked + answer)
+        is_cut_cleanly = ids[: len(prompt)] == prompt  # no token reaches across the border
+        ids = ids[len(prompt) :] if is_cut_cleanly else self._encode(answer)
+        return prompt, list(itertools.takewhile(self._tokenizer.eod_id.__ne__, ids))
+
+    def _render(self, chat: Chat, asks: bool) -> str:
         try:
             return self._loaded.apply_chat_template(
-                self._guarded(messages), tokenize=False, add_generation_prompt=add_generation_prompt
+                chat.messages,
+                tools=chat.tools,
+                tokenize=False,
+                add_generation_prompt=asks,
+                **chat.options,
             )
         except Exception as error:  # a template raises what it likes
             raise UsageError(f"the chat template refuses it ({error}): repair the chat") from None
@@ -67,8 +208,10 @@ class ChatTemplate:
         """Break up every spelling of a special token in the strings of `value`."""
         if isinstance(value, str):
             return self._spelling.sub(lambda found: found[0][0] + _BREAK + found[0][1:], value)
-        if isinstance(value, Mapping):  # Parquet fills the keys that a message lacks with nulls
-            return {key: self._guarded(each) for key, each in value.items() if each is not None}
+        if isinstance(value, JsonArguments):
+            return JsonArguments(self._guarded(dict(value)), self._guarded(str(value)))
+        if isinstance(value, Mapping):
+            return {self._guarded(key): self._guarded(each) for key, each in value.items()}
         return list(map(self._guarded, value)) if isinstance(value, list) else value
 
     def _encode(self, text: str) -> list[int]:
@@ -77,3 +220,7 @@ class ChatTemplate:
         return encode_with(
             lambda part: self._tokenizer.encode(part.replace(_BREAK, "")), self._special, text
         )
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())

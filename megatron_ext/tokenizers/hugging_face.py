@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from megatron_ext.tokenizers.base import Tokenizer
+from megatron_ext.tokenizers.base import PROBES, Frame, Tokenizer
 from megatron_ext.tokenizers.conversion import rebuild
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.extras import require
@@ -54,6 +54,11 @@ class HuggingFaceTokenizer(Tokenizer):
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         encoded = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
         return [self._without_end_tokens(t, e.ids) for t, e in zip(texts, encoded, strict=True)]
+
+    def frame(self) -> Frame:
+        encoded = self._backend.encode(PROBES[0], add_special_tokens=True)
+        own = [at for at, text in enumerate(encoded.sequence_ids) if text is not None]
+        return [encoded.ids[: own[0]], encoded.ids[own[-1] + 1 :]] if own else [[], []]
 
     def _without_end_tokens(self, text: str, ids: list[int]) -> np.ndarray:
         """Encode text that spells the end token in parts, if the vocabulary took it for one."""

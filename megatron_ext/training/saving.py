@@ -12,6 +12,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_repl
 
 from megatron_ext.checkpoint import folders
 from megatron_ext.checkpoint.manifest import Manifest, write_manifest
+from megatron_ext.checkpoint.origin import write_origin
 from megatron_ext.checkpoint.tensors import write_tensors
 from megatron_ext.training.processes.ranks import Ranks, SharedError
 from megatron_ext.training.processes.stacks import SAVE_THREAD
@@ -67,6 +68,7 @@ class CheckpointWriter:
         with drafted(folders.step_folder(self._folder.checkpoints, manifest.step)) as draft:
             if self._tokenizer:
                 self._tokenizer.save(draft)
+            write_origin(draft, self._saving.imported)
             write_manifest(draft, manifest)
         folders.mark_latest(self._folder.checkpoints, manifest.step)
 

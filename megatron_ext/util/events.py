@@ -109,7 +109,7 @@ def whole_records(path: Path, lines: Iterable[bytes], newest: int) -> Iterator[d
             record = json.loads(line)
             version = record.get("format_version", 1)
             is_later = version > newest
-        except (ValueError, TypeError, AttributeError):
+        except (ValueError, TypeError, AttributeError, RecursionError):
             continue
         if is_later:
             raise UsageError(

@@ -102,7 +102,7 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
         version = int(content["format_version"])
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise UsageError(f"{path} is damaged: {error!r}") from None
     if version > newest:
         raise UsageError(

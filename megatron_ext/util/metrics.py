@@ -36,7 +36,7 @@ def iter_metrics(path: Path) -> Iterator[Record]:
                 is_newer = record.get("format_version", 1) > FORMAT_VERSION
                 step = record.get("step")
                 is_valid = type(step) is int or (type(step) is float and step.is_integer())
-            except (ValueError, TypeError, AttributeError):
+            except (ValueError, TypeError, AttributeError, RecursionError):
                 if _is_cut_short(line, text, number):
                     return
                 is_newer = is_valid = False

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TextIO
 
 STDOUT, STDERR = 1, 2
 
@@ -29,6 +30,12 @@ def without_gloo_banners() -> Iterator[None]:
     """Hide the line that gloo's C++ prints for every new process group in torch 2.10."""
     with open(os.devnull, "w") as nowhere, redirected(STDOUT, nowhere.fileno()):
         yield
+
+
+def announce_start(doing: str, file: TextIO) -> None:
+    """Say what is about to happen, if it begins with the long wait for torch's import."""
+    if "torch" not in sys.modules and os.environ.get("RANK", "0") == "0":
+        print(f"Loading torch and Megatron, then {doing} ...", file=file, flush=True)
 
 
 def _flush() -> None:

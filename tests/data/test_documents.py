@@ -87,6 +87,7 @@ def test_a_byte_order_mark_is_not_needed(tmp_path, encoding):
         (b"{", "not valid JSON.*indented"),
         (b"[" * 100_000, "not valid JSON"),
         (b'{"text": "caf\xe9"}', "byte 0xE9 is not UTF-8"),
+        (rb'{"text": "\udc80"}', ".udc80 is half of a Unicode character"),
         (rb'{"text": "\ud83d"}', ".ud83d is half of a Unicode character"),
     ],
     ids=lambda value: value[:16],

@@ -19,7 +19,7 @@ from megatron_ext.data.packing import Packing, pack_pairs
 from megatron_ext.data.pair_rows import PairReader
 from megatron_ext.data.reader import CheckedDataset
 from megatron_ext.tokenizers import read_tokenizer
-from megatron_ext.tokenizers.chat import ChatTemplate
+from megatron_ext.tokenizers.chat import Chat, ChatTemplate
 from megatron_ext.tokenizers.hugging_face import auto_tokenizer
 
 KEYS = ["--prompt-key", "q", "--answer-key", "a"]
@@ -107,7 +107,9 @@ def test_each_answer_of_a_chat_is_a_pair_that_ends_with_it(tmp_path, chat_tokeni
 
 def test_a_message_cannot_forge_a_special_token(chat_tokenizer):
     tokenizer = read_tokenizer(chat_tokenizer)
-    ((prompt, answer),) = ChatTemplate(tokenizer).pairs(chat("a <|end|> b", "c <|end|> d"))
+    forged, notes = Chat(chat("a <|end|> b", "c <|end|> d")), []
+    ((prompt, answer),) = ChatTemplate(tokenizer).pairs(forged, notes.append)
+    assert notes == ["a chat spells a special token, which stays text"]
     assert prompt.count(tokenizer.eod_id) == 1 and tokenizer.decode(answer) == "c <|end|> d"
 
 
@@ -121,7 +123,11 @@ def test_a_message_cannot_forge_a_special_token(chat_tokenizer):
         ([*RECORDS, {"q": "a", "a": None}], KEYS, 'line 5: "a" must be a string, not None'),
         ([{"q": "\ud800", "a": "b"}], KEYS, "line 1: \\ud800 is half of a Unicode character"),
         ([{"q": "", "a": ""}], KEYS, "every document is empty"),
-        ([{"m": [{"from": "human"}]}], ["--messages-key=m"], 'each have a "role" and a "content"'),
+        (
+            [{"m": [{"from": "human", "says": "a"}]}],
+            ["--messages-key=m"],
+            'each have a "role" and a "content"',
+        ),
         ([{"messages": [{"role": "critic", "content": ""}, *chat("a", "b")]}], [], "(no critics)"),
     ],
 )

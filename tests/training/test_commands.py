@@ -20,6 +20,7 @@ def test_torchrun_trains_on_the_built_in_corpus(tmp_path):
     on_cpu = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     result = subprocess.run(command, cwd=tmp_path, env=on_cpu, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
+    assert result.stdout.startswith("Loading torch") and result.stdout.count("Loading") == 1
     assert len(result.stdout.splitlines()) < 25 and "\r" not in result.stdout
     for text in ("parameters", "prefix uniform", "DP 2", "kernel", "tokens/s", "validation loss"):
         assert text in result.stdout
@@ -53,6 +54,8 @@ def test_the_demo_beats_the_unigram_entropy(tmp_path):
     assert records(tmp_path / "runs" / "demo")[-1]["valid_loss"] < entropy - 0.75
     assert 5 < result.stdout.count("«") < 40
     assert re.search(r"Sample: Return a new list containing.{10}", result.stdout, re.DOTALL)
+    assert re.search(r"(\d+) of \1 greedy texts are as before", result.stdout)
+    assert float(re.search(r"writes ([\d.]+) tokens a pass", result.stdout)[1]) > 1.15
 
 
 @pytest.mark.slow
@@ -61,3 +64,4 @@ def test_export_prints_none_of_megatrons_notices(tmp_path):
     command = [sys.executable, "-m", "megatron_ext.cli", "export", source, "--output=out"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
+    assert result.stdout.startswith("Loading torch and Megatron, then converting")

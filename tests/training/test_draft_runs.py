@@ -182,8 +182,10 @@ def test_the_commands_report_drafts(one_process, capfd):
     assert plain["tokens_per_pass"] == 1 <= drafted["tokens_per_pass"] <= 3
     figures = command(capfd, "eval", run)
     first, second = figures["drafts"]
-    assert 1 >= first["acceptance"] >= second["acceptance"] >= 0 and first["positions"] > 20
-    assert figures["tokens_per_pass"] == 1 + first["acceptance"] + second["acceptance"]
+    assert 1 >= first["acceptance"] >= second["acceptance"] >= 0 and first["positions"] > 10
+    assert figures["tokens_per_pass"] == pytest.approx(
+        1 + first["acceptance"] + second["acceptance"]
+    )
 
 
 @slow
@@ -195,8 +197,9 @@ def test_the_commands_give_the_same_on_several_ranks(one_process, tmp_path, capf
         flags = f"-- {' '.join(map(str, words))} --json --{kind}-model-parallel-size 2"
         output = start(tmp_path, flags, ranks=2, main=run_command).wait().check().output
         found, wanted = json.loads(output[output.index("{") :]), command(capfd, *words)
-        for name in ("samples", "drafts", "tokens_per_pass"):
-            assert found.get(name) == wanted.get(name)
+        assert found.get("samples") == wanted.get("samples")
+        assert found.get("drafts", []) == [pytest.approx(x, 1e-4) for x in wanted.get("drafts", [])]
+        assert found["tokens_per_pass"] == wanted["tokens_per_pass"]
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from megatron.core.datasets.blended_megatron_dataset_config import parse_and_normalize_split
 
 from megatron_ext.config.describe import choose_sharding
 from megatron_ext.config.flags import Flags
@@ -17,6 +18,16 @@ from megatron_ext.objectives.base import objective_flags
 from megatron_ext.optimizers.base import optimizer_kinds
 from megatron_ext.training.flags.parser import own_parser
 from megatron_ext.training.flags.support import classify, matches
+
+
+def _is_split(text: str) -> bool:
+    """Tell whether Megatron reads these shares as they are meant. It skips signs and exponents."""
+    try:
+        first = parse_and_normalize_split(text)[0]
+    except (AssertionError, ValueError, ZeroDivisionError):
+        return False
+    return first > 0 and not re.search(r"(?<![\d.])-|\d[eE][-+]?\d", text)
+
 
 # What a value must be, a test of that, and the flags, as patterns.
 RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
@@ -56,7 +67,7 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
     ("name steps from 1 up", lambda steps: min(steps, default=1) >= 1, "iterations_to_skip"),
     (
         "be up to three numbers from 0 up, the first above 0, such as 98,2,0",
-        lambda text: bool(re.fullmatch(r"(?=[\d.]*[1-9])(\d*\.?\d+\.?[,/ ]*){1,3}", text)),
+        _is_split,
         "split",
     ),
     ("be local", lambda value: value == "local", "transformer_impl"),

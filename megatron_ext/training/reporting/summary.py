@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
@@ -36,12 +37,16 @@ def summarize(
         origin += f" {start.folder}"
     changes = describe_changes(start, flags) if start and start.resumes else ""
     family, defaults = export_family(shape), describe_defaults(flags)
+    began_from = start and start.lineage.origin
+    name = Path(began_from).name if began_from else flags.preset
+    recipe = f"{flags.preset} gives the defaults for the batch size and the learning rate"
     layers = str(shape.num_layers)
     if len(shape.stacks) > 1:
         layers = " and ".join(f"{stack.layers} {stack.name}" for stack in shape.stacks)
     return {
-        "model": f"{flags.preset}: {model_class(shape).parameter_count(shape):,} parameters, "
+        "model": f"{name}: {model_class(shape).parameter_count(shape):,} parameters, "
         f"{layers} layers of width {shape.hidden_size}, vocabulary {shape.vocab_size}",
+        **({"preset": recipe} if name != flags.preset else {}),
         "exports": f"as transformers' {family}" if family else "to no family of transformers",
         "objective": str(settings.saving.manifest.objective),
         **describe_drafts(start, shape, settings.run.draft_positions),

@@ -8,7 +8,6 @@ from typing import Any
 
 from megatron_ext.config.drafts import anchor_count
 from megatron_ext.config.flags import Flags
-from megatron_ext.config.layout import Layout
 from megatron_ext.config.shape import DRAFT_FIELDS, Shape
 from megatron_ext.objectives.base import Objective
 from megatron_ext.objectives.drafts import Drafting
@@ -54,25 +53,18 @@ def require_same_outputs(objective: Objective, flags: Flags, start: StartingPoin
         )
 
 
-def draft_mistakes(
-    flags: Flags, shape: Shape, layout: Layout, start: StartingPoint | None
-) -> Iterator[str]:
+def draft_mistakes(flags: Flags, shape: Shape, start: StartingPoint | None) -> Iterator[str]:
     """Yield what is wrong with the flags on drafts. The shape's fields are filled in."""
     if not shape.draft_tokens:
         for name in flags.chosen("draft_anchors", "draft_weight", "draft_labels"):
             yield f"{flags.given[name]} needs --draft-tokens"
         return
     length, depth = flags.seq_length, shape.draft_tokens
-    anchors, (multiple, _) = anchor_count(flags.draft_anchors, length), layout.length_rule()
+    anchors = anchor_count(flags.draft_anchors, length)
     if flags.own_objective:
         yield "--draft-tokens needs --objective prefix or pairs, and this program brings its own"
     if depth >= length or anchors > length:
         yield f"--draft-tokens and --draft-anchors must fit a row of --seq-length {length}"
-    if anchors * depth % multiple:
-        yield (
-            f"{anchors} anchors x {depth} drafts must be a multiple of {multiple}, to split over "
-            f"the ranks: use --draft-anchors {anchors + -anchors % multiple}"
-        )
     if shape.draft_adapter_rank and start is None:
         yield "--draft-adapter-rank freezes the model, so it needs --pretrained-checkpoint"
     elif shape.draft_adapter_rank and start:
@@ -95,8 +87,7 @@ def describe_drafts(start: StartingPoint | None, shape: Shape, positions: int) -
         parts.append(f"the model is frozen, and {count} in adapters of rank {rank}")
     if stored.draft_tokens and not keeps_drafter(stored, shape):
         flags = f"--draft-tokens {stored.draft_tokens}"
-        flags += f" --draft-adapter-rank {stored.draft_adapter_rank}" * bool(
-            stored.draft_adapter_rank
-        )
+        if stored.draft_adapter_rank:
+            flags += f" --draft-adapter-rank {stored.draft_adapter_rank}"
         parts.append(f"the starting weights' drafter is left out ({flags} would keep it)")
     return {"drafts": "; ".join(parts)} if parts else {}

@@ -27,10 +27,17 @@ def build_objective(
     eod_id, ids = (source.eod_id, source.special_ids) if source else (0, {})
     if flags.own_objective:
         return replace(flags.own_objective, eod_id=eod_id, special_ids=ids)
-    is_chat = source is not None and source.kinds == {"chat"}
     values = adapter_defaults(flags, start) | flags.chosen(*objective_flags())
-    values |= {"special_ids": ids, "chat": is_chat, "draft_tokens": flags.draft_tokens}
+    values |= {"special_ids": ids, "draft_tokens": flags.draft_tokens} | _prompting(source, start)
     return find_objective(flags.objective).from_flags(values, eod_id, flags.seq_length)
+
+
+def _prompting(source: Source | None, start: StartingPoint | None) -> dict[str, Any]:
+    """Say how the data writes a prompt. A run keeps its way when `--reweight` adds other data."""
+    if start and start.resumes:
+        stored = start.manifest.objective.record()
+        return {name: stored[name] for name in ("chat", "prompt_frame") if name in stored}
+    return {"chat": source.kinds == {"chat"}, "prompt_frame": source.prompt_frame} if source else {}
 
 
 def fit_source(source: Source, flags: Flags, start: StartingPoint | None) -> Source:

@@ -127,8 +127,8 @@ def _common_divisor(flags: Flags, start: StartingPoint | None) -> int:
 
 
 def _mistakes(flags: Flags, shape: Shape, layout: Layout, start: StartingPoint | None) -> list[str]:
-    mistakes = [*layout.problems(shape, flags.seq_length), *schedule_mistakes(flags)]
-    mistakes += draft_mistakes(flags, shape, layout, start)
+    mistakes = layout.problems(shape, flags.seq_length, flags.draft_anchors)
+    mistakes += [*schedule_mistakes(flags), *draft_mistakes(flags, shape, start)]
     for name in flags.chosen("rampup_batch_size", "step_batch_size_schedule"):
         if _common_divisor(flags, start) % layout.batch_multiple:
             rule = f"multiples of {layout.batch_multiple}, to split over micro-batches and ranks"
@@ -238,7 +238,8 @@ def _saving(
     milestones = flags.save_retain_interval
     # --save-retain-interval alone keeps the latest checkpoint and the milestones.
     keep = flags.keep_checkpoints or (1 if milestones else None)
-    return Saving(manifest, loads, keep, milestones, bool(flags.async_save))
+    imported = start.imported if start else None
+    return Saving(manifest, loads, keep, milestones, bool(flags.async_save), imported)
 
 
 def _missing_state(flags: Flags, stored: TrainingRecord) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from megatron_ext.checkpoint.manifest import Manifest
+from megatron_ext.checkpoint.origin import Origin
 from megatron_ext.config.flags import Flags
 from megatron_ext.config.run import Run
 from megatron_ext.data.mixture import Mixture
@@ -44,6 +45,7 @@ class Saving:
     keep: int | None
     milestone_interval: int | None
     in_background: bool
+    imported: Origin | None
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from megatron_ext.data.corpus import corpus_at
 from megatron_ext.data.inspect import blend_fingerprint, check_tokens, fingerprint, index_version
 from megatron_ext.data.integrity import check_corpus
 from megatron_ext.tokenizers import Tokenizer, choose_tokenizer, has_tokenizer, read_tokenizer
+from megatron_ext.tokenizers.base import Frame
 from megatron_ext.tokenizers.special import with_tokens
 from megatron_ext.training.resolving.start import StartingPoint
 from megatron_ext.training.resolving.tokenizer_flags import named_tokenizers
@@ -50,6 +51,7 @@ class Source:
     validation: list[tuple[str, str]]
     has_weights: bool
     kinds: set[str]  # of the training corpora
+    prompt_frame: Frame | None  # of the first of them that has one
     special_ids: dict[str, int] = field(default_factory=dict)  # that the objective needs
     added_rows: int = 0  # the part of `vocab_size` that was added for them
 
@@ -78,7 +80,8 @@ def find_source(flags: Flags, run_dir: Path, start: StartingPoint | None) -> Sou
 
     training, weights = next(iter(blends.values()), Blend([], None))
     held_out = blends.get("data_path") or blends.get("valid_data_path") or Blend([], None)
-    kinds = {corpus.kind if corpus else "text" for corpus in map(corpus_at, training)}
+    corpora = list(map(corpus_at, training))
+    kinds = {corpus.kind if corpus else "text" for corpus in corpora}
     if kinds - {"text"} and not (flags.chosen("objective") or flags.own_objective):
         derived["objective"] = "pairs"
     name = " ".join(flags.corpus or ["the built-in corpus"])
@@ -100,6 +103,7 @@ def find_source(flags: Flags, run_dir: Path, start: StartingPoint | None) -> Sou
         validation=[(prefix, fingerprints[prefix]) for prefix in held_out.prefixes],
         has_weights=weights is not None,
         kinds=kinds,
+        prompt_frame=next((x.prompt_frame for x in corpora if x and x.prompt_frame), None),
     )
 
 

@@ -23,6 +23,7 @@ from megatron_ext.checkpoint.manifest import (
     open_checkpoint,
     read_manifest,
 )
+from megatron_ext.checkpoint.origin import Origin, find_origin
 from megatron_ext.checkpoint.stock import StockCheckpoint, is_stock
 from megatron_ext.checkpoint.stock_shape import stock_manifest
 from megatron_ext.config.flags import Flags
@@ -36,6 +37,7 @@ class StartingPoint:
     manifest: Manifest
     resumes: bool  # False where only the weights are taken
     lineage: Lineage
+    imported: Origin | None = None  # the settings of the imported model that it descends from
     added_rows: int = 0  # of the manifest's vocabulary, which the stored weights lack
 
     @property
@@ -152,4 +154,4 @@ def _open(folder: Path, resumes: bool, lineage: Lineage) -> StartingPoint:
     _, manifest = open_checkpoint(folder)
     if resumes and manifest.training is None:
         raise UsageError(f"{folder} holds weights alone: pass it as --pretrained-checkpoint")
-    return StartingPoint(folder, manifest, resumes, lineage)
+    return StartingPoint(folder, manifest, resumes, lineage, find_origin(folder, manifest))

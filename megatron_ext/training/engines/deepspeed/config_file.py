@@ -74,6 +74,7 @@ def read_settings(path: Path | None) -> dict[str, Any]:
         )
     try:
         content = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        entries = list(_walk(content)) if isinstance(content, dict) else []
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
@@ -86,7 +87,7 @@ def read_settings(path: Path | None) -> dict[str, Any]:
         if not isinstance(content.get(name, {}), dict):
             raise UsageError(f"{name} in {path} must be an object, in braces")
     settings = {}
-    for key, value in _walk(content):
+    for key, value in entries:
         if value == "auto":
             continue
         if value == "nvme" or value != ONLY.get(key, value):

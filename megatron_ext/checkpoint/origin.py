@@ -1,8 +1,8 @@
-"""`hugging_face.json`: what an imported model came with and an export gives back."""
+"""`hugging_face.json`: what an imported model came with, which its runs and exports keep."""
 
 from __future__ import annotations
 
-import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,24 +21,35 @@ class Origin(NamedTuple):
     token_ids: dict[str, Any]  # config.json's; there may be several end tokens
     generation_config: dict[str, Any] | None
 
+    @property
+    def stop_ids(self) -> list[int]:
+        """List the tokens at which transformers ends the model's text."""
+        return end_tokens(self.generation_config or {}) or end_tokens(self.token_ids)
 
-def write_origin(folder: Path, origin: Origin) -> None:
-    write_versioned(folder / ORIGIN_FILE, FORMAT_VERSION, origin._asdict())
+
+def write_origin(folder: Path, origin: Origin | None) -> None:
+    if origin:
+        write_versioned(folder / ORIGIN_FILE, FORMAT_VERSION, origin._asdict())
 
 
-def find_origin(folder: Path, manifest: Manifest) -> Origin:
-    """Find the settings of the imported model that a checkpoint is, or that its run began from."""
-    for path in (ancestor / ORIGIN_FILE for ancestor in _ancestry(folder, manifest)):
+def find_origin(
+    folder: Path, manifest: Manifest, warn: Callable[[str], None] = lambda _: None
+) -> Origin | None:
+    """Find the settings of the imported model that a checkpoint is, or that its run began from.
+
+    A checkpoint of an earlier release has no copy of them, so its ancestors are asked.
+    """
+    for path in (ancestor / ORIGIN_FILE for ancestor in _ancestry(folder, manifest, warn)):
         if path.exists():
             content = read_versioned(path, FORMAT_VERSION)
             try:
                 return Origin(*(content[key] for key in Origin._fields))
             except KeyError as error:
                 raise UsageError(f"{path} is damaged: {error!r}") from None
-    return Origin(None, dict.fromkeys(TOKEN_KEYS[:2], manifest.end_token_id), None)
+    return None
 
 
-def _ancestry(folder: Path, manifest: Manifest) -> list[Path]:
+def _ancestry(folder: Path, manifest: Manifest, warn: Callable[[str], None]) -> list[Path]:
     folders = [folder]
     while not (folders[-1] / ORIGIN_FILE).exists():
         if not (manifest.training and (parent := manifest.training.lineage.origin)):
@@ -47,10 +58,9 @@ def _ancestry(folder: Path, manifest: Manifest) -> list[Path]:
             found = find_checkpoint(parent)
             manifest = read_manifest(found)
         except UsageError:
-            print(
-                f"warning: {parent}, which this run began from, cannot be read. If it came from "
-                "Hugging Face, the export lacks its generation settings and further end tokens",
-                file=sys.stderr,
+            warn(
+                f"{parent}, which this run began from, cannot be read. If it came from Hugging "
+                "Face, the export lacks its generation settings and further end tokens"
             )
             break
         if found in folders:
