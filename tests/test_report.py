@@ -171,17 +171,18 @@ ROLLED_BACK = Path(__file__).parent / "fixtures/rolled-back"
 
 @pytest.mark.parametrize("axis", ["step", "scored-tokens"])
 def test_a_stored_run_shows_its_layers_and_its_rollback(axis):
+    """It has no validation loss, and three heat maps each for the run and what it abandoned."""
     (run,) = read_runs([ROLLED_BACK])
     parts = ["embedding", "decoder.0", "decoder.1", "decoder.final_layernorm"]
     assert run.layers.tables["grad_norm"].parts == parts
-    assert run.layers.tables["activation_rms"].steps.tolist() == [1, 10, 20, 30, 50, 60]
-    assert [(each.kind, each.step) for each in run.incidents][::2] == [
+    assert run.layers.tables["activation_rms"].steps.tolist() == [1, 10, 15, 20, 30, 50, 60]
+    assert [(each.kind, each.step) for each in run.incidents][-3::2] == [
         ("spike", 38),
         ("rollback", 41),
     ]
     page = Page(render([run], axis))
-    assert page.row("rolled-back", 9)[-2:] == ["1", "1"]
-    assert page.tags.count("svg") == len(FIGURES) + 6 and "layer 1" in page.texts
+    assert page.row("rolled-back", 9)[-2:] == ["2", "1"]
+    assert page.tags.count("svg") == len(FIGURES) - 1 + 6 and "layer 1" in page.texts
     assert "rolled-back: steps 26 to 41, which it abandoned" in page.texts
     assert any(text.startswith("rolled back to step 25") for text in page.texts)
     assert all(link.startswith(("#", "data:")) for link in page.links)
@@ -192,7 +193,7 @@ def test_each_kind_of_event_is_marked_on_the_curves():
     axes = Figure().add_subplot()
     charts.mark_events(axes, run, (0, 60), "red")
     marks = {line.get_marker(): line.get_xdata().tolist() for line in axes.lines}
-    assert marks == {"o": [38], "D": [41], "<": [25]}
+    assert marks == {"o": [14, 38], "D": [41], "<": [25]}
     assert axes.collections[0].get_paths()[0].get_extents().intervalx.tolist() == [32, 41]
 
 

@@ -9,6 +9,7 @@ megatron-ext copies this file into an export, as `custom_generate/generate.py`.
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -21,7 +22,7 @@ from transformers.utils import cached_file
 
 DRAFTER_FILE = "custom_generate/drafter.safetensors"
 # With one of these, transformers' own loop runs, which writes one token a pass.
-ONE_AT_A_TIME = ("return_dict_in_generate", "assistant_model", "past_key_values", "guidance_scale")
+ONE_AT_A_TIME = ("return_dict_in_generate", "assistant_model", "cache", "past_key_values")
 
 
 def generate(inputs: Tensor | None = None, *args: Any, model: Any, **options: Any) -> Any:
@@ -35,7 +36,7 @@ def generate(inputs: Tensor | None = None, *args: Any, model: Any, **options: An
     if model.config.is_encoder_decoder:
         return run()
     is_plain = (_option("num_beams", model, options) or 1) == 1
-    is_plain &= not any(_option(name, model, options) for name in ONE_AT_A_TIME)
+    is_plain &= all(_option(name, model, options) in (None, False) for name in ONE_AT_A_TIME)
     if settings["block_size"] > 1 and not is_plain:
         raise ValueError(f"a model that writes blocks takes no beams or {', '.join(ONE_AT_A_TIME)}")
     if settings["block_size"] > 1 or (settings["draft_tokens"] and drafts and is_plain):
@@ -57,6 +58,11 @@ def _option(name: str, model: Any, options: dict[str, Any]) -> Any:
     configs = (options.get("generation_config"), model.generation_config)
     values = (options.get(name), *(getattr(config, name, None) for config in configs))
     return next((value for value in values if value is not None), None)
+
+
+def _cache_name(model: Any) -> str:
+    """Name the argument for the key-value cache, which transformers 5 has renamed on its way."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 def _framed(ids: Tensor, mask: Tensor | None, settings: dict[str, Any]) -> tuple[Tensor, Tensor]:
@@ -101,7 +107,7 @@ def _reading_prompts(model: Any, width: int) -> Iterator[None]:
 
     def with_mask(_: Any, args: Any, options: dict[str, Any]) -> Any:
         ids, real = options["input_ids"], options.get("attention_mask")
-        cache = options.get("past_key_values")
+        cache = options.get(_cache_name(model))
         cached = int(cache.get_seq_length()) if cache is not None else 0
         if cached >= width:
             return None
@@ -202,9 +208,9 @@ def _forward(
             inputs_embeds=inputs[None],
             position_ids=positions[None],
             attention_mask=_additive(is_visible[None], model),
-            past_key_values=cache,
             use_cache=True,
             logits_to_keep=anchors * (1 + depth),
+            **{_cache_name(model): cache},
         ).logits[0]
     return logits[:anchors], logits[anchors:]
 

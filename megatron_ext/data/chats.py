@@ -7,7 +7,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from megatron_ext.tokenizers.chat import REASONING_KEYS, Chat, JsonArguments, Message
+from megatron_ext.tokenizers.chat import REASONING_KEYS, Chat, Message
 from megatron_ext.util.errors import UsageError
 
 MESSAGES_KEYS = ("messages", "conversations", "conversation")
@@ -89,7 +89,7 @@ def _messages(listed: Any, key: str) -> list[Message]:
 
 
 def _message(given: Mapping[str, Any]) -> Message:
-    """Return the message with a usual role, a string for content, and its calls' arguments read."""
+    """Return the message with a usual role, a string for content, and its calls in one form."""
     message = {key: value for key, value in given.items() if value is not None}
     role = message.pop("role" if "role" in message else "from", None)
     has_content = not given.keys().isdisjoint(("content", "value", "refusal"))
@@ -137,10 +137,8 @@ def _call(given: Any) -> dict[str, Any]:
     function = _parsed(call["function"], dict, "a tool call")
     if not isinstance(function.get("name"), str):
         raise UsageError('a tool call has no "name": repair the record')
-    given = function.get("arguments", function.get("parameters")) or {}
-    arguments = _parsed(given, dict, f'the "arguments" of {function["name"]}')
-    if isinstance(given, str):
-        arguments = JsonArguments(arguments, given)
+    arguments = function.get("arguments", function.get("parameters")) or {}
+    _parsed(arguments, dict, f'the "arguments" of {function["name"]}')
     return call | {"function": function | {"arguments": arguments}}
 
 

@@ -36,26 +36,6 @@ class Chat(NamedTuple):
         return self._replace(messages=[*self.messages[:count], *more])
 
 
-class JsonArguments(dict[str, Any]):
-    """The arguments of a tool call that a file gave as JSON text.
-
-    Some templates serialise an object, and others print or join the text, so this is both.
-    """
-
-    def __init__(self, values: Mapping[str, Any], text: str) -> None:
-        super().__init__(values)
-        self._text = text
-
-    def __str__(self) -> str:
-        return self._text
-
-    def __add__(self, other: str) -> str:
-        return self._text + other
-
-    def __radd__(self, other: str) -> str:
-        return other + self._text
-
-
 class ChatTemplate:
     """Encodes as transformers' `apply_chat_template`, but no message can forge a special token."""
 
@@ -84,7 +64,8 @@ class ChatTemplate:
 
     def pairs(self, chat: Chat, note: Note) -> Iterator[tuple[list[int], list[int]]]:
         """Encode each of the assistant's turns as an answer, with all before it as the prompt."""
-        chat = Chat(self._guarded(chat.messages), self._guarded(chat.tools), chat.options)
+        messages = self._guarded(list(map(self._with_arguments, chat.messages)))
+        chat = Chat(messages, self._guarded(chat.tools), chat.options)
         self._check_chat(chat, note)
         checked = 0  # the messages that are known to be in a prompt
         for at, message in enumerate(chat.messages):
@@ -100,6 +81,35 @@ class ChatTemplate:
                 yield self._encode_pair(asked, answer)
         if 0 < checked < len(chat.messages):
             note("a chat has messages after its last answer, which are left out")
+
+    def _with_arguments(self, message: Message) -> Message:
+        """Give its calls' arguments the form that the template writes as JSON, once."""
+        if "tool_calls" not in message:
+            return message
+        calls = []
+        for call in message["tool_calls"]:
+            given = call["function"]["arguments"]
+            if isinstance(given, str) != self._joins_arguments:
+                as_text = functools.partial(json.dumps, ensure_ascii=False, default=str)
+                given = as_text(given) if self._joins_arguments else json.loads(given)
+            calls.append(call | {"function": call["function"] | {"arguments": given}})
+        return message | {"tool_calls": calls}
+
+    @functools.cached_property
+    def _joins_arguments(self) -> bool:
+        """Tell whether the template takes a call's arguments as text. Most take an object."""
+
+        def written(arguments: Any) -> str:
+            function = {"name": "f", "arguments": arguments}
+            calls = [{"id": "a" * 9, "type": "function", "function": function}]
+            answer = {"role": "assistant", "content": "", "tool_calls": calls}
+            try:
+                return self._render(Chat([{"role": "user", "content": "?"}, answer]), asks=False)
+            except UsageError:
+                return ""
+
+        text = json.dumps(arguments := {_QUESTION: _ANSWER})
+        return text in written(text) and text not in written(arguments)
 
     def _check_chat(self, chat: Chat, note: Note) -> None:
         for message in chat.messages:
@@ -126,7 +136,7 @@ class ChatTemplate:
         opened = self._opening(json.dumps(chat.options, default=str))
         whole = self._render(chat, asks=False)
         follows = whole.startswith(asked)
-        text = whole[len(asked) :] if follows else self._body(chat, whole)
+        text = whole[len(asked) :] if follows else self._body(chat, whole, asked)
         text = text.partition(self._loaded.eos_token)[0]  # where generation stops
         if calls and not self._has_calls(chat, text, whole):
             note("the chat template cannot write a tool call, so that answer is not learned")
@@ -158,7 +168,7 @@ class ChatTemplate:
             return whole != self._render(chat.up_to(-1, without), asks=False)
         return has_names
 
-    def _body(self, chat: Chat, whole: str) -> str:
+    def _body(self, chat: Chat, whole: str, asked: str) -> str:
         """Find the last turn in `whole`, where the template writes a prompt in another way."""
         stand_in = chat.up_to(-1, {"role": "assistant", "content": _ANSWER})
         head, found, _ = self._render(stand_in, asks=False).rpartition(_ANSWER)
@@ -166,12 +176,12 @@ class ChatTemplate:
             raise UsageError("the chat template writes no answer: give another --tokenizer")
         # A turn with reasoning or a call may leave that head before its end.
         head = head[: head.rindex(OPEN)] if head.rstrip().endswith(CLOSE) else head
-        if not whole.startswith(head.rstrip()):
+        if not whole.startswith(head := head.rstrip()):
             raise UsageError(
                 f"the chat template writes the turns before message {len(chat.messages)} in a way "
                 'that depends on it, so its answer cannot be found: give it "weight": 0'
             )
-        return whole[len(head) :] if whole.startswith(head) else whole[len(head.rstrip()) :]
+        return whole[len(head) :].removeprefix(asked[len(asked.rstrip()) :])
 
     def _find_opening(self, options: str) -> str:
         """Return what the generation prompt writes after the question, such as an open <think>."""
@@ -208,8 +218,6 @@ class ChatTemplate:
         """Break up every spelling of a special token in the strings of `value`."""
         if isinstance(value, str):
             return self._spelling.sub(lambda found: found[0][0] + _BREAK + found[0][1:], value)
-        if isinstance(value, JsonArguments):
-            return JsonArguments(self._guarded(dict(value)), self._guarded(str(value)))
         if isinstance(value, Mapping):
             return {self._guarded(key): self._guarded(each) for key, each in value.items()}
         return list(map(self._guarded, value)) if isinstance(value, list) else value

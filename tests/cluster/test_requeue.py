@@ -5,9 +5,12 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from launching import SMALL, assert_same_run, numbers, records, steps, train, wait_until
+import torch
+from launching import SMALL, assert_same_run, numbers, records, steps, train, wait_until, weights
 
 from megatron_ext.checkpoint.folders import saved_steps
+from megatron_ext.report.status import read_status
+from megatron_ext.util.events import read_events
 
 pytestmark = pytest.mark.cluster
 EXAMPLES = Path(__file__).parents[2] / "examples" / "slurm"
@@ -101,6 +104,8 @@ def test_signals_a_slow_save_and_a_killed_worker_change_nothing(
                 saving.write_tensors = slowly
             if moment == (1, 4):
                 meet("preempt")
+            while moment == (2, 8) and not Path("run/checkpoints/iter_0000006").exists():
+                time.sleep(0.1)  # it is written in the background
             if moment == (2, 8) and RANK == 1:
                 os.kill(os.getpid(), signal.SIGKILL)
     """
@@ -126,6 +131,7 @@ def test_signals_a_slow_save_and_a_killed_worker_change_nothing(
     assert slurm.wait(job) == "COMPLETED", output(tmp_path, job)
     starts = json.loads((run / "run.json").read_text())["starts"]
     assert [start["step"] for start in starts] == [0, 2, 4, 6], output(tmp_path, job)
+    assert "at step 8, rank 1 on n2 died" in output(tmp_path, job)
     assert numbers(run) == uninterrupted
 
 
@@ -158,6 +164,57 @@ def test_the_deepspeed_engine_requeues_under_the_same_file(slurm, submit, tmp_pa
     assert slurm.field(job, "Restarts") == "1"
     train(tmp_path / "whole", f"{FLAGS} {flags}", corpus=corpus, ranks=2)
     assert numbers(tmp_path / "run") == numbers(tmp_path / "whole")
+
+
+def test_a_run_rolls_back_unattended_as_if_the_steps_were_skipped(slurm, submit, tmp_path, corpus):
+    callback = f"""
+        sys.path.append({str(Path(__file__).parents[1])!r})
+        import planting
+        planting.plant("noise", 38, 41)
+    """
+    flags = """--num-layers 2 --train-iters 60 --lr 1e-2 --lr-warmup-iters 2 --eval-interval 20
+        --save-interval 5 --keep-checkpoints 2 --spike-patience 4"""
+    job = submit(*flags.split(), "--notify", "cat >> told", callback=callback)
+    assert (slurm.wait(job), slurm.field(job, "Restarts")) == ("COMPLETED", "0")
+    assert "will skip steps 33 to 41" in output(tmp_path, job)
+    skipped = " ".join(map(str, range(33, 42)))
+    train(
+        tmp_path / "by-hand",
+        f"{FLAGS} {flags} --iterations-to-skip {skipped}",
+        corpus=corpus,
+        ranks=2,
+    )
+    assert numbers(tmp_path / "run") == numbers(tmp_path / "by-hand")
+    assert torch.equal(weights(tmp_path / "run"), weights(tmp_path / "by-hand"))
+    told = {json.loads(line)["event"] for line in (tmp_path / "told").read_text().splitlines()}
+    assert told >= {"save", "spike", "rollback", "finish"}
+
+
+def test_a_node_that_fails_twice_is_named_and_excluded(slurm, tmp_path, corpus):
+    """The job takes one of the two nodes, and whichever it gets first is the bad one."""
+    callback = """
+        def on_train_step_start(self, context):
+            import socket
+            bad = Path("bad")
+            if RANK == 1 and context.train_state.iteration == 4:
+                bad.exists() or bad.write_text(socket.gethostname())
+                if bad.read_text() == socket.gethostname():
+                    os.kill(os.getpid(), signal.SIGKILL)
+    """
+    (tmp_path / "mine.py").write_text(
+        SCRIPT.format(textwrap.indent(textwrap.dedent(callback), "    "))
+    )
+    sbatch = ["--nodes=1", "--gres=gpu:2", EXAMPLES / "pretrain.sbatch", "--script=mine.py"]
+    flags = [*SMALL.split(), *FLAGS.split(), "--corpus", corpus, "--run-dir", "run"]
+    job = slurm.submit(*sbatch, *flags, cwd=tmp_path)
+    assert slurm.wait(job) == "COMPLETED", output(tmp_path, job)
+    bad = (tmp_path / "bad").read_text()
+    assert (slurm.field(job, "Restarts"), slurm.field(job, "ExcNodeList")) == ("2", bad)
+    assert slurm.field(job, "BatchHost") != bad
+    assert output(tmp_path, job).count(f"rank 1 on {bad} died") == 2
+    requeues = [each for each in read_events(tmp_path / "run") if each["event"] == "requeue"]
+    assert [each["excluded"] for each in requeues] == [[], [bad]]
+    assert read_status(tmp_path / "run")["state"] == "finished"
 
 
 def test_a_bad_flag_does_not_requeue(slurm, submit, tmp_path):

@@ -75,6 +75,7 @@ def prepare(tmp_path, capfd):
         ]
         status, (out, err) = cli.main(list(map(str, words))), capfd.readouterr()
         if status:
+            print(err)
             return err
         figures, tokenizer = json.loads(out), read_tokenizer(tokenizer)
         assert all(each["note"] in err for each in figures["notes"])

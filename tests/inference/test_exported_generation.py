@@ -27,7 +27,7 @@ from megatron_ext.util.errors import UsageError
 slow = pytest.mark.slow
 LLAMA = {"position_embedding_type": "rope", "normalization": "RMSNorm", "swiglu": True}
 LLAMA |= {"add_bias_linear": False, "num_query_groups": 2}
-TEXTS = ["a", "the red", "one, two, three", "stone and river!"]
+TEXTS = ["a", "the red", "one, two, six", "stone, river"]
 SENTINELS = {"<extra_id_0>": 257}
 # The objective, the tokenizer's rule, and the model's further settings.
 KINDS = {
@@ -133,9 +133,14 @@ def imported(tmp_path_factory):
     """A Llama in bf16 whose tokenizer adds a start token, and which has two end tokens."""
     folder = tmp_path_factory.mktemp("imported")
     torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    sizes = {
+        "vocab_size": VOCAB_SIZE,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_attention_heads": 2,
+    }
     sizes |= {"num_hidden_layers": 1, "max_position_embeddings": 64, "initializer_range": 0.3}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(VOCAB_SIZE, **sizes)).bfloat16()
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).bfloat16()
     write_byte_tokenizer(folder / "theirs", frame="<start> $A")
     ids = transformers.AutoTokenizer.from_pretrained(folder / "theirs").encode("the red")
     model.generation_config.eos_token_id = None
@@ -189,8 +194,15 @@ def test_export_says_what_a_causal_reader_and_rounding_lose(imported, tmp_path, 
 def test_a_t5_reads_a_pair_with_its_end_token(tmp_path, capfd):
     write_byte_tokenizer(tmp_path / "t5", frame="$A <stop>")
     torch.manual_seed(0)
-    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 4}
-    config = transformers.T5Config(VOCAB_SIZE, **sizes, decoder_start_token_id=0, eos_token_id=256)
+    sizes = {
+        "vocab_size": VOCAB_SIZE,
+        "d_model": 32,
+        "d_kv": 8,
+        "d_ff": 32,
+        "num_layers": 1,
+        "num_heads": 4,
+    }
+    config = transformers.T5Config(**sizes, decoder_start_token_id=0, eos_token_id=256)
     theirs = transformers.T5ForConditionalGeneration(config).eval()
     theirs.save_pretrained(tmp_path / "t5")
     import_model(str(tmp_path / "t5"), tmp_path / "model")
