@@ -20,7 +20,7 @@ def main(source: Path, output: Path) -> None:
             if noun.isalpha() and noun.islower():
                 definitions.setdefault(noun, gloss.partition(";")[0].strip())
     pairs = [
-        {"prompt": f"{text}\nWord:", "answer": f" {noun}"} for noun, text in definitions.items()
+        {"prompt": f"{text}\nWord:", "completion": f" {noun}"} for noun, text in definitions.items()
     ]
     random.Random(0).shuffle(pairs)
     output.mkdir(parents=True, exist_ok=True)

@@ -1,14 +1,14 @@
 #!/bin/bash
 # The experiments of docs/results.md, on Debian's python3.11-doc and wordnet-base.
-# Usage: examples/experiments.sh [pairs] [adapt] [blocks] [architectures]
+# Usage: examples/experiments.sh [pairs] [adapt] [blocks] [architectures] [drafts] [draft_flags]
 set -euo pipefail
 
 pairs() {
     [ -d models/distilgpt2 ] || sagpt import distilbert/distilgpt2 --output models/distilgpt2
     python "$(dirname "$0")/definition_pairs.py" /usr/share/wordnet/data.noun data/nouns
     for part in train held-out; do
-        sagpt prepare "data/nouns/$part.jsonl" --prompt-key prompt --answer-key answer \
-            --tokenizer models/distilgpt2 --output "data/nouns-$part"
+        sagpt prepare "data/nouns/$part.jsonl" --tokenizer models/distilgpt2 \
+            --output "data/nouns-$part"
     done
     for prefix in prompt none; do
         python -m megatron_ext.pretrain --pretrained-checkpoint models/distilgpt2 \
@@ -59,6 +59,45 @@ architectures() {
             --eval-iters 0
     done
     sagpt eval runs/{prefix,causal,encoder-decoder} --corpus data/words-faq --max-tokens 65537
+}
+
+drafts() {
+    TEXT=$(dpkg -L python3.11-doc | grep '/_sources$') SCRIPTS=$(dirname "$0")/../scripts
+    [ -d models/smol ] || sagpt import HuggingFaceTB/SmolLM2-135M-Instruct --output models/smol
+    python "$SCRIPTS/draft_questions.py" /usr/share/wordnet/data.noun "$TEXT/faq" data/questions
+    python "$(dirname "$0")/own_answers.py" models/smol data/questions/train.txt data/own-answers.jsonl
+    sagpt prepare data/own-answers.jsonl --tokenizer models/smol --output data/own-answers
+    python -m megatron_ext.pretrain --pretrained-checkpoint models/smol --corpus data/own-answers \
+        --run-dir runs/drafts --draft-tokens 2 --draft-adapter-rank 32 --draft-anchors 192 \
+        --draft-labels model --seq-length 288 --global-batch-size 2 --epochs 1.5 --lr 2e-3 \
+        --lr-warmup-iters 20 --weight-decay 0 --bf16 --eval-iters 0
+    sagpt eval models/smol runs/drafts --seq-length 288
+    python "$SCRIPTS/measure_drafts.py" runs/drafts data/questions/{like-training,python-faq}.txt
+}
+
+draft_flags() {
+    TEXT=$(dpkg -L python3.11-doc | grep '/_sources$')
+    sagpt prepare "$TEXT/library" --vocab-size 1024 --output data/words
+    sagpt prepare "$TEXT/faq" --tokenizer data/words --output data/words-faq
+    local adapter="--pretrained-checkpoint runs/none --draft-adapter-rank 8 --train-iters 150 --lr 1e-2"
+    local runs=(
+        "none --draft-tokens 0"
+        "weight-0.1 --draft-weight 0.1"
+        "default"
+        "weight-1 --draft-weight 1"
+        "anchors-8 --draft-anchors 8"
+        "anchors-48 --draft-anchors 48"
+        "model-labels --draft-labels model"
+        "adapter-text $adapter --draft-labels text"
+        "adapter-model $adapter --draft-labels model"
+    )
+    for run in "${runs[@]}"; do
+        python -m megatron_ext.pretrain --corpus data/words --draft-tokens 2 --train-iters 400 \
+            --global-batch-size 8 --lr 3e-3 --init-method-std 0.06 --position-embedding-type rope \
+            --eval-iters 0 --run-dir runs/$run
+    done
+    runs=("${runs[@]%% *}")
+    sagpt eval "${runs[@]/#/runs/}" --corpus data/words-faq --max-tokens 32769
 }
 
 for experiment in "$@"; do "$experiment"; done

@@ -95,12 +95,14 @@ def require_same_logits(ours: torch.Tensor, theirs: torch.Tensor) -> float:
     A trained model can amplify rounding at a few positions of random text. A wrong weight or
     setting shows at most of them, so the tight bound is on the median position.
     """
+    if not theirs.isfinite().all():
+        raise UsageError("transformers' own logits are not finite, so the weights are damaged")
     errors, scale = (ours - theirs).abs().amax(-1), max(1.0, float(theirs.abs().max()))
     difference = float(errors.max())
     if not (float(errors.median()) <= 1e-4 * scale and difference <= 1e-2 * scale):
         raise UsageError(
             f"the converted model's logits differ by {difference:.3g}, so nothing was written. "
-            "Are its weights finite, and is transformers at version 5?"
+            "It has a setting that is not converted, or it amplifies rounding a thousandfold"
         )
     return difference
 

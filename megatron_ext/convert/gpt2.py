@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 from megatron_ext.config.shape import Shape
 from megatron_ext.convert.base import Converter, Weight, require_settings
 
-TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")
+TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_accurate", "gelu_python_tanh")
 SUPPORTED: dict[str, list[Any]] = {
     "scale_attn_weights": [True],
     "scale_attn_by_inverse_layer_idx": [False],
     "add_cross_attention": [False],
-    "activation_function": ["gelu", *TANH_GELUS],
+    "activation_function": ["gelu", "gelu_python", *TANH_GELUS],
 }
 
 

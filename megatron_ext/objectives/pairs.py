@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from megatron_ext.masks import Batch
-from megatron_ext.objectives.base import Objective, stored
+from megatron_ext.masks import Batch, with_causal_prefix
+from megatron_ext.objectives.base import Objective, option, sample_random, stored
 from megatron_ext.objectives.documents import Documents, PrefixAndTarget
 from megatron_ext.objectives.drafts import Drafting
+from megatron_ext.util.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Pairs(Drafting, PrefixAndTarget):
     name = "pairs"
     reads_pairs = True
 
+    causal_fraction: float = option("--causal-fraction", 0.0)
     chat: bool = stored("chat", False)
     # The tokens before and after each prompt of the corpus, which its tokenizer asked for.
     prompt_frame: Sequence[list[int]] | None = stored("prompt_frame", None)
@@ -23,11 +25,20 @@ class Pairs(Drafting, PrefixAndTarget):
     def __post_init__(self) -> None:
         Drafting.__post_init__(self)
         PrefixAndTarget.__post_init__(self)
+        if not 0 <= self.causal_fraction <= 1:
+            raise UsageError(f"--causal-fraction must lie in [0, 1], not {self.causal_fraction}")
 
     def samples(
         self, rows: Sequence[Documents], length: int, seed: int, indices: Sequence[int]
     ) -> Batch:
-        return self.with_drafts(self.pack(rows, length), seed, indices)
+        batch = self.pack(rows, length)
+        if self.causal_fraction:
+            causal = [sample_random(seed, index)() < self.causal_fraction for index in indices]
+            batch.spans[causal] = with_causal_prefix(batch.spans[causal], 1)
+        return self.with_drafts(batch, seed, indices)
+
+    def prompt_prefix(self, prompt_length: int) -> int:
+        return 1 if self.causal_fraction == 1 else super().prompt_prefix(prompt_length)
 
     def prompt(self, ids: list[int]) -> list[int]:
         before, after = self.prompt_frame or ([], [])
@@ -35,8 +46,12 @@ class Pairs(Drafting, PrefixAndTarget):
         return ids if ids[len(ids) - len(after) :] == after else [*ids, *after]
 
     def for_evaluation(self, prefix_length: int | str | None) -> Objective:
-        return PrefixAndTarget.for_evaluation(replace(self, draft_tokens=0), prefix_length)
+        plain = replace(self, draft_tokens=0, causal_fraction=0.0)
+        return PrefixAndTarget.for_evaluation(plain, prefix_length)
 
     def __str__(self) -> str:
         kind = "pairs from chats" if self.chat else "pairs"
-        return f"{kind}, the prompt {self.reading}{self.drafts_in_words}"
+        share = (
+            f", but causally in {self.causal_fraction:.0%} of rows" if self.causal_fraction else ""
+        )
+        return f"{kind}, the prompt {self.reading}{share}{self.drafts_in_words}"
