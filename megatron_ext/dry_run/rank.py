@@ -15,6 +15,7 @@ from unittest import mock
 import torch.distributed as dist
 from megatron.core.distributed.fsdp.src.megatron_fsdp import param_and_grad_buffer
 
+from megatron_ext.checkpoint.optimizer_state import TrainingState
 from megatron_ext.config.kernels import BUILT_IN_KERNELS
 from megatron_ext.dry_run.problems import NotSimulatedError
 from megatron_ext.dry_run.steps import Measurement, MeasuringSteps
@@ -169,5 +170,6 @@ def _skip_what_needs_values(steps: MeasuringSteps, job: Job) -> None:
     mock.patch.multiple(saving.CheckpointWriter, _commit=_do_nothing, _prune=_do_nothing).start()
     # A loss that was computed from zeros may be infinite.
     mock.patch.object(Divergence, "on_train_step_end", _do_nothing).start()
+    mock.patch.object(TrainingState, "weights_are_finite", lambda _: True).start()
     mock.patch.object(Stragglers, "on_train_step_start", _do_nothing).start()  # it has no peers
     mock.patch.object(Recorder, "begin", steps.note_summary).start()

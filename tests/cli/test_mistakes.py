@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from launching import train
+from launching import refusal, train
 
 from megatron_ext import cli
 
@@ -48,3 +48,27 @@ def test_a_model_with_spare_vocabulary_generates_only_text(tmp_path, capsys):
     flags = "--prompt cat --temperature 5 --seed 0 --json"
     assert cli.main(["generate", str(tmp_path / "run"), *flags.split()]) == 0
     assert max(json.loads(capsys.readouterr().out)["samples"][0]["token_ids"]) < 300
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "plan search --nodes 1 --cluster FILE",
+        "plan search --nodes 1 --calibrate FILE",
+        "plan search --nodes 1 --model FILE",
+        "prepare FILE -o out",
+        "--per-split-data-args-path FILE",
+        "--mock-data --engine deepspeed --deepspeed-config FILE",
+    ],
+)
+def test_deep_nesting_is_refused_with_the_files_name(tmp_path, monkeypatch, capsys, command):
+    monkeypatch.chdir(tmp_path)
+    depth = 1200 if "deepspeed" in command else 50_000  # which the parser of JSON still takes
+    text = '{"zero_optimization":' + '{"a":' * depth + "1" + "}" * (depth + 1)
+    file = tmp_path / "deep.json"
+    file.write_text("a = " + "[" * depth + "]" * depth if "cluster" in command else text)
+    command = command.replace("FILE", str(file))
+    if command.startswith("--"):
+        assert "deep.json" in refusal(tmp_path / "run", command, base="")
+    else:
+        assert cli.main(command.split()) == 2 and "deep.json" in capsys.readouterr().err

@@ -4,12 +4,14 @@ import itertools
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from drafting_support import CONTEXT, DEPTH, drafting_model
 
-from megatron_ext.inference import drafting, generate
+from megatron_ext.inference import acceptance, drafting, generate
 from megatron_ext.inference.drafting import Lookup
+from megatron_ext.inference.evaluation import evaluate
 from megatron_ext.inference.generation import continue_prompts, tokens_per_pass
 from megatron_ext.inference.sampling import Sampler
 from megatron_ext.objectives.drafts import append_drafts
@@ -220,3 +222,19 @@ def test_a_seed_repeats_a_sample_and_plain_decoding_ignores_the_drafter():
     assert generate(model, PROMPTS, drafts=False, **options) == generate(
         without, PROMPTS, **options
     )
+
+
+@pytest.mark.parametrize("name", ["prefix", "causal"])
+@torch.no_grad()
+def test_acceptance_is_the_drafts_agreement_with_the_model(name, monkeypatch):
+    monkeypatch.setattr(acceptance, "POSITIONS_PER_ANCHOR", 1)  # so that every position is one
+    model, text = drafting_model(OBJECTIVES[name]), np.random.default_rng(0).integers(5, size=17)
+    found = evaluate(model, text, seq_length=16, batch_size=1, prefix_length=4)
+    batch = PrefixLM().batch(torch.tensor(text)[None], [4 if name == "prefix" else 1])
+    batch = append_drafts(batch, torch.arange(16)[None], DEPTH)
+    choices = model(batch.tokens, batch.position_ids, batch.spans)[0].argmax(-1).cpu()
+    own, drafts = choices[:16].tolist(), choices[16:].view(16, DEPTH).tolist()
+    for depth, figures in enumerate(found["drafts"], 1):
+        agree = [drafts[at][:depth] == own[at + 1 : at + 1 + depth] for at in range(3, 16 - depth)]
+        assert (figures["positions"], figures["acceptance"]) == (len(agree), np.mean(agree))
+    assert 0 < found["drafts"][0]["acceptance"] < 1 and depth == DEPTH

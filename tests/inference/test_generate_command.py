@@ -1,4 +1,6 @@
 import json
+import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -52,3 +54,13 @@ def test_a_mistake_gives_one_message(saved, tmp_path, capsys):
     assert capsys.readouterr().err == f"sagpt: error: there is no checkpoint in {tmp_path}\n"
     assert main(["generate", saved[0], "--prompt", "the dog " * 40]) == 2
     assert "shorten it" in capsys.readouterr().err
+
+
+def test_a_terminal_gets_the_same_text_as_it_grows(saved, capsys, monkeypatch):
+    words = ["generate", saved[0], "--prompt", "the lazy fox", "--max-new-tokens=12"]
+    assert main(words) == 0
+    whole, parts = capsys.readouterr().out, []
+    terminal = SimpleNamespace(isatty=lambda: True, write=parts.append, flush=lambda: None)
+    monkeypatch.setattr(sys, "stdout", terminal)
+    assert main(words) == 0
+    assert "".join(parts) == whole and len(list(filter(None, parts))) > 3

@@ -137,3 +137,14 @@ def test_the_models_own_choices_can_label_the_drafts():
     found = model(*inputs, labels=batch.labels, loss_mask=batch.loss_mask, label_sources=sources)
     assert not torch.equal(labels, batch.labels)
     assert torch.equal(found, model(*inputs, labels=labels, loss_mask=batch.loss_mask))
+
+
+def test_a_share_of_the_rows_of_pairs_is_read_causally():
+    rows, indices = [Documents(np.arange(9), np.array([5, 4]), np.array([3, 2]))] * 200, range(200)
+    both, causal, mixed = (
+        each.samples(rows, 8, 0, indices)
+        for each in (Pairs(), Pairs("none"), Pairs(causal_fraction=0.25))
+    )
+    is_causal, has_prefix = ((mixed.spans == x.spans).flatten(1).all(1) for x in (causal, both))
+    assert torch.equal(is_causal, ~has_prefix) and 30 < is_causal.sum() < 70
+    assert torch.equal(mixed.loss_mask, both.loss_mask)

@@ -54,6 +54,8 @@ def mistakes(flags):
         ("--lr-warmup-samples 8", "--lr-warmup-samples needs --train-samples"),
         ("--split abc", "--split must be up to three numbers"),
         ("--split 0,1,1", "the first above 0"),
+        ("--split 98,-2", "--split must be up to three numbers"),
+        ("--split 1,1e-2", "--split must be up to three numbers"),
         ("--adam-beta2 1.5", "--adam-beta2 must lie in [0, 1), not 1.5"),
         ("--enable-ft-package", "--enable-ft-package is not supported: the trainer finds a hung"),
         ("--check-for-spiky-loss", "use --on-divergence"),
@@ -72,6 +74,11 @@ def mistakes(flags):
 def test_a_mistake_names_its_flag(flags, message):
     assert message in mistakes(flags.split())
     assert mistakes([]) == ""
+
+
+@pytest.mark.parametrize("shares", ["949,50,1", " 98, 2", "[98,2,0]", "98:2:0", "98-2-0", "98%,2%"])
+def test_a_split_is_taken_as_megatron_takes_it(shares):
+    assert mistakes(["--split", shares]) == ""
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")

@@ -3,10 +3,15 @@
 import json
 
 import pytest
+from byte_tokenizer import write_byte_tokenizer
 from launching import numbers, records, refusal, start, train
 
 from megatron_ext import cli
+from megatron_ext.checkpoint.folders import find_checkpoint
+from megatron_ext.checkpoint.manifest import read_manifest
 from megatron_ext.data.corpus import corpus_names
+from megatron_ext.data.dataset import Samples, Split
+from megatron_ext.data.mixture import Mixture
 
 BRIEF = "--num-layers 2 --train-iters 6 --eval-interval 2 --global-batch-size 10"
 
@@ -88,3 +93,38 @@ def test_a_mixture_is_megatrons_blend_in_any_layout(tmp_path, corpus, more_stori
 def test_corpora_are_named_by_the_ends_of_their_paths():
     assert corpus_names(["/d/web/corpus", "/d/books_text"]) == ["web", "books_text"]
     assert corpus_names(["/d/a/valid/corpus", "/d/b/valid/corpus"]) == ["a/valid", "b/valid"]
+
+
+def test_after_a_first_epoch_without_weights_no_row_is_skipped(tmp_path, corpus, more_stories):
+    def read(flags):
+        return rows_of(tmp_path, f"--eval-iters 0 --seq-length 128 --global-batch-size 5 {flags}")[
+            1
+        ]
+
+    first = read(f"--corpus {corpus} {more_stories} --train-iters 10")
+    second = read(f"--corpus 1 {corpus} 1 {more_stories} --reweight --train-iters 18")
+    for before, after in zip(first, second, strict=True):
+        size = len(set(before))
+        assert size < len(before) < 2 * size < len(before + after)
+        assert sorted((before + after)[size : 2 * size]) == list(range(size))
+
+
+def test_an_earlier_releases_blend_keeps_its_order():
+    assert not Mixture().resumed({"since": 0, "first_rows": {}}).in_order
+    rows = [{"row": number} for number in range(7)]
+    samples = Samples(rows, Split.train, None, 8, 1234, 2**48, in_order=False)
+    assert [samples._row(index) for index in range(7, 14)] == [1, 2, 3, 4, 5, 6, 0]
+
+
+def test_plain_pairs_can_join_a_run_on_chats(tmp_path):
+    template = "{% for m in messages %}<turn>{{ m.content }}<stop>{% endfor %}"
+    tokenizer = write_byte_tokenizer(tmp_path / "tokenizer", template, "<start> $A")
+    for name, keys in (("chats", ("instruction", "output")), ("pairs", ("prompt", "completion"))):
+        (tmp_path / "a.json").write_text(json.dumps([dict.fromkeys(keys, "text")] * 30))
+        words = ["prepare", tmp_path / "a.json", "--tokenizer", tokenizer, "-o", tmp_path / name]
+        assert cli.main(list(map(str, words))) == 0
+    run, flags = tmp_path / "run", f"{BRIEF} --eval-iters 0 --exit-interval 2"
+    train(run, flags, corpus=tmp_path / "chats")
+    train(run, f"{flags} --corpus 1 {tmp_path}/chats 1 {tmp_path}/pairs --reweight")
+    manifest = read_manifest(find_checkpoint(run))
+    assert (manifest.step, manifest.objective.chat) == (4, True)
