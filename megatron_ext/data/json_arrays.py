@@ -15,6 +15,8 @@ from megatron_ext.util.errors import UsageError
 
 _SPACE = re.compile(r"[\s\ufeff]*")
 _DECODER = json.JSONDecoder()
+# An error that may only mean that the text is cut lies in its last word, or is this one.
+_LONGEST_WORD, _OPEN = 16, "Unterminated string"
 
 
 def first_character(path: Path) -> str:
@@ -62,12 +64,13 @@ class _Cursor:
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)
-            except json.JSONDecodeError as error:  # or the rest of the value is not read yet
+            except json.JSONDecodeError as error:
                 problem = self._error(error.pos, error.msg.removesuffix(" at"))
                 if len(self._text) - self._at > lines.DOCUMENT_LIMIT:
                     limit = f"{lines.DOCUMENT_LIMIT:,} characters"
                     raise UsageError(f"{problem}, or split a record of over {limit}") from None
-                if not self._read_more():
+                is_cut = len(self._text) - error.pos < _LONGEST_WORD or _OPEN in error.msg
+                if not (is_cut and self._read_more()):
                     raise problem from None
             except (ValueError, RecursionError) as error:
                 raise self._error(self._at, str(error)) from None

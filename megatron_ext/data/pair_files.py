@@ -231,8 +231,9 @@ def _asked_keys(prompt: str | None, answer: str | None, messages: str | None) ->
 
 def _shape_of(record: Any) -> tuple[str, ...]:
     """Return the keys of the first usual shape that a record has, if any."""
-    given = {key for key, value in record.values.items() if value is not None}
-    return next(filter(given.issuperset, SHAPES), ())
+    shapes = list(filter(set(record.values).issuperset, SHAPES))
+    # A table gives each row the keys of all shapes, with nulls for those of the others.
+    return min(shapes, key=lambda keys: any(record.values[k] is None for k in keys), default=())
 
 
 def _block(pairs: Sequence[tuple[Any, Any]], tokenizer: Tokenizer) -> Block:

@@ -204,7 +204,11 @@ def _model_state(chunks: list[Any]) -> Iterator[tuple[str, Any]]:
         if sharded := getattr(chunk, "param_and_grad_buffer", None):
             for group in sharded.parameter_groups:
                 weights = group.model_weight_buffer or group.main_weight_buffer
-                yield from (("weights", weights.data), ("gradients", group.main_grad_buffer.data))
+                yield "weights", weights.data
+                if group.main_grad_buffer:  # a frozen group has none
+                    yield "gradients", group.main_grad_buffer.data
         else:
             for weight in chunk.parameters():
-                yield from (("weights", weight), ("gradients", weight.main_grad))
+                yield "weights", weight
+                if weight.requires_grad:
+                    yield "gradients", weight.main_grad

@@ -43,6 +43,7 @@ def test_a_dry_run_agrees_with_the_planner(tmp_path):
         assert not problems(figures)
         stages += figures["stages"]
         assert stages[-1]["planner_gib"] == pytest.approx(stages[-1]["peak_gib"], rel=0.25)
+    assert not problems(dry(f"{flags} {more} --sharding full", "v100-32gb-x4"))
     plain, drafts, frozen = stages
     assert drafts["phases_gib"]["step"] > plain["phases_gib"]["step"]
     assert frozen["parts_gib"]["optimizer"] < 0.02 * drafts["parts_gib"]["optimizer"]
