@@ -69,7 +69,7 @@ drafts() {
     sagpt prepare data/own-answers.jsonl --tokenizer models/smol --output data/own-answers
     python -m megatron_ext.pretrain --pretrained-checkpoint models/smol --corpus data/own-answers \
         --run-dir runs/drafts --draft-tokens 2 --draft-adapter-rank 32 --draft-anchors 192 \
-        --draft-labels model --seq-length 288 --global-batch-size 2 --epochs 1.5 --lr 2e-3 \
+        --seq-length 288 --global-batch-size 2 --epochs 1.5 --lr 2e-3 \
         --lr-warmup-iters 20 --weight-decay 0 --bf16 --eval-iters 0
     sagpt eval models/smol runs/drafts --seq-length 288
     python "$SCRIPTS/measure_drafts.py" runs/drafts data/questions/{like-training,python-faq}.txt

@@ -35,7 +35,8 @@ class Drafting(Objective):
         "--draft-labels",
         "text",
         choices=("text", "model"),
-        help="whether a draft learns the text's token or the model's own first choice",
+        help="whether a draft learns the text's token or the model's own first choice "
+        "(default: text, and model with --draft-adapter-rank)",
     )
 
     def __post_init__(self) -> None:

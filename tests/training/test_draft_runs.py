@@ -44,7 +44,7 @@ def kinds(tmp_path_factory, corpus, pairs):
         adapter = f"{SHORT} {DRAFTS} --draft-adapter-rank 2 --pretrained-checkpoint"
         if name == "adapter":
             return f"{adapter} {base(PACKED)} {PACKED} --draft-labels text", corpus
-        return f"{adapter} {base(LLAMA)} --draft-labels model", pairs
+        return f"{adapter} {base(LLAMA)}", pairs
 
     return kind
 
@@ -125,6 +125,7 @@ def test_a_resume_is_exact(kinds, one_process, tmp_path, name):
     for stop in ("--exit-interval 1", ""):
         plain = "--sharding none --attention-kernel reference"
         train(tmp_path, f"{flags} {plain} {stop}", corpus=data, on_gpu=False)
+    assert load_model(tmp_path).objective.draft_labels == ("text" if name == "whole" else "model")
     assert numbers(tmp_path) == numbers(one_process(name))
     assert torch.equal(weights(tmp_path), weights(one_process(name)))
 

@@ -25,14 +25,17 @@ def keeps_drafter(stored: Shape, shape: Shape) -> bool:
 
 
 def adapter_defaults(flags: Flags, start: StartingPoint | None) -> dict[str, Any]:
-    """Return the objective's defaults under which a frozen model reads a prompt as it did."""
+    """Return the objective's defaults for a frozen model, which reads a prompt as it did.
+
+    Its drafts learn its own choices. A model that is still learning would be led astray by them.
+    """
     if not (flags.draft_adapter_rank and start):
         return {}
-    base = start.manifest.objective
+    base, defaults = start.manifest.objective, {"draft_labels": "model"}
     if base.prompt_prefix(flags.seq_length) == 1:
-        return {"prefix_length": "none"}
+        return defaults | {"prefix_length": "none"}
     fixed = getattr(base, "prefix_length", None)
-    return {"prefix_length": fixed} if isinstance(fixed, int) else {}
+    return defaults | ({"prefix_length": fixed} if isinstance(fixed, int) else {})
 
 
 def require_same_outputs(objective: Objective, flags: Flags, start: StartingPoint | None) -> None:
