@@ -29,14 +29,14 @@ from megatron_ext.util.extras import require
 SETTINGS_KEY, FORMAT_VERSION = "sagpt_generation", 1  # in config.json
 FOLDER = "custom_generate"
 DRAFTER_FILE = f"{FOLDER}/drafter.safetensors"
-SCRIPT = Path(__file__).with_name("exported_generate.py")
+SCRIPT = Path(__file__).parent / FOLDER / "generate.py"
 TEXT = -1  # stands for a prompt's own tokens
 
 
 def generation_settings(
     manifest: Manifest, tokenizer: Tokenizer | None, is_imported: bool
 ) -> dict[str, Any] | None:
-    """Return the settings of `exported_generate.py`, or None if transformers' own will do."""
+    """Return the settings of the export's `generate`, or None if transformers' own will do."""
     shape, objective = manifest.shape, manifest.objective
     added = tokenizer.frame() if tokenizer else [[], []]
     start = added[0] if is_imported and objective.continues_text else []

@@ -11,9 +11,11 @@ import megatron_ext
 
 TOOLS = ("bench", "cli", "doctor", "dry_run", "inference", "report", "simulation")
 MOST_PLANNER_LINES = 1000
-# A process of its own, since the tests' forked ranks have imported more.
+# A process of its own, since the tests' forked ranks have imported more. It stands for an install
+# without the extras.
 PROGRAM = """
 import json, sys
+sys.modules |= dict.fromkeys(["lm_eval", "pyarrow", "safetensors", "transformers"])
 from megatron_ext.pretrain import main
 assert main(sys.argv[2:]) == 0
 json.dump({name: getattr(module, "__file__", None) for name, module in sys.modules.items()
