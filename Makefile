@@ -42,4 +42,6 @@ lint: install
 	"$(RUN)" -m ruff check .
 	"$(RUN)" -m ruff format --check .
 	"$(SCRIPTS)/lint-imports" --no-cache
-	"$(RUN)" -m mypy megatron_ext patches examples scripts setup.py
+	@# mypy has to be shown that patches/ is megatron_ext.patches, or it checks no call of a patch.
+	@mkdir -p .tools/mypy/megatron_ext && ln -sfn ../../../patches .tools/mypy/megatron_ext/patches
+	MYPYPATH=.tools/mypy "$(RUN)" -m mypy megatron_ext patches examples scripts setup.py

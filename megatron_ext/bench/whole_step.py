@@ -54,7 +54,7 @@ class _Turns(Callback):
         self.seconds: dict[str, list[float]] = {"ours": [], "compiled": []}
 
     def on_train_start(self, context: CallbackContext) -> None:
-        checkpoint_hook.apply(lambda step: None)
+        checkpoint_hook.apply(lambda step, on_saved: None)
         args, (model,) = get_args(), context.model
         sizes = range(min(args.micro_batch_size, MOST_PLAIN_TOKENS // args.seq_length), 0, -1)
         rows = next((size for size in sizes if args.global_batch_size % size == 0), 1)

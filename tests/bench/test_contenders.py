@@ -74,6 +74,14 @@ def test_step_under_deepspeed():
     assert '"engine": "deepspeed"' in job.wait().check().output
 
 
+@pytest.mark.slow
+def test_the_whole_step_runs_the_trainer_to_its_end_and_saves_nothing(capfd):
+    assert bench("step", "--preset=tiny", "--rounds=1", "--only=whole-step", "--json") == 0
+    output, log = capfd.readouterr()
+    assert json.loads(output)["whole_step"]["tokens_per_second"].keys() == {"ours", "compiled"}
+    assert "step 2/2" in log and "saved" not in log
+
+
 def test_a_wrong_contender_is_not_timed():
     contenders = {"megatron": lambda: [torch.ones(3)], "ours": lambda: [torch.ones(3) * 1.01]}
     with pytest.raises(RuntimeError, match="ours disagrees"):

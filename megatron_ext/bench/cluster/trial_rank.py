@@ -73,7 +73,7 @@ class _TrialCallback(Callback):
         write_atomically(self._folder / "setting.json", json.dumps(setting))
 
     def on_data_init_start(self, context: CallbackContext) -> None:
-        checkpoint_hook.apply(lambda step: None)
+        checkpoint_hook.apply(lambda step, on_saved: None)
         # With nothing to save, a rank whose partner has died need not wait to be killed.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, signal.SIG_DFL)
