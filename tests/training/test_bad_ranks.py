@@ -124,9 +124,9 @@ def test_a_death_is_noticed_long_before_the_timeout(tmp_path, corpus):
 
 @long
 def test_torchruns_sigterm_does_not_cut_the_message_short(tmp_path, corpus):
-    script = tmp_path / "train.py"
+    script, folders = tmp_path / "train.py", [os.path.dirname(__file__), *sys.path]
     script.write_text(
-        f"import sys; sys.path[:0] = {sys.path!r}\nfrom test_bad_ranks import with_a_fault\n"
+        f"import sys; sys.path[:0] = {folders!r}\nfrom test_bad_ranks import with_a_fault\n"
         "sys.exit(with_a_fault(sys.argv[1:]))"
     )
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
