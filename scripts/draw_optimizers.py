@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import argparse
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -14,7 +14,8 @@ def main(runs: list[Path]) -> None:
     figure = Figure(figsize=(7, 3.2), layout="constrained")
     axes = figure.subplots()
     for number, run in enumerate(runs):
-        records = read_metrics(run / FILE)
+        if not (records := read_metrics(run / FILE)):
+            raise SystemExit(f"{run} has no metrics, so the chart was left as it is")
         styles: dict[str, dict] = {
             "loss": {"alpha": 0.35},
             "valid_loss": {"marker": "o", "label": run.name},
@@ -28,4 +29,6 @@ def main(runs: list[Path]) -> None:
 
 
 if __name__ == "__main__":
-    main([Path(word) for word in sys.argv[1:]])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", type=Path, nargs="+")
+    main(parser.parse_args().runs)
