@@ -81,7 +81,9 @@ def _spelt(value: Any) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A command's `run` may return one too."""
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+    if isinstance(sys.stdout, io.TextIOWrapper) and (
+        sys.stdout.errors == "strict" or sys.stdout.encoding == "ascii"  # as in the C locale
+    ):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write any character
     try:
         args = _parse(argv)

@@ -75,3 +75,10 @@ def test_a_missing_figure_leaves_a_gap_and_an_empty_column_is_dropped():
     columns = {"name": "{name}", "ms": "{ms:.1f}", "GiB": "{gib}"}
     rows = [{"name": "a", "ms": 10.5, "gib": None}, {"name": "b"}]
     assert figure_table(columns, rows) == "name    ms\na     10.5\nb"
+
+
+def test_an_ascii_locale_gets_escapes_for_other_characters():
+    code = "from megatron_ext import cli; cli.main(['--version']); print('\\xab')"
+    environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONIOENCODING": ""}
+    result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
+    assert (result.returncode, result.stdout.split()[-1]) == (0, b"\\xab"), result.stderr
