@@ -10,10 +10,11 @@ from typing import Any
 from . import early_validation
 
 
-def apply(train_samples: Any) -> Callable[[int, int], None]:
-    """Return a function of a step and its consumed samples, to call in `on_train_step_end`.
+def apply(train_samples: Any) -> Callable[[int, int, int], None]:
+    """Return a function of a step, its consumed samples and the last step of the run.
 
-    The next step then follows that one, and no validation, save or exit comes in between.
+    Call it in `on_train_step_end`. The next step then follows the given one, and no validation,
+    save or exit comes in between.
     """
     from megatron.training import global_vars, training
 
@@ -22,7 +23,8 @@ def apply(train_samples: Any) -> Callable[[int, int], None]:
     stock = getattr(stock, "stock", stock)
     pending: list[tuple[int, bool]] = []
 
-    def rewind(step: int, consumed: int) -> None:
+    def rewind(step: int, consumed: int, last_step: int) -> None:
+        global_vars.get_run_config().train.train_iters = last_step
         state = global_vars.get_train_state()
         pending.append((consumed, state.do_valid))
         state.iteration, state.do_valid = step - 1, False  # the loop is about to count this step

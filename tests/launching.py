@@ -31,7 +31,7 @@ SEARCH_PATH = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.geten
 # Small enough for eight ranks on two cores, and divisible by TP 2, PP 2 and 3, and DP 2 and 3.
 SMALL = """--num-layers 6 --hidden-size 32 --num-attention-heads 4 --seq-length 32
     --global-batch-size 12 --train-iters 8 --eval-iters 1 --eval-interval 4 --split 90,10,0
-    --lr 3e-3"""
+    --lr 3e-3 --prefix-from 0"""
 PACKED = "--reset-attention-mask --reset-position-ids --block-size 2"
 SHORTHAND = {
     "TP": "--tensor-model-parallel-size",

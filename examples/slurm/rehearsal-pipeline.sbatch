@@ -23,12 +23,12 @@ ROLLBACK=(--on-divergence rollback)
 if [[ " $* " =~ \ --(on-divergence|no-save-optim) ]]; then ROLLBACK=(); fi
 sagpt launch --run-dir "runs/$SLURM_JOB_NAME" "${ROLLBACK[@]}" \
     --preset tiny --num-attention-heads 8 --seq-length 128 --train-iters 4 --eval-iters 1 \
-    --fp16 --accumulate-allreduce-grads-in-fp32 --attention-kernel tiled \
+    --prefix-from 0.2 --fp16 --accumulate-allreduce-grads-in-fp32 --attention-kernel tiled \
     --tensor-model-parallel-size 2 --pipeline-model-parallel-size 4 --sequence-parallel \
     --sharding optimizer --micro-batch-size 2 --global-batch-size 16 --async-save \
     --exit-interval 2 "$@" || exit
 exec sagpt launch --run-dir "runs/$SLURM_JOB_NAME" "${ROLLBACK[@]}" \
     --preset tiny --num-attention-heads 8 --seq-length 128 --train-iters 4 --eval-iters 1 \
-    --fp16 --accumulate-allreduce-grads-in-fp32 --attention-kernel tiled \
+    --prefix-from 0.2 --fp16 --accumulate-allreduce-grads-in-fp32 --attention-kernel tiled \
     --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 --sequence-parallel \
     --sharding optimizer --micro-batch-size 2 --global-batch-size 16 --async-save "$@"

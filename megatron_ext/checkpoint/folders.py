@@ -6,7 +6,7 @@ import contextlib
 import re
 import shutil
 import time
-from collections.abc import Container
+from collections.abc import Callable
 from pathlib import Path
 
 from megatron_ext.util.errors import UsageError
@@ -123,12 +123,10 @@ def set_aside_after(root: Path, step: int) -> Path | None:
     return aside
 
 
-def prune(
-    root: Path, keep: int, milestone_interval: int | None, spared: Container[int | None] = ()
-) -> None:
-    """Delete all but the last `keep` checkpoints, the milestones and the `spared` steps."""
+def prune(root: Path, keep: int, is_spared: Callable[[int], bool]) -> None:
+    """Delete all checkpoints but the last `keep` and those of the spared steps."""
     for step in saved_steps(root)[:-keep]:
-        if step not in spared and (not milestone_interval or step % milestone_interval):
+        if not is_spared(step):
             # The folder is renamed first, so that a half-deleted checkpoint never looks complete.
             step_folder(root, step).rename(draft_name(step_folder(root, step)))
     remove_drafts(root)

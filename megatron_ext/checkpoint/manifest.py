@@ -6,7 +6,7 @@ The keys are spelt out here, so that renaming a field elsewhere never changes th
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,12 +32,13 @@ from megatron_ext.config.architectures import (
     ArchitectureFacts,
     find_architecture,
 )
+from megatron_ext.config.course import Course
 from megatron_ext.config.shape import Shape
 from megatron_ext.objectives.base import Objective, find_objective
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.files import read_versioned, write_versioned
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 WHOLE_CHECK_BYTES = 2 << 30  # what one process checks in a few seconds
 
 
@@ -85,17 +86,26 @@ class TrainingRecord:
     validation: list[dict[str, Any]] = field(default_factory=list)  # the held-out corpora
     health: dict[str, Any] = field(default_factory=dict)  # recent losses, and the rollbacks
     lineage: Lineage = field(default_factory=Lineage)
+    course: Course | None = None  # from format version 3 on
 
 
 @dataclass(frozen=True)
 class Manifest:
     shape: Shape
-    objective: Objective
+    objective: Objective  # as the weights read, so causal before a late prefix
     end_token_id: int | None
     step: int = 0
     training: TrainingRecord | None = None  # None for weights alone
     files: dict[str, int] = field(default_factory=dict)  # sizes in bytes
     checksums: dict[str, str] = field(default_factory=dict)  # of files that carry none themselves
+
+    @property
+    def final_objective(self) -> Objective:
+        """The objective that the run ends with."""
+        course = self.training.course if self.training else None
+        if course and course.objective:
+            return self.objective.from_record(course.objective)
+        return self.objective
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -109,7 +119,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
         "objective": {"name": manifest.objective.name} | manifest.objective.record(),
         "end_token_id": manifest.end_token_id,
         "step": manifest.step,
-        "training": training and _stored(training, _TRAINING) | _stored(training.lineage, _LINEAGE),
+        "training": training and _stored_training(training),
         "files": {name: path.stat().st_size for name, path in files.items()},
         "checksums": {
             name: checksum(path.read_bytes())
@@ -119,6 +129,11 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     }
     content["checksum"] = _own_checksum(content)
     write_versioned(folder / MANIFEST, FORMAT_VERSION, content)
+
+
+def _stored_training(training: TrainingRecord) -> dict[str, Any]:
+    course = {"course": training.course and asdict(training.course)}
+    return _stored(training, _TRAINING) | _stored(training.lineage, _LINEAGE) | course
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -131,7 +146,10 @@ def read_manifest(folder: Path) -> Manifest:
         architecture, objective = content.get("architecture", "decoder"), content["objective"]
         if training := content["training"]:
             lineage = Lineage(**_fields(training, _LINEAGE))
-            training = TrainingRecord(**_fields(training, _TRAINING), lineage=lineage)
+            course = training.get("course") and Course(**training["course"])
+            training = TrainingRecord(
+                **_fields(training, _TRAINING), lineage=lineage, course=course
+            )
         return Manifest(
             _read_shape(folder, architecture, content["shape"]),
             find_objective(objective.get("name", "prefix")).from_record(objective),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import tempfile
 from pathlib import Path
 
 from megatron_ext.cli import bench_cluster
@@ -15,6 +16,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     benchmarks = parser.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
     for add in (_add_softmax, _add_attention, _add_layer, _add_step, _add_loader):
         add(benchmarks)
+    _add_learning(benchmarks)
     _add_save(benchmarks)
     _add_save_plan(benchmarks)
     bench_cluster.add_benchmarks(benchmarks)
@@ -91,6 +93,20 @@ def _add_loader(benchmarks: argparse._SubParsersAction) -> None:
     parser.set_defaults(measure=_measure_loader, describe=tables.loader)
 
 
+def _add_learning(benchmarks: argparse._SubParsersAction) -> None:
+    summary = "the steps and seconds in which each recipe reaches the baseline's loss"
+    parser = benchmarks.add_parser(
+        "learning", help=summary, description=f"Measure {summary}. Other flags go to the trainer."
+    )
+    add = parser.add_argument
+    add("--corpus", type=Path, metavar="DIR", help="default: the built-in text")
+    add("--steps", type=int, metavar="N", help="of the baseline (default: 2400, and 160 on a CPU)")
+    add("--lr", type=float, default=2e-3, help="the first rate to try (default: %(default)s)")
+    add("--work-dir", type=Path, metavar="DIR", help="keeps each run's figures, to go on from them")
+    add_json_flag(parser)
+    parser.set_defaults(measure=_measure_learning, describe=tables.learning, passed_on=[])
+
+
 def _add_save(benchmarks: argparse._SubParsersAction) -> None:
     summary = "the pause of a background save against that of a blocking one"
     parser = _add_benchmark(benchmarks, "save", summary, rounds=3)
@@ -125,6 +141,14 @@ def _measure_layer(args: argparse.Namespace) -> Figures:
     from megatron_ext.bench import layer
 
     return layer.run(args.rounds)
+
+
+def _measure_learning(args: argparse.Namespace) -> Figures:
+    from megatron_ext.bench import learning
+
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = args.work_dir or Path(scratch)
+        return learning.run(args.corpus, args.steps, args.lr, folder, args.passed_on)
 
 
 def _measure_loader(args: argparse.Namespace) -> Figures:

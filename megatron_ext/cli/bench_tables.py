@@ -208,3 +208,16 @@ def _setting(rows: Sequence[Figures]) -> str:
         "\n{hardware}, {ranks_per_node} ranks a node over {backend}, torch {torch}"
     )
     return next((layout.format(**row) for row in rows if row["setting"]), "")
+
+
+def learning(figures: Figures) -> str:
+    losses = {"loss, both ways": "{loss:.4f}", "causally": "{causal_loss:.4f}"}
+    columns = {"recipe": "{recipe}", "rate": "{lr:g}", "steps": "{steps:,.0f}"}
+    columns |= {"seconds": "{seconds:,.0f}"}
+    rows = [row | {"speedup": figures["speedups"].get(row["recipe"])} for row in figures["recipes"]]
+    return paragraphs(
+        "{model}; {targets:,} held-out targets; {device}".format(**figures, **rows[0]),
+        figure_table(columns | losses, figures["trials"]),
+        "To reach the baseline's loss:",
+        figure_table(columns | {"fewer steps": "{speedup:.2f}x"}, rows),
+    )

@@ -6,10 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 from megatron_ext.config.architectures import find_architecture
-from megatron_ext.config.describe import asked_shape, choose_sharding, describe_run
+from megatron_ext.config.describe import (
+    asked_shape,
+    choose_sharding,
+    describe_run,
+    usual_prefix_from,
+)
 from megatron_ext.config.flags import Flags
 from megatron_ext.config.layout import Layout
 from megatron_ext.config.presets import PRESETS, nearest_preset
+from megatron_ext.config.shape import Shape
 from megatron_ext.planner.hardware import Cluster
 from megatron_ext.planner.predict import offered_paths
 from megatron_ext.planner.question import DEFAULT_PRESET, Question
@@ -52,11 +58,20 @@ def ask(cluster: Cluster, flags: Flags) -> tuple[Question, Flags]:
     fields |= {BLANKS[name]: value for name, value in flags.chosen(*BLANKS).items()}
     if flags.chosen("sharding", "use_distributed_optimizer", "use_megatron_fsdp"):
         fields["sharding"] = choose_sharding(flags)
+    fields["prefix_from"] = _prefix_from(flags, bare.shape)
     if FP32_SUMS in flags.given and not flags.values[FP32_SUMS] and not flags.fp16:
         raise UsageError(f"{flags.given[FP32_SUMS]} needs --fp16")
     if FP32_SUMS in flags.given or (flags.bf16 and flags.grad_reduce_in_bf16):
         fields["fp32_gradients"] = run.fp32_gradients
     return replace(bare, global_batch_size=flags.global_batch_size, **fields), flags
+
+
+def _prefix_from(flags: Flags, shape: Shape) -> float:
+    """Return the share of the run that has no prefixes. Trained weights get them at once."""
+    if flags.prefix_length == "none":
+        return 1.0
+    is_new = not (flags.load or flags.pretrained_checkpoint)
+    return flags.chosen("prefix_from").get("prefix_from", is_new * usual_prefix_from(flags, shape))
 
 
 def _model(flags: Flags) -> tuple[dict[str, Any], Flags]:

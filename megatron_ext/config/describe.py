@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
+from megatron_ext.config.course import PREFIX_FROM
 from megatron_ext.config.fast_paths import SWITCHES, asked_paths
 from megatron_ext.config.flags import Flags
 from megatron_ext.config.layout import Layout
@@ -79,6 +80,16 @@ def describe_layout(
     return replace(layout, global_batch_size=rows)
 
 
+def usual_prefix_from(flags: Flags, shape: Shape) -> float:
+    """Return the share of a new run that has no prefixes, unless `--prefix-from` gives one.
+
+    An encoder learns only from prefixes, so it gets them from the start.
+    """
+    names_a_prefix = flags.chosen("prefix_length", "causal_fraction")
+    is_late = flags.objective == "prefix" and not names_a_prefix and not shape.facts.divides_rows
+    return PREFIX_FROM if is_late else 0.0
+
+
 def describe_run(
     flags: Flags, shape: Shape, seq_length: int, layout: Layout, offered_paths: Collection[str]
 ) -> Run:
@@ -105,6 +116,7 @@ def describe_run(
         attention_dropout=flags.attention_dropout if "attention_dropout" in flags.given else 0.0,
         vocab_multiple=flags.make_vocab_size_divisible_by,
         draft_anchors=flags.draft_anchors,
+        prefix_from=flags.prefix_from or 0.0,
     )
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from megatron_ext.config.course import PREFIX_FROM
 from megatron_ext.config.fast_paths import FAST_PATHS
 from megatron_ext.config.gradients import FP32_SUMS_FROM
 from megatron_ext.config.layout import SHARDINGS
@@ -95,6 +96,12 @@ OWN_FLAGS: FlagTable = {
         "help": f"{', '.join(PRESETS)} (default: tiny)",
     },
     "--architecture": {"default": "decoder", "help": "default: decoder"},
+    "--prefix-from": {
+        **NUMBER,
+        "metavar": "F",
+        "help": f"train causally for the first share F of the run (default: {PREFIX_FROM} for new "
+        "weights if no flag names a prefix, and otherwise 0)",
+    },
     "--draft-tokens": {
         **COUNT,
         "default": 0,

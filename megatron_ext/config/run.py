@@ -8,6 +8,7 @@ from typing import Any
 
 from megatron_ext.config.drafts import anchor_count
 from megatron_ext.config.layout import Layout
+from megatron_ext.config.optimizers import find_optimizer
 from megatron_ext.config.shape import Shape
 
 DTYPE_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
@@ -41,6 +42,7 @@ class Run:
     attention_dropout: float = 0.0
     vocab_multiple: int = 128  # to which each tensor-parallel rank's vocabulary is padded
     draft_anchors: int | None = None  # of a row, if the shape has drafts; None takes the default
+    prefix_from: float = 0.0  # the share of the run that has no prefixes
 
     @property
     def draft_positions(self) -> int:
@@ -64,6 +66,16 @@ class Run:
     @property
     def padded_vocab_size(self) -> int:
         return self.shape.padded_vocab_size(self.layout.tp, self.vocab_multiple)
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """The size of a checkpoint: fp32 weights, and the optimizer's state of those that learn."""
+        shape, optimizer = self.shape, find_optimizer(self.optimizer)
+        count = shape.parameter_count()
+        learned = shape.drafter_parameters if shape.draft_adapter_rank else count
+        embeddings = max(0, count - shape.num_layers * shape.layer_parameters)
+        state = learned * (optimizer.state_bytes(self.optimizer_options) or 0)
+        return 4 * count + state + embeddings * optimizer.embedding_bytes
 
     @property
     def step_tokens(self) -> int:

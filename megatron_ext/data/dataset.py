@@ -39,6 +39,7 @@ class Samples(torch.utils.data.Dataset):
     since: int = 0  # the sample that reads row 0, after the weights have changed
     corpora: Sequence[Rows] = ()  # of a blend: each has a period of its own after the blend's
     in_order: bool = True  # see `Mixture`
+    prefix_from: int = 0  # the samples before this one are causal
 
     def __len__(self) -> int:
         return ENDLESS
@@ -54,7 +55,21 @@ class Samples(torch.utils.data.Dataset):
         if not self.objective.reads_pairs:
             rows = torch.from_numpy(np.stack(rows))
         indices = [index % self.period for index in indices]
-        return self.objective.samples(rows, self.length, self.seed, indices)
+        causal, is_early = self.objective.causal(), torch.tensor(indices) < self.prefix_from
+        if causal is None or not is_early.any():
+            return self.objective.samples(rows, self.length, self.seed, indices)
+        batch = causal.samples(rows, self.length, self.seed, indices)
+        if not is_early.all():
+            later = self.objective.samples(rows, self.length, self.seed, indices)
+            for field, of_later in zip(batch, later, strict=True):
+                field[~is_early] = of_later[~is_early]
+        return batch
+
+    def of_both_masks(self, rows: int, count: int) -> list[range]:
+        """Return the indices of `count` micro-batches, in turn from before and after the switch."""
+        firsts = (0, self.prefix_from) if self.prefix_from else (0,)
+        starts = (firsts[n % len(firsts)] + n // len(firsts) * rows for n in range(count))
+        return [range(start, start + rows) for start in starts]
 
     def _row(self, index: int) -> Any:
         periods, index = divmod(max(0, index - self.since), self.period)
@@ -91,6 +106,7 @@ def build_samples(
     train_size: int,
     eval_size: int,
     mixture: Mixture | None = None,
+    prefix_from: int = 0,
 ) -> list[Samples | None]:
     """Build the training, validation and test sets. Every evaluation sees the same samples."""
     length, config = config.sequence_length, copy.copy(config)
@@ -112,6 +128,7 @@ def build_samples(
     mixture.seek(splits[0])
     train = Samples(splits[0], Split.train, *common, ENDLESS, mixture.since, (), mixture.in_order)
     _check_samples(train)
+    train.prefix_from = prefix_from
     valid, test = (
         Samples(splits[split.value], split, *common, sizes[1]) if splits[split.value] else None
         for split in (Split.valid, Split.test)

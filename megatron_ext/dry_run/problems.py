@@ -118,12 +118,11 @@ def check_disk(found: Problems, settings: Settings, folder: RunFolder) -> None:
     flags, run, saving, schedule = settings.flags, settings.run, settings.saving, settings.schedule
     if not schedule.trains:
         return
-    state = find_optimizer(run.optimizer).state_bytes(run.optimizer_options) or 0
-    size = run.shape.parameter_count() * (4 if flags.no_save_optim else 4 + state)
+    size = 4 * run.shape.parameter_count() if flags.no_save_optim else run.checkpoint_bytes
     first, last = schedule.first_step, schedule.last_step
     count = max(0, math.ceil(last / flags.save_interval) - first // flags.save_interval)
     if saving.keep:  # one more exists while it is written, and those on the disk are replaced
-        apart = saving.milestone_interval
+        apart = schedule.course.milestone_interval
         milestones = last // apart - first // apart if apart else 0
         replaced = min(saving.keep + SPARED, len(saved_steps(folder.checkpoints)))
         count = min(count, milestones + saving.keep + SPARED + 1 - replaced)

@@ -20,6 +20,7 @@ from megatron_ext.config.kernels import BUILT_IN_KERNELS
 from megatron_ext.dry_run.problems import NotSimulatedError
 from megatron_ext.dry_run.steps import Measurement, MeasuringSteps
 from megatron_ext.ops import selfcheck
+from megatron_ext.optimizers import muon
 from megatron_ext.planner.job import Job
 from megatron_ext.planner.memory import peak_memory
 from megatron_ext.simulation.gpu import SimulatedGpu
@@ -137,13 +138,10 @@ def _as_a_new_run(settings: Settings) -> Settings:
     in_this_process = {"num_workers": 0, "pin_memory": False, "persistent_workers": False}
     flags = flags.filled({}, in_this_process | {"eval_iters": min(1, flags.eval_iters)})
     flags = replace(flags, given={**flags.given, **{name: name for name in in_this_process}})
-    last_step = max(STEPS_AHEAD, settings.schedule.last_step)
-    schedule = replace(
-        settings.schedule,
-        first_step=0,
-        last_step=last_step,
-        steps_to_skip=frozenset(),
-    )
+    course = settings.schedule.course
+    budget = max(course.samples_after(STEPS_AHEAD), course.budget)
+    course = replace(course, budget=budget, skipped=())
+    schedule = replace(settings.schedule, first_step=0, course=course)
     # A background save takes the same GPU memory. Its copy on the host is counted, and not made.
     at_once = replace(settings.saving, in_background=False)
     return replace(settings, flags=flags, start=None, schedule=schedule, saving=at_once)
@@ -165,6 +163,7 @@ def _skip_what_needs_values(steps: MeasuringSteps, job: Job) -> None:
     vars(param_and_grad_buffer)["validate_uneven_dtensor"] = _do_nothing  # it asks the peers
     vars(fast_paths)["_compare"] = _do_nothing
     vars(kernel_choice)["_seconds"] = seconds
+    vars(muon)["gather_pieces"] = steps.pieces_of_all_ranks
     vars(checkpoints)["initialize"] = _do_nothing
     vars(saving)["write_tensors"] = steps.note_save
     mock.patch.multiple(saving.CheckpointWriter, _commit=_do_nothing, _prune=_do_nothing).start()

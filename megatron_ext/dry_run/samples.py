@@ -13,12 +13,19 @@ FEWEST_SCANNED = 8  # micro-batches
 
 
 def extreme_micro_batches(samples: Samples, rows: int, total: int) -> tuple[list[int], list[int]]:
-    """Return the indices of the fullest and of the emptiest micro-batch among `total` samples."""
+    """Return the indices of the fullest and of the emptiest micro-batch among `total` samples.
+
+    Under a late prefix, the first is causal and the second has prefixes.
+    """
     scanned = min(total // rows, max(FEWEST_SCANNED, SCANNED_TOKENS // samples.length // rows))
-    firsts = range(0, max(1, scanned) * rows, rows)
-    masks = (samples.batch(range(first, first + rows)).loss_mask for first in firsts)
-    scored = np.stack([mask.count_nonzero(1).numpy() for mask in masks])
-    return most_scored(scored, total // rows), most_scored(-scored, total // rows)
+
+    def extreme(start: int, sign: int) -> list[int]:
+        firsts = range(start, start + max(1, scanned) * rows, rows)
+        masks = (samples.batch(range(first, first + rows)).loss_mask for first in firsts)
+        scored = np.stack([mask.count_nonzero(1).numpy() for mask in masks])
+        return [start + index for index in most_scored(sign * scored, total // rows)]
+
+    return extreme(0, 1), extreme(samples.prefix_from, -1)
 
 
 def most_scored(scored: np.ndarray, micro_batches: int) -> list[int]:

@@ -12,6 +12,7 @@ from typing import Any
 from unittest import mock
 
 from megatron.core.dist_checkpointing.mapping import is_main_replica
+from megatron.core.utils import get_attr_wrapped_model
 from megatron.training import global_vars, training
 from megatron.training.callbacks import Callback, CallbackContext
 from tqdm import tqdm
@@ -19,6 +20,7 @@ from tqdm import tqdm
 from megatron_ext.data.dataset import Samples
 from megatron_ext.dry_run.samples import extreme_micro_batches
 from megatron_ext.masks import Batch
+from megatron_ext.optimizers import muon
 from megatron_ext.simulation.gpu import SimulatedGpu, calling_line, storage_of
 from megatron_ext.training.resolving.settings import Settings
 from megatron_ext.training.step import ForwardStep
@@ -81,6 +83,7 @@ class MeasuringSteps(Callback):
                 yield
 
     def on_setup_start(self, context: CallbackContext) -> None:
+        self._context = context
         choose = training.get_forward_backward_func
         vars(training)["get_forward_backward_func"] = lambda **how: self._shortened(choose(**how))
         mock.patch.object(ForwardStep, "__call__", self._measured(ForwardStep.__call__)).start()
@@ -115,6 +118,22 @@ class MeasuringSteps(Callback):
 
     def on_checkpoint_saved(self, context: CallbackContext) -> None:
         self._begin("end", "temporaries")
+
+    def pieces_of_all_ranks(self, own: list[muon.Piece], group: Any) -> list[list[muon.Piece]]:
+        """Stand in for the peers' pieces of Muon's matrices. One of them holds all the others."""
+        flags, is_replicated = self._settings.flags.values, self._settings.flags.sharding == "none"
+        places = (place for chunk in self._context.model for place in _places(chunk))
+        matrices = {x for y in filter(muon.is_matrix, places) for x in muon.matrices_of(y, flags)}
+        everyones: list[list[muon.Piece]] = [[] for _ in range(group.size())]
+        for matrix in sorted(matrices):
+            rows, columns = matrix.shape
+            held = sum(piece.size for piece in own if piece.matrix == matrix) // columns
+            copies = self._settings.run.layout.dp_cp - 1 if is_replicated else 0
+            rest = muon.Piece(matrix, range(held, rows), range(columns), is_sent=True)
+            copy = rest._replace(rows=range(rows), is_sent=False)
+            everyones[group.rank() - 1] += [rest, *[copy] * copies]
+        everyones[group.rank()] = own
+        return everyones
 
     def note_summary(self, summary: dict[str, str], warnings: list[str], _flags: Any) -> None:
         self.result.summary, self.result.warnings = summary, warnings
@@ -172,8 +191,7 @@ class MeasuringSteps(Callback):
     def _chosen_samples(self) -> Callable[..., list[Batch]]:
         """Return a reader that gives the fullest micro-batch each time.
 
-        Where a row is divided between stacks, the second step gets the emptiest, which fills the
-        encoder.
+        The second step gets the emptiest, where that fills an encoder or has another mask.
         """
         rows = self._settings.run.layout.micro_batch_size
         extremes: list[Batch] = []
@@ -183,8 +201,8 @@ class MeasuringSteps(Callback):
                 for chosen in extreme_micro_batches(samples, rows, self._settings.train_samples):
                     extremes.append(samples.batch(chosen))
                 self.result.scored_share = float(extremes[0].loss_mask.bool().float().mean())
-            is_divided = len(self._settings.run.shape.stacks) > 1
-            batch = extremes[1] if is_divided and self._step == 1 else extremes[0]
+            differs = len(self._settings.run.shape.stacks) > 1 or samples.prefix_from
+            batch = extremes[1] if differs and self._step == 1 else extremes[0]
             return [Batch(*(each[n % rows] for each in batch)) for n in range(len(indices))]
 
         return read
@@ -196,6 +214,11 @@ class MeasuringSteps(Callback):
         for key, size in self._gpu.sent_bytes.items():
             each = (in_many[key] - in_few[key]) / (many - few) if further else 0
             self.result.sent_bytes[key] = size + further * each
+
+
+def _places(chunk: Any) -> list[Any]:
+    placements = get_attr_wrapped_model(chunk, "placements")
+    return [blocks[0] for blocks in placements.values()]
 
 
 def _model_state(chunks: list[Any]) -> Iterator[tuple[str, Any]]:

@@ -127,6 +127,10 @@ class Objective(ABC):
         """Apply the mask to given rows and prefixes, in training, generation and lm-eval."""
         return build_batch(rows, prefixes, self.block_size, self.splitting_id)
 
+    def causal(self) -> Objective | None:
+        """Return the objective without its prefixes, or None if `--prefix-from` cannot apply."""
+        return None
+
     def for_evaluation(self, prefix_length: int | str | None) -> Objective:
         """Return the objective that `sagpt eval` scores, given its `--prefix-length`."""
         if prefix_length is not None:

@@ -66,6 +66,9 @@ class PrefixLM(Drafting):
         batch = self.batch(rows, [self.draw_prefixes(row, seed, index) for row, index in numbered])
         return self.with_drafts(batch, seed, indices)
 
+    def causal(self) -> Objective:
+        return replace(self, prefix_length="none", causal_fraction=0.0)
+
     def for_evaluation(self, prefix_length: int | str | None) -> Objective:
         """Draw prefixes as in training, or uniformly for a model that was trained without any."""
         trained = "uniform" if self.prefix_length == "none" else self.prefix_length

@@ -9,7 +9,9 @@ from typing import Any, ClassVar
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 
+from megatron_ext.checkpoint.manifest import TrainingRecord
 from megatron_ext.checkpoint.shards import MasterShard
+from megatron_ext.config.flags import Flags
 from megatron_ext.config.optimizers import OptimizerFacts
 from megatron_ext.util.registry import members
 
@@ -19,6 +21,7 @@ class OptimizerKind(OptimizerFacts, ABC):
 
     built_as: ClassVar[str] = "adam"  # what Megatron builds, before `replace` gets it
     process_groups: ClassVar[Sequence[str]] = ()  # that it alone uses, by Megatron's `group_desc`
+    all_to_all_groups: ClassVar[Sequence[str]] = ()  # those of them that connect each pair
 
     def __init__(
         self, optimizer: Any, masters: Sequence[MasterShard], flags: Mapping[str, Any]
@@ -59,3 +62,10 @@ class OptimizerKind(OptimizerFacts, ABC):
 
 def optimizer_kinds() -> dict[str, type[OptimizerKind]]:
     return members(OptimizerKind)
+
+
+def missing_state(flags: Flags, stored: TrainingRecord) -> str | None:
+    """Name the flag, if any, that needs optimizer state which a checkpoint lacks."""
+    if stored.optimizer != flags.optimizer:
+        return f"--optimizer {flags.optimizer}"
+    return optimizer_kinds()[flags.optimizer].missing_state(flags.values, stored.settings)

@@ -44,8 +44,10 @@ def assumptions(plan: Plan) -> list[str]:
         f"These are predictions. On published V100 and A100 runs of other frameworks, step time "
         f"was off by {MEAN_ERROR:.0%} on average, and nine times in ten by at most "
         f"{ERROR_RANGE:.0%}. This trainer has been measured on one H200 only.",
-        f"{job.dtype}, {job.optimizer.title()}, {dropout}, a uniform prefix, and a corpus whose "
-        f"vocabulary is at most {job.shape.vocab_size:,}.",
+        f"{job.dtype}, {job.optimizer.title()}, {dropout}, and a corpus whose vocabulary is at "
+        f"most {job.shape.vocab_size:,}.",
+        f"Days count scored tokens. The last {1 - job.prefix_from:.0%} of the run has a uniform "
+        f"prefix, so {job.scored_share:.0%} of the tokens that it reads are scored.",
         f"A GPU likely needs {job.framework.fragmentation:.0%} more than it allocates, and "
         f"{CONTEXT_BYTES / GIB:g} GiB for CUDA and NCCL. A layout is tight unless it has room for "
         f"{WORST_MARGIN:.0%} more.",

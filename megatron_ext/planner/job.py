@@ -90,6 +90,16 @@ class Job(Run):
         return paths.difference(WITHOUT_COMPILER) if self.engine == "deepspeed" else paths
 
     @cached_property
+    def scored_share(self) -> float:
+        """Return the share of all the run's positions that are scored."""
+        return self.prefix_from + (1 - self.prefix_from) * self.framework.scored_share
+
+    @cached_property
+    def visible_share(self) -> float:
+        """Return the share of query-key pairs that attend, over the whole run."""
+        return self.prefix_from / 2 + (1 - self.prefix_from) * self.framework.visible_share
+
+    @cached_property
     def nodes(self) -> int:
         return -(-self.layout.world_size // self.cluster.gpus_per_node)
 

@@ -6,6 +6,7 @@ import itertools
 from dataclasses import replace
 from typing import NamedTuple
 
+from megatron_ext.config.optimizers import find_optimizer
 from megatron_ext.planner.activations import LayerBytes, activation_bytes, layer_bytes, logit_bytes
 from megatron_ext.planner.hardware import GIB
 from megatron_ext.planner.job import Job, PipelineStage
@@ -95,6 +96,8 @@ def _stage_memory(
     gathered = _gathered(job, stage, largest) if layout.sharding == "full" else 0
 
     scratch, update = 2 * learned * largest * job.element, updated * state.update
+    optimizer = find_optimizer(job.optimizer)
+    update += optimizer.update_work(job.shape, stage.layers, layout).scratch_values * job.element
     if layout.sharding == "full" and on_gpu and job.framework.engine == "megatron":
         gathered -= _never_at_the_peak(job, stage, max(0, logits - working))
         if "weight-gradients" in job.paths:  # then only the embeddings' are fresh, and counted
@@ -104,7 +107,8 @@ def _stage_memory(
     elif not on_gpu:
         update += learned * _gloo_copies(job, whole)
     scratch += max(0, update - activations - logits)
-    parts = (held * job.element, learned * held * state.gradient, updated * state.optimizer)
+    moments = updated * (state.optimizer + optimizer.embedding_bytes * stage.embeddings / whole)
+    parts = (held * job.element, learned * held * state.gradient, moments)
     passing = (activations, gathered, logits, scratch)
     headroom = (CONTEXT_BYTES if on_gpu else 0) + job.framework.fragmentation * sum(parts + passing)
     return Memory(*parts, *passing, headroom + job.cluster.extra_headroom)

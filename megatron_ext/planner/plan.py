@@ -54,7 +54,8 @@ class Plan:
         return self.job.step_tokens / self.time.seconds
 
     def days(self, tokens: float) -> float:
-        return tokens / self.tokens_per_second / DAY
+        """Count the days in which the run scores this many tokens."""
+        return tokens / self.job.scored_share / self.tokens_per_second / DAY
 
     @property
     def flags(self) -> list[str]:
@@ -71,15 +72,15 @@ class Plan:
         ]
 
     def steps(self, tokens: float | None = None) -> int:
-        """Count the steps of a token budget, by default the preset's as the trainer rounds it."""
+        """Count the steps that score `tokens`, or else those that the preset gives the trainer."""
         usual = max(1, PRESETS[self.preset].train_tokens // self.job.step_tokens)
-        return math.ceil(tokens / self.job.step_tokens) if tokens else usual
+        return math.ceil(tokens / self.job.scored_share / self.job.step_tokens) if tokens else usual
 
     def saves(self, tokens: float | None = None) -> SavePlan:
         return plan_saves(self.job, self.time.seconds, self.steps(tokens))
 
     def figures(self, tokens: float | None = None) -> dict[str, Any]:
-        """Return what `--json` prints. `tokens` defaults to the preset's budget."""
+        """Return what `--json` prints. `tokens` are scored, by default the preset's budget."""
         job, layout = self.job, self.job.layout
         tokens = tokens or PRESETS[self.preset].train_tokens
         days, saves = self.days(tokens), self.saves(tokens)
@@ -118,6 +119,7 @@ class Plan:
             "seconds": self.time._asdict(),
             "tokens_per_second": self.tokens_per_second,
             "tokens": tokens,
+            "scored_share": job.scored_share,
             "days": days,
             "days_range": _range(days),
             "days_with_saves": days * (1 + saves.added_share),

@@ -30,6 +30,7 @@ def predict(question: Question, flags: Flags, nodes: int) -> Plan:
     if problems := layout.problems(shape, question.length, question.draft_anchors):
         raise UsageError("\n".join(problems))
     asked = describe_run(flags, shape, question.length, layout, offered_paths(cluster))
+    asked = replace(asked, prefix_from=question.causal_share)
     job = _fit_to_device(asked, flags, cluster, preset)
     # Where the scores have no room, `auto` stands for a kernel that keeps none.
     implied = (each for each in with_each_kernel(job) if each.kernel_is_implied)

@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any
 
+from megatron_ext.config.course import PREFIX_FROM
 from megatron_ext.config.gradients import needs_fp32_sums
 from megatron_ext.config.kernels import find_kernel
 from megatron_ext.config.layout import SHARDINGS, Layout
@@ -64,6 +65,7 @@ class Question:
     attention_dropout: float = Run.attention_dropout
     vocab_multiple: int = Run.vocab_multiple
     draft_anchors: int | None = None
+    prefix_from: float | None = None  # by default as in the trainer
 
     def __post_init__(self) -> None:
         for check in (self._value_mistakes, self._engine_mistakes, self._training_mistakes):
@@ -88,6 +90,7 @@ class Question:
             attention_dropout=self.attention_dropout,
             vocab_multiple=self.vocab_multiple,
             draft_anchors=self.draft_anchors,
+            prefix_from=self.causal_share,
         )
         return Job.on(self.cluster, run)
 
@@ -124,6 +127,11 @@ class Question:
             options["adafactor_beta1"] = self.adafactor_beta1
         return options
 
+    @property
+    def causal_share(self) -> float:
+        usual = 0.0 if self.shape.facts.divides_rows else PREFIX_FROM
+        return usual if self.prefix_from is None else self.prefix_from
+
     def _sums_in_fp32(self, layout: Layout) -> bool | None:
         is_open = self.fp32_gradients is None and self.engine == "megatron"
         if is_open and self.precision == "fp16":
@@ -137,6 +145,8 @@ class Question:
                     yield f"--{name.replace('_', '-')} must lie in [0, 1), not {value}"
             elif type(value) is int and value < 1:
                 yield f"{name} must be at least 1, not {value}"
+        if not 0 <= self.causal_share <= 1:
+            yield f"--prefix-from must lie in [0, 1], not {self.prefix_from}"
         for name, choices in CHOICES.items():
             if getattr(self, name) not in choices:
                 yield f"{name} must be one of {', '.join(filter(None, choices))}"

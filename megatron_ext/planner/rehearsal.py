@@ -93,5 +93,7 @@ def run_name(jobs: list[Job]) -> str:
 def small_flags(small: Job, layouts: int = 1) -> list[str]:
     steps = max(FEWEST_STEPS, STEPS_A_LAYOUT * layouts)
     short = f"--seq-length {LENGTH} --train-iters {steps} --eval-iters 1"
+    if 0 < small.prefix_from < 1:  # so early that the first layout meets both masks
+        short += " --prefix-from 0.2"
     shape = shape_flags(small.shape, PRESET, LENGTH)
     return ["--preset", PRESET, *shape, *short.split(), *layout_flags(small)]

@@ -49,9 +49,7 @@ class SavePlan(NamedTuple):
 
 def plan_saves(job: Job, step_seconds: float, steps: int) -> SavePlan:
     """Choose the interval at which pauses and repeating lost steps cost least (Young's rule)."""
-    shape = job.shape
-    learned = shape.drafter_parameters if shape.draft_adapter_rank else shape.parameter_count()
-    size = 4 * shape.parameter_count() + job.moment_bytes * learned
+    size = job.checkpoint_bytes
     by_stage = _written_bytes(job)
     most = max(by_stage.values())
     storage_rate = job.cluster.storage_gbit * BYTES_PER_GBIT

@@ -12,8 +12,7 @@ E, A, B, ALPHA, BETA = 1.8172, 482.01, 2085.43, 0.3478, 0.3658
 CAVEAT = (
     "Losses follow Hoffmann et al. (2022) as refitted by Besiroglu et al. (2024): causal models of "
     "up to 16B, one epoch, their data and tokenizer. Yours will differ, and a small change of loss "
-    "is a large one of tokens. A uniform prefix scores half of the tokens: if only those count, "
-    "double the days."
+    "is a large one of tokens."
 )
 
 

@@ -75,9 +75,21 @@ def step_time(job: Job) -> StepTime:
         bubble,
         _pipeline_transfers(job),
         exposed,
-        _streaming(job, updated * find_optimizer(job.optimizer).update_bytes),
+        _update(job, updated, max(stage.layers for stage in stages)),
         hidden,
     )
+
+
+def _update(job: Job, parameters: float, layers: int) -> float:
+    """Time the optimizer: its passes over the parameters, its matmuls and its all-to-alls."""
+    optimizer, layout = find_optimizer(job.optimizer), job.layout
+    work = optimizer.update_work(job.shape, layers, layout)
+    seconds = _streaming(job, parameters * optimizer.update_bytes)
+    seconds += sum(count * _matmul(job, *sizes) for count, *sizes in work.matmuls)
+    if sent := work.sent_values * job.element:
+        seconds += _ring(job, sent, layout.dp_cp, _strides(job)[1])
+        seconds += _ring(job, sent / layout.dp_cp, layout.tp, stride=1)
+    return seconds
 
 
 def speed_limit(job: Job) -> float:
@@ -156,7 +168,7 @@ def _attention(job: Job, passes: int) -> tuple[float, float]:
     is_tiled = job.chosen_kernel == "tiled" and job.cluster.has_gpus
     if not (job.keeps_scores or is_tiled):  # its backward pass computes the scores again
         slowdown = TRITON_SLOWDOWN if job.is_ours else 1
-        return matmuls * job.framework.visible_share * (passes + 0.5) * slowdown, 0.0
+        return matmuls * job.visible_share * (passes + 0.5) * slowdown, 0.0
     moved = heads * length**2 * job.element * (4.5 if job.keeps_dropout_masks else 2)
     scale = passes * (TILED_SLOWDOWN if is_tiled else 1)
     return scale * matmuls, scale * _streaming(job, moved)
@@ -189,7 +201,7 @@ def _host(job: Job, device_seconds: float, passes: float) -> float:
 
 def _head(job: Job) -> MicroBatchTime:
     # Prefixes come first, so the last context-parallel rank has the most targets.
-    scored = job.tokens * (1 - (1 - job.framework.scored_share) / job.layout.cp)
+    scored = job.tokens * (1 - (1 - job.scored_share) / job.layout.cp)
     logit_bytes = scored * job.vocab_rows * job.element
     recomputed = max(0.0, 1 - job.kept_logit_bytes / max(1, logit_bytes))
     passes = 3 + recomputed if job.is_ours else 3

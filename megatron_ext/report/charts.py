@@ -119,6 +119,10 @@ def mark_events(
     for kind, marker, fill in (("spike", "o", "white"), ("divergence", "D", tint)):
         steps = [each.step for each in run.incidents if each.kind == kind]
         _marks(axes, steps, span, 1, marker, tint, fill)
+    # The last counts, since a run that went back may have passed an earlier one.
+    for each in [each for each in run.incidents if each.kind == "prefix"][-1:]:
+        if span[0] <= each.step <= span[1]:
+            axes.axvline(each.step, color=tint, linestyle=":", linewidth=1)
     if bands := _bands([each.skipped for each in rollbacks], span):
         paint, alpha = ("#dddddd", 1.0) if on_picture else (tint, 0.15)
         place = axes.get_xaxis_transform()

@@ -14,7 +14,7 @@ from megatron_ext.util import layer_log, metrics
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.events import read_events
 
-KINDS = ("spike", "recovery", "divergence", "rollback")
+KINDS = ("spike", "recovery", "divergence", "rollback", "prefix")
 
 Rescale = Callable[[np.ndarray], np.ndarray]  # from steps to another axis
 

@@ -95,7 +95,7 @@ def render(runs: Sequence[LoggedRun], axis: str = "step") -> str:
 {_curves(runs, labels, axis)}
 <h2>Layers</h2>
 {_layers(runs, labels, axis)}
-<h2>Spikes and rollbacks</h2>
+<h2>Spikes, rollbacks and the switch to prefixes</h2>
 {"".join(map(_incidents, runs, labels)) or "<p>None are recorded.</p>"}
 <h2>Settings</h2>
 <div class="settings">{_settings(runs, labels)}</div>
@@ -147,7 +147,10 @@ def _curves(runs: Sequence[LoggedRun], labels: list[str], axis: str) -> str:
     if not any(lengths.values()):
         return "<p>Nothing has been logged yet.</p>"
     note = "&#9650; marks a restart, and &times; a value that was not finite, as in an overflow."
-    if any(run.incidents for run in runs):
+    kinds = {each.kind for run in runs for each in run.incidents}
+    if "prefix" in kinds:
+        note += " A dotted line marks the switch from causal training to prefixes."
+    if kinds - {"prefix"}:
         note += (
             " &#9675; marks a spike, &#9670; a divergence, and &#9664; the step that a rollback"
             " went back to. The steps that it skipped are shaded."

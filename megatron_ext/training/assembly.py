@@ -61,6 +61,7 @@ def run_engine(
         settings.objective,
         settings.mixture,
         settings.train_samples,
+        schedule.course.prefix_from,
         owns_index="data_cache_path" not in flags.given,
         ranks=ranks,
     )
@@ -113,7 +114,7 @@ def run_engine(
     )
     stragglers = Stragglers(settings, recorder, ranks)
     manager.add([tuning, checkpoints, stragglers, progress, norms])
-    manager.add([Validation(forward, data, recorder)])
+    manager.add([Validation(forward, data, recorder, schedule)])
     manager.register("on_setup_start", begin)
     manager.add(list(callbacks))
     manager.register("on_train_step_end", stragglers.finish_step)

@@ -78,7 +78,9 @@ class CheckpointWriter:
         spared = {folders.healthy_step(root, save.trusted_step)}
         if not save.is_final:  # frequent saves would delete each checkpoint before it is judged
             spared.add(min(step for step in folders.saved_steps(root) if step > save.trusted_step))
-        folders.prune(root, saving.keep, saving.milestone_interval, spared)
+        course = save.manifest.training and save.manifest.training.course
+        assert course
+        folders.prune(root, saving.keep, lambda step: step in spared or course.is_milestone(step))
 
 
 class BackgroundWriter(CheckpointWriter):

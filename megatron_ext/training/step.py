@@ -14,7 +14,7 @@ from megatron.core.num_microbatches_calculator import get_current_global_batch_s
 
 from megatron_ext.config.shape import Shape
 from megatron_ext.data.inspect import check_ids
-from megatron_ext.masks import Batch
+from megatron_ext.masks import Batch, with_causal_prefix
 from megatron_ext.models.architecture import model_class
 from megatron_ext.models.context_parallel import context_shard, own_positions
 from megatron_ext.objectives.base import Objective
@@ -63,6 +63,7 @@ class ForwardStep:
         self._objective, self._weight = objective, 0.0
         self._group_sums = self._loss_sum.new_zeros(2, len(objective.loss_groups))  # loss, weight
         self.totals = Totals(0.0, 0, 0, 0, 0.0, {})  # of the latest training step
+        self.reads_causally = False  # in a validation that comes before the first prefix
 
     @property
     def positions(self) -> int:
@@ -75,6 +76,10 @@ class ForwardStep:
         """Run one micro-batch. Every stage reads it itself: the middle ones need the spans too."""
         self._beat()
         batch = next(batches)
+        if self.reads_causally:
+            batch = batch._replace(
+                spans=with_causal_prefix(batch.spans, self._objective.block_size)
+            )
         for ids in (batch.tokens[:, : self._seq_length], batch.labels):  # drafts come after those
             check_ids(ids.numpy(), self._vocab_size, "the data")
         groups, shard = own_positions(self._objective.group_positions(batch)), context_shard(batch)

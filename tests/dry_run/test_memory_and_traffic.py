@@ -41,6 +41,7 @@ TILED = "--fp16 --attention-kernel tiled"
                 (1, 2, 1, 1, f"{TILED} --sharding full --num-layers 2 {LLAMA}"),
                 (1, 1, 2, 1, "--fp16 CHUNKS 2 --recompute-granularity selective"),
                 (1, 1, 4, 1, "--fp16 --sharding none --optimizer sgd"),
+                (2, 1, 1, 1, "--fp16 --optimizer muon --prefix-from 0.5 --micro-batch-size 1"),
             ]
         ),
     ],

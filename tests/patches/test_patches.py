@@ -78,13 +78,6 @@ def test_stock_megatron_fails_without(tmp_path, corpus, name):
     ]
 
 
-def test_stock_megatron_cannot_count_the_steps_of_a_ramp_in_samples(tmp_path, corpus):
-    base = launching.SMALL.replace("--train-iters 8", "--train-samples 30")
-    flags = "--rampup-batch-size 4 4 20 ramp_in_samples"
-    result = start(tmp_path, flags, corpus=corpus, base=base, main=without_a_patch).wait()
-    assert result.statuses == [1] and "no attribute 'update'" in result.output
-
-
 def from_a_high_loss_scale_without_a_patch(argv):
     importlib.import_module("megatron_ext.config.gradients").SCALE_PER_POSITION = 2**14
     return without_a_patch(argv)
@@ -219,7 +212,7 @@ def test_stock_megatron_warns_on_import():
 
 def test_every_patch_is_tested_and_documented():
     others = {"quiet_import", "checkpoint_hook", "checkpoint_path", "gloo_threads"}
-    others |= {"ramp_in_samples", "repeated_steps", "rewinding"}
+    others |= {"repeated_steps", "rewinding"}
     assert (
         NEEDED.keys() | others | {"foreach_clipping", "deepspeed_stage_0", "fsdp_weight_decay"}
         == NAMES

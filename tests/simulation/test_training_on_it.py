@@ -15,7 +15,7 @@ slow = pytest.mark.slow
 # Three micro-batches on each of two data-parallel ranks, and a validation.
 BRIEF = """--num-layers 2 --hidden-size 32 --num-attention-heads 4 --seq-length 32
     --global-batch-size 6 --micro-batch-size 1 --train-iters 2 --eval-iters 1 --split 90,10,0
-    --lr 1e-4"""
+    --lr 1e-4 --prefix-from 0"""
 LLAMA = """--swiglu --position-embedding-type rope --normalization RMSNorm --disable-bias-linear
     --group-query-attention --num-query-groups 2 --untie-embeddings-and-output-weights"""
 LAYOUTS = {  # each with its number of ranks
@@ -32,11 +32,12 @@ COLUMNS = {
     "layout": {name: flags for name, (_, flags) in LAYOUTS.items()},
     "precision": {"fp32": "", "half": ""},
     "model": {"gpt": "", "llama": LLAMA, "t5": "--architecture encoder-decoder"},
-    "objective": {"prefix": PACKED, "pairs": "", "ul2": "--objective ul2"},
+    "objective": {"prefix": f"{PACKED} --prefix-from 0.3", "pairs": "", "ul2": "--objective ul2"},
     "optimizer": {
         "adam": "",
         "sgd": "--optimizer sgd --sharding none",
         "adafactor": "--optimizer adafactor --adafactor-beta1 0.9 --disable-bias-linear",
+        "muon": "--optimizer muon",
     },
 }
 HALF = {"V100": "--fp16", "H100": "--bf16"}
@@ -119,10 +120,11 @@ def test_each_row_matches_the_cpu_across_a_resume(on_the_cpu, tmp_path, corpus, 
         pytest.param(8, "TP 2 PP 2 --sequence-parallel --sharding full", marks=slow),
         pytest.param(3, "PP 3 CHUNKS 2 --sharding optimizer", marks=slow),
         (2, "TP 2 --sequence-parallel --sharding full"),
+        pytest.param(8, "TP 2 PP 2 --sequence-parallel --optimizer muon", marks=slow),
     ],
 )
 def test_the_175b_jobs_layouts_match_the_cpu(on_the_cpu, tmp_path, corpus, ranks, layout):
-    model = f"{PACKED} --num-layers 6"
+    model = f"{PACKED} --num-layers 6 --prefix-from 0.3" + " --optimizer muon" * ("muon" in layout)
     flags = f"{model} {layout} --fp16 --recompute-granularity full --attention-kernel tiled"
     output = train_on("V100", tmp_path, flags, corpus=corpus, base=BRIEF, ranks=ranks)
     assert_a_tuned_step(tmp_path, output)

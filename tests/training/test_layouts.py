@@ -36,7 +36,8 @@ COLUMNS = {
     "recompute": {"kept": ""}
     | {name: f"--recompute-granularity {name}" for name in ("selective", "full")},
     "embeddings": {"tied": "", "untied": UNTIED},
-    "optimizer": {"adam": "", "adafactor": ADAFACTOR},
+    # The switch lies inside the third step, and inside a micro-batch. Five steps have prefixes.
+    "optimizer": {"adam": "", "adafactor": ADAFACTOR, "muon": "--optimizer muon --prefix-from 0.3"},
 }
 MODEL_COLUMNS = ("embeddings", "optimizer")  # these change the result
 GRADIENT_FLAGS = {
@@ -50,7 +51,7 @@ RISKY = [
     ("sharding", "pp", "embeddings"),  # a weight that two stages hold
     ("sharding", "pp", "dp"),  # the mesh of the shards
     ("sharding", "cp", "dp"),  # state is sharded over both
-    ("optimizer", "sharding", "precision"),  # where the gradients that Adafactor reads lie
+    ("optimizer", "sharding", "precision"),  # where the gradients that it reads lie
     ("optimizer", "sharding", "tp"),  # which shards count in its sums
     ("optimizer", "sharding", "pp"),
 ]

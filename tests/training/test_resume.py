@@ -43,6 +43,7 @@ def copy(whole, tmp_path):
         pytest.param(2, "--sharding none --bf16", marks=slow),
         pytest.param(2, "--sharding optimizer", marks=slow),
         pytest.param(1, "--optimizer sgd", marks=slow),
+        (2, "--optimizer muon --fp16 --prefix-from 0.6"),
         pytest.param(4, "TP 2 --sharding full --recompute-granularity full", marks=slow),
         pytest.param(4, "PP 2 CHUNKS 3 --sharding optimizer --fp16", marks=slow),
     ],

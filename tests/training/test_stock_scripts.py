@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from launching import SMALL, assert_same_run, numbers, pretrain, refusal, start, steps, train
 from megatron.core.num_microbatches_calculator import StepBatchsizeNumMicroBatchesCalculator
 
+from megatron_ext.config.course import Course
 from megatron_ext.training.command_line import read_command_line
 from megatron_ext.training.resolving.batch_schedule import BatchSchedule
 from megatron_ext.training.resolving.resolve import mistakes_of_a_new_run
@@ -31,16 +32,17 @@ def test_a_ramp_is_linear_and_megatron_gets_the_same_sizes(first, increment, ris
     ours = schedule(f"--rampup-batch-size {first} {increment} {samples}", full)
     text = ours.megatron_flags(7)["step_batch_size_schedule"]
     theirs = StepBatchsizeNumMicroBatchesCalculator(1, 1, False, -1, text, 7)
-    consumed = 0
+    consumed, course = 0, Course(ours.stretches(0, 0))
     for step in range(1, 40):
         theirs.update(consumed, True)
         size = min(full, first + consumed * rises // samples * increment)
         assert size == theirs.current_global_batch_size == ours.size_at(consumed)
         assert size % ours.common_divisor(consumed) == 0
-        assert ours.steps_for(consumed + 1) == ours.steps_for(consumed + size) == step
-        assert ours.consumed_after(40 - step, consumed) == ours.consumed_after(39, 0)
+        assert course.step_of(consumed) == course.step_of(consumed + size - 1) == step
+        resumed = course.followed_by(ours.stretches(step - 1, consumed))
+        assert resumed.stretches == course.stretches
         consumed += size
-    assert consumed == ours.consumed_after(39, 0)
+    assert consumed == course.samples_after(39)
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ from megatron_ext.patches import checkpoint_hook, rewinding
 from megatron_ext.training.callbacks.data import Datasets
 from megatron_ext.training.health.state import Health
 from megatron_ext.training.processes.ranks import Ranks
+from megatron_ext.training.resolving.course import steer
 from megatron_ext.training.resolving.drafting import keeps_drafter
 from megatron_ext.training.resolving.settings import Settings
 from megatron_ext.training.resolving.start import StartingPoint
@@ -89,7 +90,7 @@ class Checkpoints(Callback):
     def go_back(self, step: int) -> TrainingRecord:
         """Put the run back at a checkpoint, or at this job's start. Collective."""
         start, stored, loads_optimizer = self._start, self._training, self._saving.loads_optimizer
-        if step != self._schedule.first_step:
+        if not self._schedule.is_start(step):
             opened = self._ranks.first(
                 lambda: open_checkpoint(folders.step_folder(self._root, step))
             )
@@ -98,7 +99,7 @@ class Checkpoints(Callback):
             stored, loads_optimizer = start.training, True
         self.state.clear()
         self._load(start, stored, loads_optimizer)
-        self._rewind(step, stored.consumed_samples)
+        self._rewind(step, stored.consumed_samples, self._schedule.last_step)
         return stored
 
     def _load(
@@ -121,7 +122,7 @@ class Checkpoints(Callback):
         if state.optimizer is not None:
             state.optimizer.set_update_count(stored.updates)
         if context.scheduler is not None:
-            context.scheduler.step(stored.scheduled_samples - context.scheduler.num_steps)
+            steer(context.scheduler, self._schedule.course, stored.scheduled_samples)
 
     def _read(self, start: StartingPoint, shards: list[ShardedTensor]) -> None:
         """Fill the shards from the checkpoint, whose model may have fewer tokens or positions."""
@@ -156,5 +157,9 @@ class Checkpoints(Callback):
             choices=self._choices(),
             mixture=self._data.progress(consumed),
             health=self._health.record(),
+            course=self._schedule.course,
         )
-        return replace(self._saving.manifest, step=step, training=training)
+        objective = self._saving.manifest.objective
+        if self._schedule.course.is_causal_after(consumed):
+            objective = objective.causal() or objective
+        return replace(self._saving.manifest, objective=objective, step=step, training=training)

@@ -33,11 +33,13 @@ class Datasets(Callback):
         objective: Objective,
         mixture: Mixture,
         train_size: int,
+        prefix_from: int,
         owns_index: bool,
         ranks: Ranks,
     ) -> None:
         self._config, self._objective, self._ranks = config, objective, ranks
         self._mixture, self._train_size, self._owns_index = mixture, train_size, owns_index
+        self._prefix_from = prefix_from
         self.splits: list[Samples | None] = []
         self.warnings: list[str] = []
         self.eval_iters = 0  # for the blend, and then again for each of its corpora
@@ -47,11 +49,14 @@ class Datasets(Callback):
 
     def on_setup_start(self, context: CallbackContext) -> None:
         dataset, validation = self._config.data.dataset, self._config.validation
-        sizes = (self._train_size, validation.eval_iters * validation.eval_global_batch_size)
+        # After a rollback over a change of batch, the last step may end a little later.
+        most = self._train_size + self._config.train.global_batch_size
+        sizes = (most, validation.eval_iters * validation.eval_global_batch_size)
 
         def build() -> None:
             if not self.splits:
-                self.splits = build_samples(dataset, self._objective, *sizes, self._mixture)
+                order = (self._mixture, self._prefix_from)
+                self.splits = build_samples(dataset, self._objective, *sizes, *order)
 
         def write_index() -> list[str]:
             advice = "" if self._owns_index else ", or choose another --data-cache-path"

@@ -13,7 +13,7 @@ from megatron_ext.training.callbacks.progress import Progress
 from megatron_ext.training.health import way_back
 from megatron_ext.training.health.judge import HISTORY_STEPS, Finding, Spike
 from megatron_ext.training.health.state import Health
-from megatron_ext.training.health.way_back import MAX_TRIES, Rollback
+from megatron_ext.training.health.way_back import MAX_TRIES, Rollback, WayBack
 from megatron_ext.training.processes.ranks import Ranks, SharedError
 from megatron_ext.training.reporting.record import Recorder
 from megatron_ext.training.resolving.changes import describe_changes
@@ -40,7 +40,10 @@ class Divergence(Callback):
 
     def on_train_step_end(self, context: CallbackContext) -> None:
         step, health = context.train_state.iteration + 1, self._health
-        earlier, finding = health.judge.spike, None
+        earlier, finding, course = health.judge.spike, None, self._schedule.course
+        # The step of the switch may hold both masks, so the next is the first of the new kind.
+        if course.prefix_from and step - course.step_of(course.prefix_from) in (0, 1):
+            health.judge.expect_another_level()
         if step not in health.steps_to_skip and self._progress.totals.weight:
             finding = self._judge(step, context)
         spike = health.judge.spike
@@ -72,25 +75,29 @@ class Divergence(Callback):
             self._recorder.say(f"warning: {message}. It keeps its last healthy checkpoint")
             return
         self._checkpoints.writer.wait()
-        judge, settings = self._health.judge, self._settings
-        target = self._ranks.first(
-            lambda: way_back.find_target(settings, judge.trusted_step, first)
+        judge, settings, course = self._health.judge, self._settings, self._schedule.course
+        rollbacks = self._health.rollbacks
+        found = self._ranks.first(
+            lambda: way_back.find_way_back(settings, judge.trusted_step, first, rollbacks)
         )
-        whole = way_back.plan_rollback(
-            target or 0, first, step, judge.patience, self._health.rollbacks
-        )
-        plan = way_back.within_the_run(whole, first, self._schedule.last_step)
-        if policy == "rollback" and target is not None and plan and plan.attempt <= MAX_TRIES:
+        way = found or WayBack(0, course, rollbacks)
+        bad = way.course.same_steps(course, first, step)
+        whole = way_back.plan_rollback(way.step, bad[0], bad[-1], judge.patience, way.rollbacks)
+        plan = way_back.within_the_run(whole, bad[0], way.course.last_step)
+        if policy == "rollback" and found and plan and plan.attempt <= MAX_TRIES:
             self._recorder.say(message)
-            self._roll_back(step, plan)
+            self._roll_back(step, way, plan)
             return
         saved = self._ranks.first(lambda: saved_steps(settings.folder.checkpoints))
-        command = way_back.command_for(plan or whole, self._health.steps_to_skip, target in saved)
+        skipped = way_back.skipped_steps(way.course, way.rollbacks)
+        command = way_back.command_for(plan or whole, skipped, way.step in saved)
         raise SharedError(" ".join([f"{message}.", *self._advice(first, whole.attempt), command]))
 
-    def _roll_back(self, step: int, plan: Rollback) -> None:
+    def _roll_back(self, step: int, way: WayBack, plan: Rollback) -> None:
+        self._schedule.course = way.course
+        self._schedule.has_left_start |= way.step < self._schedule.first_step
         stored = self._checkpoints.go_back(plan.to_step)
-        self._health.roll_back(plan, stored.health)
+        self._health.roll_back(way, plan, stored.health)
         self._progress.go_back(stored.updates)
         prunes = self._settings.saving.keep is not None
         self._ranks.together(lambda: self._recorder.go_back(plan.to_step, prunes))

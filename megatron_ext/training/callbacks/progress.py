@@ -96,6 +96,9 @@ class Progress(Callback):
     def on_train_step_end(self, context: CallbackContext) -> None:
         step = context.train_state.iteration + 1
         request, peak_memory = self._requests.poll()
+        course = self._schedule.course
+        if course.prefix_from and course.prefix_from in course.samples_of(step):
+            self._recorder.event("prefix", step, f"prefixes begin at sample {course.prefix_from:,}")
         if step in self._steps_to_skip:
             self._announce_skipping(step)
         else:
@@ -116,7 +119,7 @@ class Progress(Callback):
         if step - 1 not in steps or step - 1 == self._schedule.first_step:
             last = next(each for each in itertools.count(step) if each + 1 not in steps)
             stretch = f"steps {step} to {last}" if last > step else f"step {step}"
-            is_asked = step in self._schedule.steps_to_skip
+            is_asked = step in self._schedule.course.skipped_steps
             cause = "--iterations-to-skip" if is_asked else "the run diverged there"
             self._recorder.say(f"{stretch}  skipped: {cause}")
 

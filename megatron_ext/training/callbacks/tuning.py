@@ -40,7 +40,9 @@ class Tuning(Callback):
     def on_setup_start(self, context: CallbackContext) -> None:
         layer, ranks, beat = self._layer, self._ranks, self._beat
         on_gpu = layer.device.type == "cuda"
-        batches = map(self._spans, range(TIMED_MICRO_BATCHES if on_gpu else 0))
+        train: Any = self._data.splits[0]
+        timed = train.of_both_masks(layer.rows, TIMED_MICRO_BATCHES if on_gpu else 0)
+        batches = (train.batch(indices).spans for indices in timed)
         masks_of = model_class(self._run.shape).attention_spans
         spans = [mask for batch in batches for mask in masks_of(batch)]
         self.kernel = choose_kernel(layer, spans, self._choices.scores_fit, ranks, beat)
@@ -71,9 +73,3 @@ class Tuning(Callback):
         """Return the choices that a checkpoint stores, so that a resume stays exact."""
         chosen = {"micro_batch_size": self._layer.rows, "kernel": self.kernel.name}
         return chosen | {"made_for": self._choices.made_for}
-
-    def _spans(self, micro_batch: int) -> torch.Tensor:
-        train: Any = self._data.splits[0]
-        rows = self._layer.rows
-        samples = train.__getitems__(range(micro_batch * rows, (micro_batch + 1) * rows))
-        return torch.stack([sample.spans for sample in samples])

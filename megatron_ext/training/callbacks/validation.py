@@ -7,6 +7,7 @@ from megatron.training.callbacks import Callback, CallbackContext
 from megatron_ext.training.callbacks.data import Datasets
 from megatron_ext.training.callbacks.progress import plot
 from megatron_ext.training.reporting.record import Recorder
+from megatron_ext.training.resolving.settings import Schedule
 from megatron_ext.training.step import ForwardStep, Totals
 
 
@@ -17,7 +18,10 @@ class Validation(Callback):
     `--multiple-validation-sets` would read the whole of each set every time.
     """
 
-    def __init__(self, forward: ForwardStep, data: Datasets, recorder: Recorder) -> None:
+    def __init__(
+        self, forward: ForwardStep, data: Datasets, recorder: Recorder, schedule: Schedule
+    ) -> None:
+        self._schedule = schedule
         self._forward, self._data, self._recorder = forward, data, recorder
 
     def on_data_init_start(self, context: CallbackContext) -> None:
@@ -26,6 +30,11 @@ class Validation(Callback):
     def on_eval_start(self, context: CallbackContext) -> None:
         self._steps = 0
         self._totals: list[Totals] = []
+        self.on_test_start(context)
+
+    def on_test_start(self, context: CallbackContext) -> None:
+        consumed = self._state.consumed_train_samples
+        self._forward.reads_causally = self._schedule.course.is_causal_after(consumed)
 
     def on_eval_step_end(self, context: CallbackContext) -> None:
         self._steps += 1
@@ -41,6 +50,7 @@ class Validation(Callback):
         self._record("test_loss", self._forward.collect(), {})
 
     def _record(self, name: str, totals: Totals, corpora: dict[str, float]) -> None:
+        self._forward.reads_causally = False
         losses = {name: totals.loss} | totals.parts(name) | corpora
         self._recorder.evaluated(self._state.iteration, name, losses)
         plot(self._state.iteration, losses)

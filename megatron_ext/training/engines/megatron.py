@@ -26,12 +26,13 @@ from megatron_ext.models.build import activation_fields
 from megatron_ext.optimizers.base import optimizer_kinds
 from megatron_ext.patches import skipped_steps
 from megatron_ext.training.processes.ranks import Ranks
+from megatron_ext.training.resolving.course import NO_SCHEDULE
 from megatron_ext.training.resolving.settings import Settings
 from megatron_ext.training.step import ForwardStep
 from megatron_ext.training.tuning.layer_inputs import DTYPES
 from megatron_ext.util.errors import UsageError
 
-PATCHES = ("cpu_training", "dataset_helpers", "early_validation", "ramp_in_samples", "warm_up")
+PATCHES = ("cpu_training", "dataset_helpers", "early_validation", "warm_up")
 FULL_SHARDING_PATCHES = (
     "fsdp_pipeline",
     "fsdp_meta_device",
@@ -103,6 +104,7 @@ class MegatronEngine:
         # their pipelines are the model's.
         decided["expert_tensor_parallel_size"] = settings.run.layout.tp * settings.run.layout.cp
         decided |= settings.schedule.batches.megatron_flags(settings.schedule.seq_length)
+        decided |= NO_SCHEDULE | {"train_iters": settings.schedule.last_step}
         patches.apply(*PATCHES)
         if decided.get("use_megatron_fsdp"):
             patches.apply(*FULL_SHARDING_PATCHES)

@@ -14,6 +14,7 @@ from megatron.core.datasets.blended_megatron_dataset_config import parse_and_nor
 
 from megatron_ext.config.describe import choose_sharding
 from megatron_ext.config.flags import Flags
+from megatron_ext.config.optimizers import MUON_COEFFICIENTS
 from megatron_ext.objectives.base import objective_flags
 from megatron_ext.optimizers.base import optimizer_kinds
 from megatron_ext.training.flags.parser import own_parser
@@ -21,12 +22,13 @@ from megatron_ext.training.flags.support import classify, matches
 
 
 def _is_split(text: str) -> bool:
-    """Tell whether Megatron reads these shares as they are meant. It skips signs and exponents."""
+    """Tell whether Megatron reads these shares as they are meant. It skips all else in them."""
+    if not re.fullmatch(r"[\d.]+([,/\- ]\s*[\d.]+)*", text.strip()) or re.search(r"[,/ ]-", text):
+        return False
     try:
-        first = parse_and_normalize_split(text)[0]
+        return parse_and_normalize_split(text)[0] > 0
     except (AssertionError, ValueError, ZeroDivisionError):
         return False
-    return first > 0 and not re.search(r"(?<![\d.])-|\d[eE][-+]?\d", text)
 
 
 # What a value must be, a test of that, and the flags, as patterns.
@@ -41,7 +43,8 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         (log|tensorboard_log|save|save_retain)_interval keep_checkpoints train_(iters|samples)
         vocab_size distributed_timeout_.* make_vocab_size_divisible_by lr_decay_(iters|samples)
         recompute_num_layers loss_scale_window hysteresis rotary_base num_dataset_builder_threads
-        ddp_(num_buckets|bucket_size) (en|de)coder_num_layers""",
+        ddp_(num_buckets|bucket_size) (en|de)coder_num_layers max_steps lr_wsd_decay_(iters|samples)
+        muon_num_ns_steps""",
     ),
     (
         "be finite and at least 0",
@@ -56,19 +59,25 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         "be finite and above 0",
         lambda value: 0 < value < math.inf,
         """(embedding_)?init_method_std layernorm_epsilon (initial|min)_loss_scale
-        rope_scaling_factor rotary_seq_len_interpolation_factor epochs""",
+        rope_scaling_factor rotary_seq_len_interpolation_factor epochs muon_extra_scale_factor""",
     ),
     (
         "lie in [0, 1)",
         lambda value: 0 <= value < 1,
-        "adam_beta[12] (hidden|attention)_dropout lr_warmup_fraction",
+        "adam_beta[12] (hidden|attention)_dropout lr_warmup_fraction muon_momentum",
     ),
     ("lie in (0, 1]", lambda value: 0 < value <= 1, "rotary_percent"),
+    ("lie in [0, 1]", lambda value: 0 <= value <= 1, "prefix_from"),
     ("name steps from 1 up", lambda steps: min(steps, default=1) >= 1, "iterations_to_skip"),
     (
         "be up to three numbers from 0 up, the first above 0, such as 98,2,0",
         _is_split,
         "split",
+    ),
+    (
+        f"be {' or '.join(MUON_COEFFICIENTS)}",
+        MUON_COEFFICIENTS.__contains__,
+        "muon_coefficient_type",
     ),
     ("be local", lambda value: value == "local", "transformer_impl"),
     ("be single", lambda value: value == "single", "dataloader_type"),
@@ -82,13 +91,16 @@ EXCLUSIVE = [
     ("step_batch_size_schedule", "global_batch_size"),
     ("step_batch_size_schedule", "rampup_batch_size"),
     ("lr_warmup_fraction", "lr_warmup_iters", "lr_warmup_samples"),
+    ("lr_decay_iters", "lr_decay_samples"),
+    ("lr_wsd_decay_iters", "lr_wsd_decay_samples"),
     ("ddp_num_buckets", "ddp_bucket_size"),
     ("num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank"),
 ]
 
 
 def _uses(optimizer: str, flags: Flags) -> bool:
-    return flags.optimizer == optimizer
+    """Tell whether the run's optimizer is this one, or builds on it as Muon does on Adam."""
+    return issubclass(optimizer_kinds()[flags.optimizer], optimizer_kinds()[optimizer])
 
 
 def _has_gpu(_: Flags) -> bool:
@@ -217,14 +229,11 @@ def objective_mistakes(flags: Flags) -> Iterator[str]:
 
 def schedule_mistakes(flags: Flags) -> Iterator[str]:
     """Yield what Megatron's scheduler and loss scaler would assert. Defaults are filled in."""
-    unit, other = ("samples", "iters") if flags.train_samples else ("iters", "samples")
-    for name in (f"lr_{part}_{other}" for part in ("decay", "warmup", "wsd_decay")):
-        if flags.values[name]:
-            yield f"{flags.given[name]} needs --train-{other}; or use its form in {unit}"
-    decay = f"lr_decay_{unit}" if flags.values[f"lr_decay_{unit}"] else f"train_{unit}"
-    warm_up = flags.values[f"lr_warmup_{unit}"]
-    if warm_up >= flags.values[decay]:
-        yield f"--lr-warmup-{unit} {warm_up} must be below {_spelt(flags, decay)}"
+    for unit in ("iters", "samples"):
+        decay = f"lr_decay_{unit}" if flags.values[f"lr_decay_{unit}"] else f"train_{unit}"
+        warm_up = flags.values[f"lr_warmup_{unit}"]
+        if warm_up >= (flags.values[decay] or math.inf) and not flags.max_steps:
+            yield f"--lr-warmup-{unit} {warm_up} must be below {_spelt(flags, decay)}"
     ordered = [
         ("min_lr", "lr"),
         ("lr_warmup_init", "lr"),
@@ -238,8 +247,10 @@ def schedule_mistakes(flags: Flags) -> Iterator[str]:
         values = (flags.values[low], flags.values[high])
         if None not in values and values[0] > values[1]:
             yield f"{_spelt(flags, low)} must not exceed {_spelt(flags, high)}"
-    if flags.lr_decay_style == "WSD" and not flags.values[f"lr_wsd_decay_{unit}"]:
-        yield f"--lr-decay-style WSD needs --lr-wsd-decay-{unit}"
+    if flags.lr_decay_style == "WSD" and not (
+        flags.lr_wsd_decay_iters or flags.lr_wsd_decay_samples or flags.max_steps
+    ):
+        yield "--lr-decay-style WSD needs --lr-wsd-decay-iters or --lr-wsd-decay-samples"
     ends = [flags.start_weight_decay, flags.end_weight_decay].count(None)
     if ends != (2 if flags.weight_decay_incr_style == "constant" else 0):
         yield "--weight-decay-incr-style, --start-weight-decay and --end-weight-decay go together"

@@ -44,12 +44,13 @@ HONOURED = """
     log_.*_to_tensorboard timing_log_.* tensorboard_.* wandb_.* logging_level
     straggler_minmax_count otel_.* run_workload_inspector_server fault_injector_.*
     rampup_batch_size step_batch_size_schedule checkpoint_activations batch_size model_parallel_size
-    warmup"""
+    warmup override_opt_param_scheduler muon_(momentum|nesterov|scale_mode|extra_scale_factor)
+    muon_(split_qkv(_per_head)?|coefficient_type|num_ns_steps|fp32_matmul_prec)"""
 
 # What they ask for always happens here, or makes no difference.
 HARMLESS = """
     calculate_per_token_loss attention_softmax_in_fp32 masked_softmax_fusion no_persist_layer_norm
-    create_attention_mask_in_dataloader use_tp_pp_dp_mapping override_opt_param_scheduler
+    create_attention_mask_in_dataloader use_tp_pp_dp_mapping
     use_checkpoint_args use_tokenizer_model_from_checkpoint_args load_main_params_from_ckpt
     auto_detect_ckpt_format no_(save|load)_rng local_rank deprecated_use_mcore_models
     (use_dist_ckpt|dist_ckpt_format|ckpt_fully_parallel_save|disable_msc)_deprecated onnx_safe
@@ -69,7 +70,7 @@ IGNORED = {
         use_grouped_gemm_.* cuda_graph_(?!impl).* residual_stream_.*
         batch_invariant_(?!mode).* symmetric_ar_type mrope_section offload_modules
         min_offloaded_tensor_size del(ay|ta)_offload_.* activation_offload_fraction
-        window_attn_skip_freq yarn_.* rope_type triton_autotune_.* muon_.*
+        window_attn_skip_freq yarn_.* rope_type triton_autotune_.* muon_split_mla_qkv
         lion_.* optimizer_offload_fraction use_torch_optimizer_for_cpu_offload
         overlap_cpu_optimizer_d2h_h2d pin_cpu_.* (lang)?rl_.* grpo_.* refit_.* replication.*
         save_tokens_per_expert_interval reuse_grad_buf_for_mxfp8_param_ag
@@ -108,6 +109,7 @@ IGNORED = {
     "training reads token ids, so no text is encoded": "tokenizer_(hf|sentencepiece)_.*",
     "no code that comes with a tokenizer is run": "trust_remote_code",
     "use --fast-paths": "disable_jit_fuser",
+    "Muon batches its work by itself": "muon_(ns_batch_size|use_syrk|concurrent_groups)",
     "full sharding always accumulates in fp32": "megatron_fsdp_main_grads_dtype",
     "nothing in Megatron reads it": "disable_bf16_reduced_precision_matmul",
     # Refused for a new model, in resolve.py.
@@ -155,7 +157,10 @@ REFUSED = {
     "checkpoints have one format: `sagpt convert` changes it": "ckpt_convert_.*",
     "use --ckpt-step to go back, or --finetune to count from 0": "override_ckpt_iteration",
     "checkpoints always have checksums, and loading checks them": "verify_integrity",
-    "the learning rate follows the flags of each start": "use_checkpoint_opt_param_scheduler",
+    "a resume keeps each flag of the schedule that it leaves out": """
+        use_checkpoint_opt_param_scheduler""",
+    "Muon orthogonalizes each whole matrix on one rank": "muon_tp_mode",
+    "Adam takes the parameters that Muon leaves": "muon_scalar_optimizer",
     "use --sharding none, optimizer or full": """
         use_torch_fsdp2 megatron_fsdp_version data_parallel_sharding_strategy
         num_distributed_optimizer_instances outer_dp_sharding_strategy

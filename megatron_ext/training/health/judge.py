@@ -1,7 +1,7 @@
 """Judge each step's loss and gradient norm against the run's own recent history.
 
 This is plain arithmetic on two numbers a step, so every rank and every resume decides alike.
-docs/long-runs.md states the rule, and `scripts/false_alarms.py` tries it on healthy runs.
+docs/divergence.md states the rule, and `scripts/false_alarms.py` tries it on healthy runs.
 """
 
 from __future__ import annotations
@@ -65,6 +65,12 @@ class Judge:
         """Start anew, because the data or the model's dropout has changed what a usual loss is."""
         self.losses, self.norms, self.lowest_level, self.spike = [], [], None, None
 
+    def expect_another_level(self) -> None:
+        """Forget what was usual, because the mask changes. A spike that has begun goes on."""
+        spike = self.spike
+        self.forget_history()
+        self.spike = spike
+
     def judge(
         self, step: int, loss: float, norm: float | None, is_broken: bool = False
     ) -> Finding | None:
@@ -125,7 +131,7 @@ class Judge:
     def _remember(self, loss: float, norm: float | None) -> None:
         if math.isfinite(loss):
             self.losses = [*self.losses, loss][-HISTORY_STEPS:]
-        if norm and math.isfinite(norm):  # Megatron reports 0 where it does not clip
+        if norm and math.isfinite(norm):
             self.norms = [*self.norms, norm][-HISTORY_STEPS:]
         if len(self.losses) >= LEVEL_STEPS:
             levels = (self._level(), self.lowest_level)

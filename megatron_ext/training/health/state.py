@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from megatron_ext.training.health.judge import CONFIRMING_STEPS, Judge
-from megatron_ext.training.health.way_back import Rollback
+from megatron_ext.training.health.way_back import Rollback, WayBack, skipped_steps
 from megatron_ext.training.resolving.settings import Settings
 
 
@@ -23,22 +23,23 @@ class Health:
         self._restore(stored, schedule.first_step)
         if self.judge.spike and schedule.on_divergence != "continue":
             self.judge.spike.has_diverged = False  # it went on under `continue`, so ask again
-        self.rollbacks = [Rollback(*each) for each in stored.get("rollbacks", ())]
-        self.steps_to_skip = set(schedule.steps_to_skip)
-        self.steps_to_skip.update(*(each.skipped for each in self.rollbacks))
+        old, rollbacks = schedule.stored_course or schedule.course, stored.get("rollbacks", ())
+        self.rollbacks = [Rollback(*each).renumbered(old, schedule.course) for each in rollbacks]
+        self.steps_to_skip = skipped_steps(schedule.course, self.rollbacks)
 
     def record(self) -> dict[str, Any]:
         """Return what a checkpoint stores, so that a resumed run is judged as this one would be."""
         rollbacks = [list(each) for each in self.rollbacks]
         return {"basis": self._basis, "judge": self.judge.record(), "rollbacks": rollbacks}
 
-    def roll_back(self, plan: Rollback, stored: Mapping[str, Any]) -> None:
+    def roll_back(self, way: WayBack, plan: Rollback, stored: Mapping[str, Any]) -> None:
         """Take up the history that the plan's checkpoint has `stored`, and skip its steps."""
         trusted_step = min(self.judge.trusted_step, plan.to_step)
         self._restore(stored, plan.to_step)
         self.judge.trusted_step = trusted_step
-        self.rollbacks.append(plan)
-        self.steps_to_skip.update(plan.skipped)
+        self.rollbacks = [*way.rollbacks, plan]
+        self.steps_to_skip.clear()  # in place, since Megatron's loop holds this set
+        self.steps_to_skip.update(skipped_steps(way.course, self.rollbacks))
 
     def _restore(self, stored: Mapping[str, Any], step: int) -> None:
         # Earlier releases judged nothing, so their older checkpoints are taken on trust.

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from megatron_ext.checkpoint.folders import saved_steps, step_folder
-from megatron_ext.checkpoint.manifest import read_manifest
+from megatron_ext.checkpoint.manifest import is_good, read_manifest
+from megatron_ext.config.course import Course
+from megatron_ext.optimizers.base import missing_state
 from megatron_ext.slurm.started import own_command
 from megatron_ext.training.health.judge import CONFIRMING_STEPS, SCORE_AT_THE_END
+from megatron_ext.training.resolving.course import joined, stored_course
 from megatron_ext.training.resolving.settings import Settings
-from megatron_ext.util.errors import UsageError
 
 MAX_TRIES = 3  # at one place
 STEPS_BEFORE = 5  # that are skipped too, since an update shows its harm only in later losses
@@ -29,6 +32,23 @@ class Rollback(NamedTuple):
     @property
     def skipped(self) -> range:
         return range(self.first_skipped, self.last_skipped + 1)
+
+    def renumbered(self, old: Course, new: Course) -> Rollback:
+        """Return the rollback that skips the same samples, where the batch sizes are others."""
+        steps = new.same_steps(old, self.first_skipped, self.last_skipped)
+        return self._replace(first_skipped=steps[0], last_skipped=steps[-1])
+
+
+class WayBack(NamedTuple):
+    """A step to go back to. The run goes on from it at today's batch size, which numbers anew."""
+
+    step: int
+    course: Course
+    rollbacks: list[Rollback]  # the earlier ones, in that course's steps
+
+
+def skipped_steps(course: Course, rollbacks: Sequence[Rollback]) -> set[int]:
+    return course.skipped_steps.union(*(each.skipped for each in rollbacks))
 
 
 def plan_rollback(
@@ -51,33 +71,44 @@ def within_the_run(plan: Rollback, first_bad: int, last_step: int) -> Rollback |
     return plan._replace(last_skipped=last) if last >= first_bad else None
 
 
-def find_target(settings: Settings, trusted_step: int, first_bad: int) -> int | None:
-    """Return the step to go back to, which is the newest healthy one that this run can load.
+def find_way_back(
+    settings: Settings, trusted_step: int, first_bad: int, rollbacks: Sequence[Rollback]
+) -> WayBack | None:
+    """Find the newest healthy step from which this job can go on.
 
     Without one, it is the oldest checkpoint from before the spike, or else this job's own start.
     """
-    root, start = settings.folder.checkpoints, settings.start
+    root, start, schedule = settings.folder.checkpoints, settings.start, settings.schedule
     steps = [step for step in saved_steps(root) if step < first_bad]
     healthy = [step for step in steps if step <= trusted_step]
-    for step in (*reversed(healthy), *steps[len(healthy) :]):
-        if step == settings.schedule.first_step or _continues(step_folder(root, step), settings):
-            return step
-    first_step = settings.schedule.first_step
-    return first_step if first_step < first_bad and (not start or start.folder.exists()) else None
+    steps = [*reversed(healthy), *steps[len(healthy) :]]
+    if schedule.first_step < first_bad and (not start or start.folder.exists()):
+        steps.append(schedule.first_step)
+    for step in steps:
+        is_start = schedule.is_start(step)
+        if course := schedule.course if is_start else _course_from(root, step, settings):
+            earlier = [each.renumbered(schedule.course, course) for each in rollbacks]
+            return WayBack(step, course, earlier)
+    return None
 
 
-def _continues(folder: Path, settings: Settings) -> bool:
-    """Tell whether a checkpoint has this run's model and optimizer, and lies in its mixture."""
-    try:
-        stored = read_manifest(folder)
-    except UsageError:
-        return False
-    return (
-        stored.training is not None
-        and stored.shape == settings.saving.manifest.shape
-        and stored.training.optimizer == settings.flags.optimizer
-        and stored.training.consumed_samples >= settings.mixture.since
-    )
+def _course_from(root: Path, step: int, settings: Settings) -> Course | None:
+    """Return the course from a checkpoint on, or None if this job cannot go on from it."""
+    folder, flags, schedule = step_folder(root, step), settings.flags, settings.schedule
+    manifest = read_manifest(folder) if is_good(folder) else None
+    if not (manifest and (stored := manifest.training)):
+        return None
+    consumed = stored.consumed_samples
+    if (
+        manifest.shape != settings.saving.manifest.shape
+        or missing_state(flags, stored)
+        or consumed < settings.mixture.since
+        or schedule.batches.common_divisor(consumed) % settings.run.layout.batch_multiple
+    ):
+        return None
+    old = stored_course(flags, step, stored)
+    stretches = old.followed_by(schedule.batches.stretches(step, consumed)).stretches
+    return joined(replace(schedule.course, stretches=stretches), old, flags, stored)
 
 
 def command_for(plan: Rollback, skipped: Collection[int], has_checkpoint: bool) -> str:
@@ -92,6 +123,8 @@ def command_for(plan: Rollback, skipped: Collection[int], has_checkpoint: bool) 
         )
     flags = ["--ckpt-step", str(plan.to_step), *flags]
     command = own_command()
+    if any(word.partition("=")[0] == "--notify" for word in command):  # it may hold a secret
+        command = []
     how = "run" if command else "start the job again with these flags added"
     return (
         f"To go back to step {plan.to_step} and {around}, {how}:\n  {shlex.join(command + flags)}"

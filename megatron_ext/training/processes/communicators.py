@@ -35,12 +35,10 @@ def create_communicators(flags: Flags, layout: Layout, config: Any, device: torc
     for group in distributed_c10d._world.pg_map:  # in order of creation, so no two ranks deadlock
         if group.group_desc in names:
             create_communicator(group, device)
-    if layout.cp > 1:  # an all-to-all connects every pair
-        sent, group = (
-            torch.zeros(layout.cp, device=device),
-            parallel_state.get_context_parallel_group(),
-        )
-        dist.all_to_all_single(torch.empty_like(sent), sent, group=group)
+        is_context = group.group_desc == "CONTEXT_PARALLEL_GROUP" and layout.cp > 1
+        if is_context or group.group_desc in optimizer_kinds()[flags.optimizer].all_to_all_groups:
+            sent = torch.zeros(group.size(), device=device)  # this connects every pair
+            dist.all_to_all_single(torch.empty_like(sent), sent, group=group)
     if layout.pp > 1:
         _connect_stages(config, device)
 

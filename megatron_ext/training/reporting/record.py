@@ -67,7 +67,8 @@ class Recorder:
         A rollback `deletes` them where the run prunes, or every one would take more of the disk.
         """
         folder, self._first_step = self._folder, step
-        self._heartbeat.update(step=step, loss=None, tokens_per_second=None)
+        last_step = self._schedule.last_step
+        self._heartbeat.update(step=step, last_step=last_step, loss=None, tokens_per_second=None)
         self._heartbeat.hurry()
         if not self._is_writer:
             return

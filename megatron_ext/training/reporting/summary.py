@@ -13,6 +13,7 @@ from megatron_ext.models.architecture import model_class
 from megatron_ext.ops import native
 from megatron_ext.training.processes.ranks import Ranks
 from megatron_ext.training.resolving.changes import describe_changes, describe_defaults
+from megatron_ext.training.resolving.course import describe_course
 from megatron_ext.training.resolving.drafting import describe_drafts
 from megatron_ext.training.resolving.lengthening import describe_lengthening
 from megatron_ext.training.resolving.precision import describe_sums
@@ -56,6 +57,7 @@ def summarize(
         **_special_tokens(settings.source),
         "batch": f"{settings.schedule.batches} x {flags.seq_length} tokens a step, "
         f"in micro-batches of {layout.micro_batch_size}{settings.choices.micro_batch_reason}",
+        "course": describe_course(settings.schedule.course),
         **describe_sums(flags, layout, start),
         "layout": _describe_layout(layout, flags.engine),
         "placement": _placement(layout, ranks),

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from megatron.core.num_microbatches_calculator import StepBatchsizeNumMicroBatchesCalculator
 
+from megatron_ext.config.course import Stretch
 from megatron_ext.config.flags import Flags
 from megatron_ext.util.errors import UsageError
 
@@ -43,28 +43,15 @@ class BatchSchedule:
         divisors = map(self.common_divisor, self.sizes)
         return next(divisor for divisor in divisors if divisor % multiple == 0)
 
-    def consumed_after(self, steps: int, consumed: int) -> int:
-        for size, most_steps in self._stretches(consumed):
-            taken = min(steps, most_steps)
-            steps, consumed = steps - taken, consumed + taken * size
-        return consumed + steps * self.full_size
-
-    def steps_for(self, samples: int) -> int:
-        """Count the steps of `--train-samples`. Megatron rounds down, but up under a schedule."""
-        if len(self.sizes) == 1:
-            return samples // self.full_size
-        steps = 0
-        for size, most_steps in [*self._stretches(0), (self.full_size, samples)]:
-            taken = min(most_steps, max(0, math.ceil(samples / size)))
-            steps, samples = steps + taken, samples - taken * size
-        return steps
-
-    def _stretches(self, consumed: int) -> Iterator[tuple[int, int]]:
-        """Yield each size before the last, with its number of steps from `consumed` on."""
-        for size, end in zip(self.sizes.values(), list(self.sizes)[1:], strict=False):
-            steps = max(0, math.ceil((end - consumed) / size))
-            consumed += steps * size
-            yield size, steps
+    def stretches(self, step: int, consumed: int) -> list[Stretch]:
+        """List the stretches of one size each, for a run that has `consumed` samples by `step`."""
+        found = [Stretch(step, consumed, self.size_at(consumed))]
+        for first in self.sizes:
+            if first > consumed:
+                steps = math.ceil((first - consumed) / found[-1].size)
+                step, consumed = step + steps, consumed + steps * found[-1].size
+                found.append(Stretch(step, consumed, self.size_at(consumed)))
+        return found
 
     def megatron_flags(self, seq_length: int) -> dict[str, object]:
         """Spell the sizes as Megatron's schedule in tokens, since it ignores a ramp."""

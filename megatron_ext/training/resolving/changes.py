@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Mapping
 
 from megatron_ext.config.flags import Flags
+from megatron_ext.optimizers.adam import Adam
+from megatron_ext.optimizers.base import optimizer_kinds
 from megatron_ext.training.flags.parser import full_parser
 from megatron_ext.training.resolving.start import StartingPoint
 from megatron_ext.util.errors import UsageError
@@ -41,7 +43,9 @@ def describe_defaults(flags: Flags) -> str:
     """List the settings that were not given, where stock Megatron would take another value."""
     default = full_parser().get_default
     names = [*OTHER_DEFAULTS, "initial_loss_scale"] if flags.fp16 else list(OTHER_DEFAULTS)
-    names = [name for name in names if flags.optimizer == "adam" or not name.startswith("adam_")]
+    kind = optimizer_kinds()[flags.optimizer]
+    names = [name for name in names if issubclass(kind, Adam) or not name.startswith("adam_")]
+    names += kind.recipe(flags.values)
     listed = [
         f"{name.replace('_', '-')} {_short(flags.values[name])} ({_short(default(name))})"
         for name in names

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import bisect
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from megatron_ext.config.course import Course
 from megatron_ext.config.flags import Flags
 from megatron_ext.data.epochs import epoch_size
 from megatron_ext.objectives.base import Objective, find_objective, objective_flags
@@ -47,7 +47,7 @@ def fit_source(source: Source, flags: Flags, start: StartingPoint | None) -> Sou
     objective = build_objective(flags, source, start)
     require_same_outputs(objective, flags, start)
     if start and start.resumes:  # first, since another objective may also need another vocabulary
-        there, here = (_settings(each) for each in (start.manifest.objective, objective))
+        there, here = (_settings(each) for each in (start.manifest.final_objective, objective))
         refuse_differences(start, there, {name: here[name] for name in here if name in there})
     if names := objective.special_tokens(flags.seq_length):
         source = _with_special_tokens(source, names, start)
@@ -99,6 +99,5 @@ def _steps_for_epochs(
     samples = math.ceil(flags.epochs * rows)
     batches = BatchSchedule.from_flags(flags, flags.seq_length, flags.global_batch_size)
     consumed = start.training.consumed_samples if start and start.training else 0
-    steps = range(samples + 1)
-    left = bisect.bisect_left(steps, samples, key=lambda n: batches.consumed_after(n, consumed))
-    return max(1, (start.step if start else 0) + left)
+    step = start.step if start else 0
+    return max(step, Course(batches.stretches(step, consumed)).step_of(samples - 1), 1)

@@ -7,18 +7,26 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ext.checkpoint.manifest import Lineage, Manifest, TrainingRecord
-from megatron_ext.config.describe import asked_shape, describe_layout, describe_run, new_shape
+from megatron_ext.config.describe import (
+    asked_shape,
+    describe_layout,
+    describe_run,
+    new_shape,
+    usual_prefix_from,
+)
 from megatron_ext.config.flags import Flags
 from megatron_ext.config.layout import Layout
 from megatron_ext.config.presets import PRESETS, Preset, nearest_preset
 from megatron_ext.config.run import Run
 from megatron_ext.config.shape import SHAPE_OPTIONS, Shape
 from megatron_ext.models.architecture import model_class
-from megatron_ext.optimizers.base import optimizer_kinds
+from megatron_ext.objectives.base import Objective
+from megatron_ext.optimizers.base import missing_state, optimizer_kinds
 from megatron_ext.training.flags.checks import schedule_mistakes
 from megatron_ext.training.processes.device import DeviceFacts
 from megatron_ext.training.resolving.batch_schedule import BatchSchedule
 from megatron_ext.training.resolving.changes import stored_form
+from megatron_ext.training.resolving.course import inherited, plan_course, stored_course
 from megatron_ext.training.resolving.drafting import draft_mistakes, with_asked_drafter
 from megatron_ext.training.resolving.folder import RunFolder
 from megatron_ext.training.resolving.lengthening import lengthened
@@ -60,6 +68,8 @@ def resolve(
     stored = start.training if start else None
     flags, shape, layout = _fill(flags, start, source.vocab_size, ranks)
     flags = flags.filled({}, source.flags)
+    if start is None:  # only now, since the data may have chosen the objective
+        flags = flags.filled({"prefix_from": usual_prefix_from(flags, shape) or None}, {})
     if mistakes := _mistakes(flags, shape, layout, start):
         raise UsageError("\n".join(mistakes))
     flags, run, choices = _on_the_device(flags, shape, layout, start, gpu)
@@ -67,7 +77,7 @@ def resolve(
     mixture = find_mixture(flags, source, start)
     if start and stored:
         _refuse_another_run(start, saving, flags.reweight)
-    schedule = _schedule(flags, start.step if start else 0)
+    schedule = _schedule(flags, start, saving.manifest.objective)
     return Settings(run, flags, folder, start, source, schedule, saving, choices, mixture)
 
 
@@ -104,6 +114,8 @@ def _fill(
     name = flags.preset or (stored.preset if stored else None)
     name = name or (nearest_preset(start.manifest.shape) if start else "tiny")
     shape, length = _shape(flags, name, start, vocab_size)
+    kept = inherited(flags, stored)
+    flags = flags.filled(kept, {})
     stored_rows = stored.global_batch_size if stored else 0
     layout = describe_layout(flags, ranks, PRESETS[name], shape, stored_rows)
     batches = BatchSchedule.from_flags(flags, length, layout.global_batch_size)
@@ -114,7 +126,7 @@ def _fill(
     step_tokens = layout.global_batch_size * length
     recipe = _recipe(flags, PRESETS[name], step_tokens)
     recipe["initial_loss_scale"] = initial_loss_scale(flags, step_tokens, start)
-    return flags.filled(recipe, decided), shape, layout
+    return flags.filled(recipe | kept, decided), shape, layout
 
 
 def _batches(flags: Flags) -> BatchSchedule:
@@ -129,16 +141,19 @@ def _common_divisor(flags: Flags, start: StartingPoint | None) -> int:
 def _mistakes(flags: Flags, shape: Shape, layout: Layout, start: StartingPoint | None) -> list[str]:
     mistakes = layout.problems(shape, flags.seq_length, flags.draft_anchors)
     mistakes += [*schedule_mistakes(flags), *draft_mistakes(flags, shape, start)]
-    for name in flags.chosen("rampup_batch_size", "step_batch_size_schedule"):
-        if _common_divisor(flags, start) % layout.batch_multiple:
+    for name in ("rampup_batch_size", "step_batch_size_schedule"):
+        if flags.values[name] and _common_divisor(flags, start) % layout.batch_multiple:
             rule = f"multiples of {layout.batch_multiple}, to split over micro-batches and ranks"
-            mistakes.append(f"the sizes of {flags.given[name]} must be {rule}")
+            mistakes.append(f"the sizes of --{name.replace('_', '-')} must be {rule}")
     if start is None and shape.apply_residual_connection_post_layernorm:
         mistakes.append(
             "--apply-residual-connection-post-layernorm is not supported: no layer reads it"
         )
     try:
-        model_class(shape).check_objective(build_objective(flags))
+        objective = build_objective(flags)
+        model_class(shape).check_objective(objective)
+        if flags.prefix_from and objective.causal() is None:
+            mistakes.append(f"--prefix-from does not apply to --objective {objective.name}")
     except UsageError as error:
         mistakes.append(str(error))
     return mistakes
@@ -181,6 +196,7 @@ def _recipe(flags: Flags, preset: Preset, step_tokens: int) -> dict[str, Any]:
         "eval_interval": preset.eval_interval,
         "save_interval": preset.save_interval,
     }
+    recipe |= optimizer_kinds()[flags.optimizer].recipe(flags.values)
     if not flags.train_samples:
         recipe["train_iters"] = max(1, preset.train_tokens // step_tokens)
     if not flags.chosen("lr_warmup_iters", "lr_warmup_samples"):
@@ -190,12 +206,16 @@ def _recipe(flags: Flags, preset: Preset, step_tokens: int) -> dict[str, Any]:
     return recipe
 
 
-def _schedule(flags: Flags, first_step: int) -> Schedule:
-    last_step = flags.train_iters or _batches(flags).steps_for(flags.train_samples)
+def _schedule(flags: Flags, start: StartingPoint | None, objective: Objective) -> Schedule:
+    first_step, stored = (start.step, start.training) if start else (0, None)
+    course = plan_course(flags, first_step, stored)
+    if course.prefix_from:
+        course = replace(course, objective=objective.record())
     usual_policy = "continue" if "check_for_nan_in_loss_and_grad" in flags.given else "stop"
     return Schedule(
         first_step,
-        last_step,
+        course,
+        stored_course(flags, first_step, stored) if stored else None,
         _batches(flags),
         flags.seq_length,
         flags.seed,
@@ -204,7 +224,6 @@ def _schedule(flags: Flags, first_step: int) -> Schedule:
         on_divergence=flags.chosen("on_divergence").get("on_divergence", usual_policy),
         min_loss_scale=flags.min_loss_scale if flags.fp16 else None,
         timeout_after_first_step=flags.distributed_timeout_seconds_after_init,
-        steps_to_skip=frozenset(flags.iterations_to_skip),
     )
 
 
@@ -213,8 +232,8 @@ def _saving(
 ) -> Saving:
     stored = start.training if start else None
     objective = build_objective(flags, source, start)
-    loads = bool(stored) and not (flags.no_load_optim or flags.skip_train)
-    if start and stored and loads and (missing := _missing_state(flags, stored)):
+    loads = bool(stored) and not (_resets_optimizer(flags, folder, start) or flags.skip_train)
+    if start and stored and loads and (missing := missing_state(flags, stored)):
         raise UsageError(
             f"{start.folder} has no state for {missing}: --no-load-optim goes on with a fresh one"
         )
@@ -235,17 +254,19 @@ def _saving(
         lineage=start.lineage if start else Lineage(),
     )
     manifest = Manifest(shape, objective, source.eod_id, start.step if start else 0, training)
-    milestones = flags.save_retain_interval
     # --save-retain-interval alone keeps the latest checkpoint and the milestones.
-    keep = flags.keep_checkpoints or (1 if milestones else None)
+    keep = flags.keep_checkpoints or (1 if flags.save_retain_interval else None)
     imported = start.imported if start else None
-    return Saving(manifest, loads, keep, milestones, bool(flags.async_save), imported)
+    return Saving(manifest, loads, keep, bool(flags.async_save), imported)
 
 
-def _missing_state(flags: Flags, stored: TrainingRecord) -> str | None:
-    if stored.optimizer != flags.optimizer:
-        return f"--optimizer {flags.optimizer}"
-    return optimizer_kinds()[flags.optimizer].missing_state(flags.values, stored.settings)
+def _resets_optimizer(flags: Flags, folder: RunFolder, start: StartingPoint | None) -> bool:
+    """Tell whether `--no-load-optim` acts. It has done so already if it wrote the checkpoint."""
+    if not (flags.no_load_optim and start and start.training):
+        return False
+    is_own = start.folder.parent.resolve() == folder.checkpoints.resolve()
+    has_acted = is_own and "no_load_optim" in start.training.settings
+    return not has_acted or bool(missing_state(flags, start.training))
 
 
 def _corpus_path(source: Source, folder: RunFolder) -> str | None:

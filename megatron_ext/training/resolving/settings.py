@@ -1,4 +1,4 @@
-"""The settings of one run. `resolve.py` makes them once, and nothing changes them afterwards."""
+"""The settings of one run, which `resolve.py` makes once."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 
 from megatron_ext.checkpoint.manifest import Manifest
 from megatron_ext.checkpoint.origin import Origin
+from megatron_ext.config.course import Course
 from megatron_ext.config.flags import Flags
 from megatron_ext.config.run import Run
 from megatron_ext.data.mixture import Mixture
@@ -19,12 +20,13 @@ from megatron_ext.training.resolving.source import Source
 from megatron_ext.training.resolving.start import StartingPoint
 
 
-@dataclass(frozen=True)
+@dataclass
 class Schedule:
-    """The steps that this process takes, and when it gives up."""
+    """The steps that this process takes, and when it gives up. Only a rollback changes it."""
 
     first_step: int
-    last_step: int
+    course: Course
+    stored_course: Course | None  # of the checkpoint that it resumes
     batches: BatchSchedule
     seq_length: int
     seed: int
@@ -33,7 +35,15 @@ class Schedule:
     on_divergence: str  # "stop", "rollback" or "continue"
     min_loss_scale: float | None  # in fp16
     timeout_after_first_step: float | None
-    steps_to_skip: frozenset[int] = frozenset()
+    has_left_start: bool = False  # for an earlier step, so that `first_step` will be trained anew
+
+    @property
+    def last_step(self) -> int:
+        return self.course.last_step
+
+    def is_start(self, step: int) -> bool:
+        """Tell whether the state after this step is the one that the job began with."""
+        return step == self.first_step and not self.has_left_start
 
 
 @dataclass(frozen=True)
@@ -43,7 +53,6 @@ class Saving:
     manifest: Manifest  # as of the start; a save fills in how far the run has come
     loads_optimizer: bool
     keep: int | None
-    milestone_interval: int | None
     in_background: bool
     imported: Origin | None
 
@@ -81,7 +90,5 @@ class Settings:
     @property
     def train_samples(self) -> int:
         """The samples that the run will have read by its last step."""
-        schedule, training = self.schedule, self.saving.manifest.training
-        consumed = training.consumed_samples if training else 0
-        steps = max(1, schedule.last_step - schedule.first_step)
-        return schedule.batches.consumed_after(steps, consumed)
+        schedule = self.schedule
+        return schedule.course.samples_after(max(schedule.last_step, schedule.first_step + 1))

@@ -48,7 +48,8 @@ def choose_kernel(
     notes, failures = {}, {}
 
     def on_real_shape(name: str) -> str | None:
-        return selfcheck.find_fault_on(name, values, spans[0], dropout_p=dropout)
+        faults = (selfcheck.find_fault_on(name, values, x, dropout_p=dropout) for x in spans[:2])
+        return next(filter(None, faults), None)  # under a late prefix, the two masks come in turn
 
     def on_hard_spans(name: str) -> str | None:
         return selfcheck.find_fault(name, work, dropout)
