@@ -9,7 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from megatron_ext.slurm import started
 from megatron_ext.util.errors import UsageError, tell_torchrun
-from megatron_ext.util.process import CUDA_QUEUES, raise_open_file_limit, set_cuda_queues
+from megatron_ext.util.process import (
+    CUDA_QUEUES,
+    raise_open_file_limit,
+    set_cuda_queues,
+    set_triton_cache,
+)
 from megatron_ext.util.streams import announce_start
 
 if TYPE_CHECKING:
@@ -34,6 +39,7 @@ def main(
     try:
         warnings = _prepare_cuda(argv)
         started.find_other_ranks()
+        set_triton_cache(os.environ)
         raise_open_file_limit(int(os.environ.get("WORLD_SIZE", 1)))
         if {"-h", "--help", "--help-all"}.isdisjoint(argv):
             announce_start("checking the data and building the model", sys.stdout)

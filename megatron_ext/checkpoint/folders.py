@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import re
 import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from megatron_ext.util.errors import UsageError
+from megatron_ext.util.events import read_events
 from megatron_ext.util.files import DRAFT_SUFFIX, draft_name, write_atomically
 
 MANIFEST = "sagpt.json"
@@ -17,6 +20,7 @@ TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"  # stock Megatron's name for a folder of weights without a step
 STEP_FILES = (".metadata", "*.distcp", "mp_rank_*", "*/.zarray")  # in any of Megatron's formats
 SUSPECT_SUFFIX = ".damaged"
+RUINOUS_SCORE = 5  # of a spike that was under way at a save: its high steps less its calm ones
 
 
 def step_folder(root: Path, step: int) -> Path:
@@ -58,16 +62,48 @@ def latest_checkpoint(root: Path) -> Path | None:
     return step_folder(root, int(text))
 
 
-def find_checkpoint(path: str | Path) -> Path:
-    """Find the checkpoint in a run folder, its `checkpoints`, a step's folder or a model's."""
+def find_checkpoint(path: str | Path, accepts_diverged: bool = False) -> Path:
+    """Find the checkpoint in a run folder, its `checkpoints`, a step's folder or a model's.
+
+    The latest of a run that has diverged is refused, unless its own folder is named.
+    """
     path = Path(path)
     if (path / MANIFEST).exists() or _has_any(path, STEP_FILES):
         return path
     if found := latest_checkpoint(path / "checkpoints") or latest_checkpoint(path):
+        if not accepts_diverged:
+            _refuse_diverged(found)
         return found
     raise UsageError(
         f"there is no checkpoint in {path}" + ("" if path.exists() else ": it does not exist")
     )
+
+
+def stored_judge(folder: Path) -> dict[str, Any]:
+    """Return what a checkpoint knows of its run's health. Whoever opens it reports any damage."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        return dict(json.loads((folder / MANIFEST).read_text())["training"]["health"]["judge"])
+    return {}
+
+
+def _refuse_diverged(latest: Path) -> None:
+    root, step, judge = latest.parent, folder_step(latest) or 0, stored_judge(latest)
+    spike, trusted = judge.get("spike") or {}, judge.get("trusted_step", -1)
+    is_ruined = spike.get("has_diverged") or spike.get("score", 0) >= RUINOUS_SCORE
+    events = read_events(root) or read_events(root.parent)
+    last = [x for x in events if x["event"] in ("divergence", "rollback", "recovery", "save")][-1:]
+    if last and last[0]["event"] == "divergence":  # the harm comes some steps before the spike
+        trusted = last[0].get("trusted_step", trusted)
+        is_ruined = step > trusted
+    if is_ruined:
+        healthy = healthy_step(root, trusted)
+        way = "it has no healthy one"
+        if healthy is not None:
+            way = f"the last healthy one is {step_folder(root, healthy)}"
+        raise UsageError(
+            f"{latest} was saved while its run diverged, and {way}: name the folder of the step "
+            "that you want"
+        )
 
 
 def holds_megatron(path: Path) -> bool:

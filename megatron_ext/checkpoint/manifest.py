@@ -56,7 +56,7 @@ _TRAINING = (
     "optimizer", "updates", "loss_scaler", "choices", "settings", "mixture", "validation",
     "health",
 )  # fmt: skip
-_LINEAGE = ("origin", "origin_step", "back_to")
+_LINEAGE = ("origin", "origin_step", "back_to", "origin_from_here")
 
 
 class Lineage(NamedTuple):
@@ -65,6 +65,7 @@ class Lineage(NamedTuple):
     origin: str | None = None  # the run or model that this run began from
     origin_step: int | None = None
     back_to: list[Any] | None = None  # the latest --ckpt-step in this run, and the steps it skipped
+    origin_from_here: str | None = None  # its path from the checkpoints, which a common move keeps
 
 
 @dataclass(frozen=True, kw_only=True)

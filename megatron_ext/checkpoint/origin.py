@@ -55,7 +55,7 @@ def _ancestry(folder: Path, manifest: Manifest, warn: Callable[[str], None]) -> 
         if not (manifest.training and (parent := manifest.training.lineage.origin)):
             break
         try:
-            found = find_checkpoint(parent)
+            found = find_checkpoint(parent, accepts_diverged=True)
             manifest = read_manifest(found)
         except UsageError:
             warn(

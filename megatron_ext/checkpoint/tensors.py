@@ -102,7 +102,7 @@ class LinearSavePlanner(strategy.MCoreSavePlanner):
 def _hashing_writer(folder: Path) -> Any:
     """Build Megatron's writer, and make it add each shard's hash to its entry in the index."""
     writer = strategy._get_filesystem_writer(folder)
-    write = writer.write_data
+    write, finish = writer.write_data, writer.finish
 
     def write_and_hash(plan: Any, planner: Any) -> Any:
         written = write(plan, planner)
@@ -113,7 +113,12 @@ def _hashing_writer(folder: Path) -> Any:
                 place.xxh3 = digest
         return written
 
-    writer.write_data = write_and_hash
+    def finish_and_forget(metadata: Any, results: Any) -> None:
+        """Write the index, and empty it: torch would send all of it to every rank."""
+        finish(metadata, results)
+        metadata.state_dict_metadata, metadata.storage_data, metadata.planner_data = {}, None, None
+
+    writer.write_data, writer.finish = write_and_hash, finish_and_forget
     return writer
 
 

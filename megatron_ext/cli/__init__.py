@@ -26,6 +26,7 @@ from megatron_ext.cli import (
     plan,
     prepare,
     report,
+    samples,
     status,
 )
 from megatron_ext.util.errors import UsageError, describe, did_you_mean, tell_torchrun
@@ -42,6 +43,7 @@ COMMANDS = (
     convert,
     bench,
     status,
+    samples,
     report,
     doctor,
 )

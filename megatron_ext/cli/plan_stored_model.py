@@ -43,7 +43,8 @@ def read_stored_model(path: Path) -> tuple[Shape, TrainingRecord | None]:
         return _configured(path), None
     if (path / CONFIG).is_file() and not (path / MANIFEST).exists():
         return _configured(path / CONFIG), None
-    manifest = read_manifest(find_checkpoint(path.parent if path.is_file() else path))
+    folder = find_checkpoint(path.parent if path.is_file() else path, accepts_diverged=True)
+    manifest = read_manifest(folder)
     return manifest.shape, manifest.training
 
 

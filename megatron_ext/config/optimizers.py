@@ -72,7 +72,7 @@ class AdamFacts(OptimizerFacts):
     """Adam keeps two fp32 moments for each parameter, and runs under both engines."""
 
     name = "adam"
-    engines = ("megatron", "deepspeed")
+    engines: ClassVar[Sequence[str]] = ("megatron", "deepspeed")
 
     @staticmethod
     def state_bytes(options: Mapping[str, Any]) -> int:
@@ -148,7 +148,7 @@ class MuonFacts(OptimizerFacts):
     """Muon keeps one fp32 momentum for the layers' matrices, and Adam's moments for the rest."""
 
     name = "muon"
-    engines = ("megatron",)
+    engines: ClassVar[Sequence[str]] = ("megatron",)
     needs_scratch = False
     update_bytes = 80
     embedding_bytes = 4

@@ -25,7 +25,7 @@ def share_rounded_away(
         return None
     model, lost, whole = OneLayerModel(shape), 0.0, 0.0
     try:
-        start = find_checkpoint(lineage.origin)
+        start = find_checkpoint(lineage.origin, accepts_diverged=True)
         start = step_folder(start.parent, lineage.origin_step) if lineage.origin_step else start
         for layer in model.layers:
             read_tensors(start, shards := model.shards(*layer))

@@ -76,14 +76,23 @@ class Samples(torch.utils.data.Dataset):
         # In validation the blend's period comes first, then one for each corpus.
         if corpus := periods % (1 + len(self.corpora)):
             return self.corpora[corpus - 1][index]["row"]
-        epoch, offset = divmod(index, len(self.rows))
-        if not epoch or self.split != Split.train:
-            return self.rows[offset]["row"]
-        # Megatron ends a blend without weights after one epoch, in which each row is read once.
-        if self.in_order and not isinstance(self.rows, Rows):
-            member = self.rows.datasets[self.rows.dataset_index[offset]]
-            return member[epoch * member.epoch_size + self.rows.dataset_sample_index[offset]]["row"]
-        return self.rows[epoch_offset(index, len(self.rows), f"{self.seed}/blend")]["row"]
+        if self.split != Split.train:
+            return self.rows[index % len(self.rows)]["row"]
+        rows, row = locate_row(self.rows, index, self.seed, self.in_order)
+        return rows[row]["row"]
+
+
+def locate_row(blend: Any, index: int, seed: int, in_order: bool) -> tuple[Rows, int]:
+    """Return the corpus that a training sample comes from, and its index there."""
+    # Megatron ends a blend without weights after one epoch, in which each row is read once.
+    epoch, offset = divmod(index, len(blend))
+    is_lone = isinstance(blend, Rows)
+    if epoch and (is_lone or not in_order):
+        epoch, offset = 0, epoch_offset(index, len(blend), f"{seed}/blend")
+    if is_lone:
+        return blend, offset
+    member = blend.datasets[blend.dataset_index[offset]]
+    return member, epoch * member.epoch_size + int(blend.dataset_sample_index[offset])
 
 
 @functools.cache

@@ -23,15 +23,19 @@ class Mixture:
     # Whether a blend without weights reads each corpus in order after its first epoch too. Runs of
     # earlier releases stride through the whole blend, and `rows_read` is then only an estimate.
     in_order: bool = True
+    # Added to the epochs that the rows imply, where an earlier run read rows of another kind.
+    epoch_offsets: Mapping[str, float] = field(default_factory=dict)
 
     def resumed(self, record: Mapping[str, Any]) -> Mixture:
         """Go on under the weights of a checkpoint's `record`."""
         since, first_rows = record.get("since", 0), record.get("first_rows", {})
-        return replace(self, since=since, first_rows=first_rows, in_order="in_order" in record)
+        order = {"in_order": "in_order" in record, "epoch_offsets": record.get("epoch_offsets", {})}
+        return replace(self, since=since, first_rows=first_rows, **order)
 
     def reweighted(self, record: Mapping[str, Any], consumed: int) -> Mixture:
         """Begin new weights, with each corpus where the checkpoint left it."""
-        return replace(self, since=consumed, first_rows=record["rows_read"])
+        offsets = record.get("epoch_offsets", {})
+        return replace(self, since=consumed, first_rows=record["rows_read"], epoch_offsets=offsets)
 
     def seek(self, rows: Any) -> None:
         """Make each corpus of `rows` start where the earlier weights left it."""
@@ -43,11 +47,17 @@ class Mixture:
         drawn = _draws(rows, max(0, consumed - self.since))
         return [each.first_row + n for each, n in zip(members(rows), drawn, strict=True)]
 
+    def epochs(self, rows: Any, consumed: int) -> list[float]:
+        """Count the passes over each corpus by then, with those of an earlier run."""
+        counts = zip(self.corpora, members(rows), self.rows_read(rows, consumed), strict=True)
+        return [n / each.epoch_size + self.epoch_offsets.get(name, 0) for name, each, n in counts]
+
     def record(self, rows: Any, consumed: int) -> dict[str, Any]:
         """Return what a checkpoint stores. A corpus that has left the mixture keeps its place."""
         read = dict(zip(self.corpora, self.rows_read(rows, consumed), strict=False))
         first_rows = dict(self.first_rows)
         record = {"since": self.since, "first_rows": first_rows, "rows_read": first_rows | read}
+        record |= {"epoch_offsets": dict(self.epoch_offsets)} if self.epoch_offsets else {}
         return record | ({"in_order": True} if self.in_order else {})
 
 

@@ -34,9 +34,13 @@ class PairReader:
         """Count the positions that each pair takes. Its end token is only a label."""
         return self._dataset.lengths(self._documents.start, self._documents.stop) - 1
 
-    def row(self, packing: Packing, index: int) -> Documents:
+    def documents(self, packing: Packing, index: int) -> np.ndarray:
+        """Return the numbers that a row's pairs have in the corpus."""
         pairs = packing.order[packing.bounds[index] : packing.bounds[index + 1]]
-        documents = pairs + self._documents.start
+        return pairs + self._documents.start
+
+    def row(self, packing: Packing, index: int) -> Documents:
+        documents = self.documents(packing, index)
         return Documents(*self._dataset.gather(documents), self._prompts[documents])
 
 
@@ -64,6 +68,11 @@ class PairRows(Rows):
 
     def _read(self, offset: int) -> Documents:
         return self._reader.row(self._packing, offset)
+
+    def trace(self, index: int) -> tuple[list[int], list[int]]:
+        offset = self._offset(index)
+        documents = self._reader.documents(self._packing, offset)
+        return self._read(offset).tokens.tolist(), documents.tolist()
 
     @property
     def left_out(self) -> int:

@@ -41,8 +41,16 @@ class Rows(GPTDataset):
         return max(self._wanted, self.epoch_size) if self.epoch_size else 0
 
     def __getitem__(self, index: int) -> dict[str, Any]:
+        return {"row": self._read(self._offset(index))}
+
+    def trace(self, index: int) -> tuple[list[int], list[int]]:
+        """Return a row's tokens, and the numbers of its documents in the corpus."""
+        tokens, documents = self._query_document_sample_shuffle_indices(self._offset(index))[:2]
+        return tokens.tolist(), documents.tolist()
+
+    def _offset(self, index: int) -> int:
         seed = f"{self.config.random_seed}/epoch"
-        return {"row": self._read(epoch_offset(self.first_row + int(index), self.epoch_size, seed))}
+        return epoch_offset(self.first_row + int(index), self.epoch_size, seed)
 
     def _read(self, offset: int) -> Any:
         return self._query_document_sample_shuffle_indices(offset)[0]

@@ -135,7 +135,7 @@ class MeasuringSteps(Callback):
         everyones[group.rank()] = own
         return everyones
 
-    def note_summary(self, summary: dict[str, str], warnings: list[str], _flags: Any) -> None:
+    def note_summary(self, summary: dict[str, str], warnings: list[str], *_: Any) -> None:
         self.result.summary, self.result.warnings = summary, warnings
         self.result.kernel = summary["kernel"].partition(":")[0]
 

@@ -91,7 +91,7 @@ class Round(NamedTuple):
 
 
 class Muon(MuonFacts, Adam):
-    name, engines = MuonFacts.name, MuonFacts.engines
+    name = MuonFacts.name
     process_groups = all_to_all_groups = ("TENSOR_AND_DATA_PARALLEL_GROUP_WITH_CP",)
 
     def replace(self, optimizer: Any) -> Any:

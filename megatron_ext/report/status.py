@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import math
 import os
 import time
@@ -198,12 +197,9 @@ def _checkpoint_folder(run_dir: Path, beat: Beat, flags: dict[str, Any]) -> Path
 def _healthy_step(root: Path, newest: int | None, beat: Beat) -> int | None:
     """Find the newest healthy checkpoint. Earlier releases judged none."""
     trusted = [] if beat.trusted_step is None else [beat.trusted_step]
-    if newest is not None:  # it may be newer than the heartbeat
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
-            manifest = json.loads(
-                (folders.step_folder(root, newest) / folders.MANIFEST).read_text()
-            )
-            trusted.append(int(manifest["training"]["health"]["judge"]["trusted_step"]))
+    judge = {} if newest is None else folders.stored_judge(folders.step_folder(root, newest))
+    if isinstance(judge.get("trusted_step"), int):  # it may be newer than the heartbeat
+        trusted.append(judge["trusted_step"])
     return folders.healthy_step(root, max(trusted)) if trusted else None
 
 

@@ -8,7 +8,7 @@ from collections import Counter
 
 from megatron_ext.slurm import commands as slurm
 from megatron_ext.util.events import Events
-from megatron_ext.util.markers import JobMarkers
+from megatron_ext.util.markers import JobMarkers, is_listed
 
 FAILURES_TO_EXCLUDE = 2
 USABLE_STATES = "idle,mixed,allocated,completing"
@@ -17,7 +17,7 @@ USABLE_STATES = "idle,mixed,allocated,completing"
 def count_failure(markers: JobMarkers, events: Events, step: int) -> None:
     """Count a crash against the node that caused it, if one node alone did."""
     nodes = slurm.allocated_nodes()
-    if markers.blamed.exists():
+    if is_listed(markers.blamed):
         blamed = markers.blamed.read_text().split()
     else:
         blamed = _blame_by_endings(markers, len(nodes), events, step)
@@ -28,7 +28,7 @@ def count_failure(markers: JobMarkers, events: Events, step: int) -> None:
 
 def _blame_by_endings(markers: JobMarkers, nodes: int, events: Events, step: int) -> list[str]:
     """Blame the one node that failed while the others ran, as before the ranks have met."""
-    failed = [node for node in map(str, range(nodes)) if markers.ending(node).exists()]
+    failed = [node for node in map(str, range(nodes)) if is_listed(markers.ending(node))]
     if len(failed) == 1 < nodes:
         with contextlib.suppress(ValueError):  # a full disk leaves the file empty
             rank, host, how = json.loads(markers.ending(failed[0]).read_text())

@@ -6,15 +6,24 @@ import os
 import re
 import shutil
 import subprocess
+import time
 
 from megatron_ext.util.errors import UsageError
 
+# What Slurm's commands say when its controller is busy or restarts.
+PASSING_TROUBLE = r"timed out|Unable to contact|temporarily|Zero Bytes|in standby|[Cc]onnection"
+PAUSES = (1, 2, 5, 10, 20, 40, 60, 60, 60)  # seconds
+
 
 def ask(*command: str) -> str:
-    """Run one of Slurm's commands, and return its output."""
+    """Run one of Slurm's commands, and return its output. A busy controller is asked again."""
     if shutil.which(command[0]) is None:
         raise UsageError(f"{command[0]} is not on PATH: this needs a machine of a Slurm cluster")
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    for pause in (*PAUSES, 0):
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if not (result.returncode and re.search(PASSING_TROUBLE, result.stderr)):
+            break
+        time.sleep(pause)
     if result.returncode:
         raise UsageError(f"{' '.join(command)}: {result.stderr.strip()}")
     return result.stdout
@@ -25,7 +34,17 @@ def in_allocation() -> bool:
 
 
 def allocated_nodes() -> list[str]:
-    return hostnames(os.environ["SLURM_JOB_NODELIST"])
+    """List the job's nodes in the order of their ranks, which begins with this one if it can."""
+    nodes, own = hostnames(os.environ["SLURM_JOB_NODELIST"]), os.environ.get("SLURMD_NODENAME", "")
+    first = nodes.index(own) if own in nodes else 0
+    return nodes[first:] + nodes[:first]
+
+
+def own_job() -> str:
+    """Name this job alone. The id of an array's last task also stands for the whole array."""
+    if task := os.environ.get("SLURM_ARRAY_TASK_ID"):
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"
+    return os.environ["SLURM_JOB_ID"]
 
 
 def hostnames(nodes: str) -> list[str]:
@@ -44,6 +63,6 @@ def gpus_per_node() -> int | None:
 
     An exclusive job is handed all of a node's GPUs, so the request counts first.
     """
-    request = field("job", os.environ["SLURM_JOB_ID"], "TresPerNode")
+    request = field("job", own_job(), "TresPerNode")
     asked = re.search(r"gpu(?::[^:,]+)?[:=](\d+)(?:,|$)", request)
     return int(asked[1] if asked else os.environ.get("SLURM_GPUS_ON_NODE", 0)) or None

@@ -13,13 +13,17 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from megatron_ext.slurm import commands as slurm
 from megatron_ext.util.errors import UsageError
-from megatron_ext.util.markers import JobMarkers, wait_for
+from megatron_ext.util.markers import JobMarkers, is_listed, wait_for
 from megatron_ext.util.process import raise_open_file_limit
 
 SHIELDED_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
@@ -58,6 +62,7 @@ def start_ranks(
     torchrun = [f"--nnodes={nodes}", f"--master-addr={address}", f"--master-port={_free_port()}"]
     plan = {
         "torchrun": torchrun,
+        "hosts": hosts[:nodes],
         "per_node": per_node,
         "program": list(program),
         "run_dir": run_dir and str(run_dir),
@@ -81,6 +86,7 @@ def _run_node(plan: dict[str, Any], encoded: str) -> int:
         # torchrun kills its workers 30 s after a signal, and a large save takes longer. The ranks
         # inherit this mask, so a signal during start-up waits until they can act on it.
         signal.pthread_sigmask(signal.SIG_BLOCK, SHIELDED_SIGNALS)
+        threading.Thread(target=_pass_on_signals, daemon=True).start()
     raise_open_file_limit()  # the first node's torchrun holds a socket to every rank
     import torch
     from torch.distributed import run
@@ -88,7 +94,8 @@ def _run_node(plan: dict[str, Any], encoded: str) -> int:
 
     per_node = plan["per_node"] or torch.cuda.device_count() or 1
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // per_node)))
-    node = os.environ.get("SLURM_NODEID", "0")
+    # The ranks meet on the first of the hosts, which Slurm need not number 0.
+    node = str(plan["hosts"].index(os.environ["SLURMD_NODENAME"]) if plan["hosts"][1:] else 0)
     place = [f"--nproc-per-node={per_node}", f"--node-rank={node}"]
     try:
         run.main([*plan["torchrun"], *place, "-m", __spec__.name, "rank", encoded])
@@ -104,6 +111,21 @@ def _run_node(plan: dict[str, Any], encoded: str) -> int:
     return 0
 
 
+def _pass_on_signals() -> None:
+    """Hand the first signal to each rank, also to one that starts later.
+
+    Under proctrack/cgroup, Slurm signals only the process that it has started itself.
+    """
+    number = signal.sigwait(SHIELDED_SIGNALS)
+    told: set[psutil.Process] = set()
+    while True:
+        for child in set(psutil.Process().children()) - told:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.send_signal(number)
+            told.add(child)
+        time.sleep(1)
+
+
 def _is_explained(markers: JobMarkers, node: str, ending: list[Any]) -> bool:
     """Note this node's failure, and tell whether the ranks have named a culprit.
 
@@ -114,12 +136,12 @@ def _is_explained(markers: JobMarkers, node: str, ending: list[Any]) -> bool:
 
     def is_settled() -> bool:
         is_refused = markers.outcome.read_text() == "refused"
-        return is_refused or markers.blamed.exists() or len(markers.endings()) == nodes
+        return is_refused or is_listed(markers.blamed) or len(markers.endings()) == nodes
 
     with contextlib.suppress(OSError):  # this node may have lost the file system
         markers.ending(node).write_text(json.dumps(ending))
         wait_for(is_settled, SECONDS_FOR_A_VERDICT)
-        return markers.blamed.exists()
+        return is_listed(markers.blamed)
     return False
 
 

@@ -54,7 +54,7 @@ def supervise(
 
 def _go_on(run_dir: Path, events: Events, is_paused: bool, max_crashes: int) -> int:
     """Requeue a job that has paused or crashed, unless Slurm ends it or it crashes too often."""
-    job, markers = os.environ["SLURM_JOB_ID"], JobMarkers(run_dir)
+    job, markers = slurm.own_job(), JobMarkers(run_dir)
     # scancel also sends TERM, and a cancelled job must stay cancelled.
     if (
         slurm.field("job", job, "JobState") != "RUNNING"

@@ -28,7 +28,8 @@ from megatron_ext.training.processes.watchdog import Watchdog
 from megatron_ext.training.reporting.console import Console
 from megatron_ext.training.reporting.record import Recorder
 from megatron_ext.training.reporting.summary import placement_warnings, summarize
-from megatron_ext.training.resolving.precision import SETTLES, scale_settling, sum_warnings
+from megatron_ext.training.resolving.mixing import describe_reading
+from megatron_ext.training.resolving.precision import SETTLES, scale_settling
 from megatron_ext.training.resolving.settings import Settings
 from megatron_ext.training.saving import CheckpointWriter
 from megatron_ext.training.step import ForwardStep
@@ -94,10 +95,11 @@ def run_engine(
     def begin(_: Any) -> None:
         summary = summarize(settings, ranks, tuning.summary(), data.summary())
         found = [*find_warnings(flags), *warnings]
-        found += sum_warnings(flags, settings.run.layout, settings.start)
         found += placement_warnings(settings.run.layout, ranks) + data.warnings
         found += data.repeat_warnings(flags.epochs) if schedule.trains else []
-        ranks.together(lambda: recorder.begin(summary, found + tuning.warnings, flags.typed()))
+        found += tuning.warnings
+        reading = describe_reading(settings, data.index_size)
+        ranks.together(lambda: recorder.begin(summary, found, flags.typed(), reading))
 
     manager = CallbackManager()
     for event in ("on_setup_start", "on_data_init_start"):  # each follows new process groups

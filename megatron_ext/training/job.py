@@ -101,7 +101,8 @@ def _run(
     flags, heartbeat = _without_notify(flags, warnings), Heartbeat(folder.path, events.warn)
     lifetime = Lifetime(events, heartbeat, ranks.rank, store)
     with contextlib.ExitStack() as stack:
-        warnings += ranks.first(lambda: stack.enter_context(folder.lock()))
+        if ranks.first(lambda: stack.enter_context(folder.lock())) and not flags.skip_train:
+            ranks.first(heartbeat.guard)
         stack.enter_context(lifetime.watched(trains=not flags.skip_train))
         watchdog.expect_slow_work()  # anew, so that it takes no beat and no notice for work
         ranks.together(lambda: _require_shared(folder))

@@ -14,7 +14,8 @@ from megatron_ext.checkpoint import folders
 from megatron_ext.checkpoint.manifest import Manifest, write_manifest
 from megatron_ext.checkpoint.origin import write_origin
 from megatron_ext.checkpoint.tensors import write_tensors
-from megatron_ext.training.processes.ranks import Ranks, SharedError
+from megatron_ext.models.build import default_device
+from megatron_ext.training.processes.ranks import Ranks, SharedError, device_maximum
 from megatron_ext.training.processes.stacks import SAVE_THREAD
 from megatron_ext.training.resolving.folder import RunFolder
 from megatron_ext.training.resolving.settings import Saving
@@ -109,7 +110,7 @@ class BackgroundWriter(CheckpointWriter):
         future, _ = self._under_way
         if future.done() and not isinstance(future.exception(), SharedError | None):
             self.wait()  # this rank alone knows of the error, and the others' threads wait for it
-        (is_running,) = self._ranks.maximum([not future.done()])
+        (is_running,) = device_maximum([not future.done()], default_device())
         if not is_running:
             self.wait()
 

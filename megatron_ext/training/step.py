@@ -63,6 +63,7 @@ class ForwardStep:
         self._objective, self._weight = objective, 0.0
         self._group_sums = self._loss_sum.new_zeros(2, len(objective.loss_groups))  # loss, weight
         self.totals = Totals(0.0, 0, 0, 0, 0.0, {})  # of the latest training step
+        self.gradient_divisor = 1  # that the engine applies before it sums over the ranks
         self.reads_causally = False  # in a validation that comes before the first prefix
 
     @property
@@ -114,7 +115,7 @@ class ForwardStep:
         """All-reduce the step's gradients, and rescale them to a mean over its scored tokens."""
         finalize_model_grads(chunks, None, **options)
         self.totals = self.collect()
-        correction = self.positions / (self.totals.weight or self.positions)
+        correction = self.gradient_divisor * self.positions / (self.totals.weight or self.positions)
         for chunk in chunks:
             chunk.scale_gradients(torch.full((), correction, device=self._loss_sum.device))
 

@@ -54,9 +54,29 @@ class Heartbeat:
         self._run_dir, self._warn = run_dir, warn
         self._thread: threading.Thread | None = None
         self._wake, self._writing = threading.Event(), threading.Lock()
-        self._written = ""
+        self._written, self._is_guarding = "", False
         self.beat = Beat()
         self.find_trusted_step: Callable[[], int] | None = None
+
+    def guard(self) -> None:
+        """Keep other jobs out by their heartbeats, on a file system that has no locks."""
+        self._is_guarding = True
+        self.require_no_rival()
+
+    def require_no_rival(self) -> None:
+        if rival := self._find_rival():
+            raise UsageError(
+                f"{self._run_dir} is in use by another job on {rival.host}: use another --run-dir, "
+                f"or wait for it. If it was killed, wait {rival.silence_seconds:.0f} s"
+            )
+
+    def _find_rival(self) -> Beat | None:
+        """Return the beat of another job that lives. A requeued job's earlier self is none."""
+        beat = read_heartbeat(self._run_dir) if self._is_guarding else None
+        if beat is None or (beat.host, beat.pid) == (socket.gethostname(), os.getpid()):
+            return None
+        is_requeued = "SLURM_RESTART_COUNT" in os.environ and beat.job == os.getenv("SLURM_JOB_ID")
+        return beat if is_alive(beat) and not is_requeued else None
 
     def start(self) -> None:
         """Begin to write. Only the process that holds the run's lock may."""
@@ -119,6 +139,8 @@ class Heartbeat:
             content = {"format_version": FORMAT_VERSION, **asdict(self.beat)}
             del content["time"]
             try:
+                if self._find_rival():  # of two jobs that began at once, the last to write stays
+                    return
                 if (text := json_line(content)) == self._written and path.exists():
                     os.utime(path)
                 else:

@@ -22,6 +22,17 @@ def stop_file(run_dir: Path) -> Path | None:
     return next((run_dir / name for name in STOP_FILES if (run_dir / name).exists()), None)
 
 
+def is_listed(path: Path) -> bool:
+    """Tell whether a file exists that another host may just have made.
+
+    NFS remembers for up to a minute that a name was missing, but asks again to list a folder.
+    """
+    try:
+        return path.name in os.listdir(path.parent)
+    except FileNotFoundError:
+        return is_listed(path.parent) and path.name in os.listdir(path.parent)
+
+
 def wait_for(condition: Callable[[], bool], seconds: float) -> bool:
     """Wait until the condition holds or the time is up, and tell whether it holds."""
     deadline = time.monotonic() + seconds

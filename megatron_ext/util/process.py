@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import os
 import resource
 import socket
+import tempfile
 from collections.abc import MutableMapping, Sequence
+from pathlib import Path
 
 from megatron_ext.util.errors import UsageError
 
@@ -38,6 +41,18 @@ def set_cuda_queues(argv: Sequence[str], environment: MutableMapping[str, str]) 
                 del environment[CUDA_QUEUES]
         elif flags.tp > 1 or flags.cp > 1:
             environment[CUDA_QUEUES] = "1"
+
+
+def set_triton_cache(environment: MutableMapping[str, str]) -> None:
+    """Give this rank a cache on its own node. Triton's is in the home folder, and races on NFS."""
+    if "TRITON_CACHE_DIR" in environment or "TRITON_HOME" in environment:
+        return
+    folder = Path(tempfile.gettempdir(), f"sagpt-triton-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():  # its files are run as code
+        raise UsageError(f"{folder} belongs to another user: set TRITON_CACHE_DIR")
+    own = f"{socket.gethostname()}-{environment.get('LOCAL_RANK', 0)}"
+    environment["TRITON_CACHE_DIR"] = str(folder / own)
 
 
 def raise_open_file_limit(ranks: int = 0) -> None:

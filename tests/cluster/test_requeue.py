@@ -217,6 +217,40 @@ def test_a_node_that_fails_twice_is_named_and_excluded(slurm, tmp_path, corpus):
     assert read_status(tmp_path / "run")["state"] == "finished"
 
 
+# Stands before Slurm's own on PATH. Its first answer of each kind times out.
+SLOW_SCONTROL = """#!/bin/bash
+mkdir "asked-$1-$2" 2>/dev/null && echo "Socket timed out on send/recv operation" >&2 && exit 1
+exec /usr/bin/scontrol "$@"
+"""
+
+
+def test_an_array_task_saves_when_its_launcher_alone_is_signalled(slurm, tmp_path, corpus):
+    """As under proctrack/cgroup. Slurm also lists the nodes backwards here, and answers slowly."""
+    callback = """
+        def on_train_step_start(self, context):
+            if (RESTARTS, RANK, context.train_state.iteration) == (0, 1, 1):
+                os.kill(os.getppid(), signal.SIGTERM)
+                time.sleep(3)
+    """
+    (tmp_path / "mine.py").write_text(
+        SCRIPT.format(textwrap.indent(textwrap.dedent(callback), "    "))
+    )
+    (tmp_path / "scontrol").write_text(SLOW_SCONTROL)
+    (tmp_path / "scontrol").chmod(0o755)
+    (tmp_path / "job.sbatch").write_text(
+        "#!/bin/bash\necho $SLURM_ARRAY_TASK_ID >> started\n"
+        "[[ $SLURM_ARRAY_TASK_ID = 1 ]] || exit 0\n"
+        'export PATH=$PWD:$PATH SLURM_JOB_NODELIST=n2,n1\nexec sagpt launch --script mine.py "$@"'
+    )
+    sbatch = ["--array=0-1%1", "--nodes=2", "--gres=gpu:1", "--requeue", "job.sbatch"]
+    flags = [*SMALL.split(), "--corpus", corpus, "--run-dir", "run", "--train-iters", 3]
+    job = slurm.submit(*sbatch, *flags, cwd=tmp_path)
+    wait_until((tmp_path / "run" / "run.json").exists, 120)
+    assert slurm.wait(f"{job}_1") == "COMPLETED"
+    assert saved_steps(tmp_path / "run" / "checkpoints") == [2, 3]
+    assert (tmp_path / "started").read_text().split() == ["0", "1", "1"]
+
+
 def test_a_bad_flag_does_not_requeue(slurm, submit, tmp_path):
     job = submit("--trian-iters", 3)
     assert (slurm.wait(job), slurm.field(job, "Restarts")) == ("FAILED", "0")

@@ -212,7 +212,7 @@ def test_stock_megatron_warns_on_import():
 
 def test_every_patch_is_tested_and_documented():
     others = {"quiet_import", "checkpoint_hook", "checkpoint_path", "gloo_threads"}
-    others |= {"repeated_steps", "rewinding"}
+    others |= {"embedding_decay", "repeated_steps", "rewinding"}
     assert (
         NEEDED.keys() | others | {"foreach_clipping", "deepspeed_stage_0", "fsdp_weight_decay"}
         == NAMES

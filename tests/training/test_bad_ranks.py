@@ -1,12 +1,15 @@
 """The rank that hangs, dies or is slow is named, and those that only wait for it are not."""
 
+import itertools
 import os
 import random
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +17,7 @@ from launching import SMALL, start
 
 from megatron_ext.training.callbacks.stragglers import Place, find_slow
 from megatron_ext.training.processes.blame import Answer, judge
+from megatron_ext.training.processes.roll_call import RollCall
 from megatron_ext.util.events import read_events
 
 slow, long = pytest.mark.slow, pytest.mark.long
@@ -53,6 +57,55 @@ def with_a_fault(argv):
                 FAULTS[fault]()
 
     return main(argv, callbacks=[Fault()])
+
+
+def with_a_file_system_that_remembers_missing_names(argv):
+    """NFS does so for up to a minute, unless the folder is listed."""
+    exists, missing = Path.exists, set()
+
+    def cached(path, **options):
+        if "roll_calls" in path.parts and not exists(path):
+            missing.add(path)
+        return path not in missing and exists(path, **options)
+
+    def looked_too_early(self, *args):
+        stock(self, *args)
+        self._folder.exists()
+
+    Path.exists, stock, RollCall.__init__ = cached, RollCall.__init__, looked_too_early
+    return with_a_fault(argv)
+
+
+def with_a_hang_in_the_first_step(argv):
+    """A thread stirs beside it, as the loader's does that pins memory on a GPU."""
+    from megatron.training.callbacks import Callback
+
+    from megatron_ext.pretrain import main
+    from megatron_ext.training.processes import watchdog
+
+    def stir():
+        for _ in itertools.count():
+            time.sleep(0.01)
+
+    class Hang(Callback):
+        def on_train_start(self, context):
+            threading.Thread(target=stir, daemon=True).start()
+            watchdog.PATIENCE = 0.05
+            context.model[0].register_forward_pre_hook(lambda *_: FAULTS["hang"]())
+
+    return main(argv, callbacks=[Hang()])
+
+
+def test_a_hang_in_the_first_step_is_caught_beside_a_busy_thread(tmp_path, corpus):
+    flags = f"{SHORT} --distributed-timeout-minutes 1"
+    start(tmp_path, flags, corpus=corpus, main=with_a_hang_in_the_first_step).wait(60)
+    assert [event["step"] for event in found(tmp_path, "hang")] == [1]
+
+
+def test_a_sound_rank_answers_though_nfs_hides_the_roll_call(tmp_path, corpus):
+    main = with_a_file_system_that_remembers_missing_names
+    result = run(tmp_path, f"{SHORT} --distributed-timeout-minutes 1 kill:1", corpus, 4, main)
+    assert_named(tmp_path, result.output, "crash", [1], "as if killed")
 
 
 def run(folder, flags, corpus, ranks, main=with_a_fault):

@@ -1,11 +1,11 @@
 """When an fp16 run sums its gradients in fp32, and what a stored run keeps."""
 
 import json
-from dataclasses import replace
 
 import pytest
 import torch
-from launching import start
+from gradients import assert_same_gradients, gradients
+from launching import refusal, start, steps, train
 from simulating import pretrain_on, train_on
 
 from megatron_ext.config.layout import Layout
@@ -15,7 +15,7 @@ from megatron_ext.planner.budget import MemoryBudget
 from megatron_ext.training.command_line import read_command_line
 from megatron_ext.training.processes.device import DeviceFacts
 from megatron_ext.training.resolving import resolve
-from megatron_ext.training.resolving.precision import sum_warnings
+from megatron_ext.util.errors import UsageError
 
 slow = pytest.mark.slow
 FLAG, DECLINE = "--accumulate-allreduce-grads-in-fp32", "--no-accumulate-allreduce-grads-in-fp32"
@@ -55,12 +55,9 @@ def test_64_micro_batches_are_summed_in_fp32_and_a_resume_keeps_that(tmp_path, c
     assert dtype == "float32" and "summed in fp32 (as in the checkpoint)" in output
 
 
-def test_a_run_that_summed_in_fp16_goes_on_so_and_is_warned(tmp_path, corpus):
-    dtype, output = one_step(tmp_path, corpus, DECLINE)
-    assert dtype == "float16" and "doubles" not in output
-    dtype, output = one_step(tmp_path, corpus)
-    assert dtype == "float16" and f"doubles the gradient's error: add {FLAG}" in output
-    assert one_step(tmp_path, corpus, FLAG)[0] == "float32"
+def test_a_long_sum_stays_in_fp16_only_while_the_command_asks_for_that(tmp_path, corpus):
+    assert one_step(tmp_path, corpus, DECLINE)[0] == "float16"
+    assert one_step(tmp_path, corpus)[0] == "float32"
 
 
 def test_63_micro_batches_are_summed_in_fp16(tmp_path, corpus):
@@ -68,9 +65,21 @@ def test_63_micro_batches_are_summed_in_fp16(tmp_path, corpus):
 
 
 @slow
-def test_deepspeed_warns_of_a_long_sum(tmp_path, corpus):
-    output = start(tmp_path, f"{MANY} --engine deepspeed", corpus=corpus).wait().check().output
-    assert "64 micro-batches are summed in fp16 by DeepSpeed" in output
+def test_deepspeed_refuses_a_long_sum_unless_it_is_asked_for(tmp_path, corpus):
+    flags = f"{MANY} --engine deepspeed"
+    assert "64 micro-batches would be summed in fp16" in refusal(tmp_path, flags, corpus=corpus)
+    start(tmp_path, f"{flags} {DECLINE}", corpus=corpus).wait().check()
+
+
+def test_full_sharding_keeps_a_loss_scale_at_which_the_ranks_sum_would_overflow(tmp_path, corpus):
+    """At this scale the whole gradient is past fp16's range, and each rank's quarter is not."""
+    flags = "--num-layers 1 --train-iters 1 --eval-iters 0 --clip-grad 0 --sharding full"
+    train(tmp_path / "fp32", flags, corpus=corpus)
+    scored = steps(tmp_path / "fp32")[0]["target_tokens"] / (12 * 32)
+    largest = max(each.abs().max() for each in gradients(tmp_path / "fp32").values()) / 0.1
+    scale = 1.5 * torch.finfo(torch.half).max / float(largest * scored)
+    train(tmp_path / "fp16", f"{flags} --fp16 --loss-scale {scale}", corpus=corpus, ranks=4)
+    assert_same_gradients(tmp_path / "fp16", tmp_path / "fp32", 0.01)
 
 
 def test_the_budget_counts_the_sums_that_a_micro_batch_would_switch_on():
@@ -86,15 +95,18 @@ def test_the_budget_counts_the_sums_that_a_micro_batch_would_switch_on():
     assert least_gib(by_rule, 8) == least_gib(in_fp16, 8) < least_gib(in_fp32, 8)
 
 
-@pytest.mark.parametrize(("gib", "rows", "in_fp32"), [(31, 2, False), (34, 1, True), (8, 1, True)])
-def test_the_rule_yields_with_a_warning_only_if_its_sums_alone_do_not_fit(gib, rows, in_fp32):
-    flags = read_command_line(["--preset", "gpt3-2.7b", "--fp16", "--fast-paths", "all"])
-    flags, shape, layout = resolve._fill(flags, None, 50257, ranks=4)
-    gpu = DeviceFacts(torch.device("cpu"), "V100", (7, 0), gib * 2**30, 32 * 2**30)
-    flags, _, _ = resolve._on_the_device(flags, shape, layout, None, gpu)
-    assert (flags.micro_batch_size, flags.accumulate_allreduce_grads_in_fp32) == (rows, in_fp32)
-    said = "".join(sum_warnings(flags, replace(layout, micro_batch_size=rows), None))
-    assert ("summed in fp16 for lack of memory" in said) != in_fp32
+def test_a_run_is_refused_if_its_fp32_sums_alone_do_not_fit():
+    def fitted(gib, *more):
+        flags = read_command_line(["--preset", "gpt3-2.7b", "--fp16", "--fast-paths", "all", *more])
+        gpu = DeviceFacts(torch.device("cpu"), "V100", (7, 0), gib * 2**30, 32 * 2**30)
+        flags, _, _ = resolve._on_the_device(*resolve._fill(flags, None, 50257, 4), None, gpu)
+        return flags.micro_batch_size, flags.accumulate_allreduce_grads_in_fp32
+
+    with pytest.raises(UsageError, match=f"fp32 sums do not fit.*--sharding full.*{DECLINE}"):
+        fitted(31)
+    assert fitted(34) == fitted(8) == (1, True)
+    assert fitted(31, DECLINE) == (2, False)
+    assert fitted(31, "--recompute-granularity", "full")[0] > 2
 
 
 def without_fusions_on_a_v100(argv):

@@ -50,8 +50,8 @@ class Datasets(Callback):
     def on_setup_start(self, context: CallbackContext) -> None:
         dataset, validation = self._config.data.dataset, self._config.validation
         # After a rollback over a change of batch, the last step may end a little later.
-        most = self._train_size + self._config.train.global_batch_size
-        sizes = (most, validation.eval_iters * validation.eval_global_batch_size)
+        self.index_size = self._train_size + self._config.train.global_batch_size
+        sizes = (self.index_size, validation.eval_iters * validation.eval_global_batch_size)
 
         def build() -> None:
             if not self.splits:
@@ -94,6 +94,8 @@ class Datasets(Callback):
             lines[f"corpus {number}"] = f"{name}: {share}{rows.describe()}, {epochs:.3g} epochs"
         if since := self._mixture.since:
             lines["reweighted"] = f"after {since:,} samples; each corpus goes on where it was"
+        elif self._mixture.first_rows:
+            lines["order"] = "goes on from the earlier run, whose epochs are counted too"
         return lines
 
     def repeat_warnings(self, asked_epochs: float | None) -> list[str]:
@@ -116,11 +118,8 @@ class Datasets(Callback):
         blend = self._train_rows
         if not self._config.data.dataset.mock:
             names = corpus_names([rows.dataset_path for rows in members(blend)])
-            read = self._mixture.rows_read(blend, self._train_size)
-            for name, rows, weight, count in zip(
-                names, members(blend), weights(blend), read, strict=True
-            ):
-                yield name, rows, weight, count / rows.epoch_size
+            epochs = self._mixture.epochs(blend, self._train_size)
+            yield from zip(names, members(blend), weights(blend), epochs, strict=True)
 
 
 @contextlib.contextmanager

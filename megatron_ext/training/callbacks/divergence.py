@@ -58,9 +58,7 @@ class Divergence(Callback):
 
     def _judge(self, step: int, context: CallbackContext) -> Finding | None:
         overflowed, floor = bool(context.skipped_iter), self._schedule.min_loss_scale
-        figures = (self._progress.totals.loss, 0 if overflowed else float(context.grad_norm or 0))
-        # Replicas compute the norm separately, and a faulty GPU must not make them disagree.
-        loss, norm = self._ranks.maximum([x if math.isfinite(x) else math.inf for x in figures])
+        loss, norm = self._progress.agreed
         self._health.loss, self._norm = loss, None if overflowed else norm
         self._scale_is_spent = overflowed and self._progress.loss_scale <= (floor or 0)
         is_broken = self._scale_is_spent if overflowed else math.inf in (loss, norm)
@@ -70,11 +68,13 @@ class Divergence(Callback):
         first, policy = spike.first_step, self._schedule.on_divergence
         since = f", after a spike from step {first}" if first < step else ""
         message = f"training diverged at step {step}{since}: {self._figures(spike)}"
-        self._recorder.note("divergence", step, message, first_step=first)
+        if policy != "continue":
+            self._checkpoints.writer.wait()
+        trusted = self._health.judge.trusted_step
+        self._recorder.note("divergence", step, message, first_step=first, trusted_step=trusted)
         if policy == "continue":
             self._recorder.say(f"warning: {message}. It keeps its last healthy checkpoint")
             return
-        self._checkpoints.writer.wait()
         judge, settings, course = self._health.judge, self._settings, self._schedule.course
         rollbacks = self._health.rollbacks
         found = self._ranks.first(
@@ -101,6 +101,7 @@ class Divergence(Callback):
         self._progress.go_back(stored.updates)
         prunes = self._settings.saving.keep is not None
         self._ranks.together(lambda: self._recorder.go_back(plan.to_step, prunes))
+        self._ranks.together(lambda: self._recorder.note_renumbering(plan.to_step))
         message = (
             f"rolled back to step {plan.to_step}, and will skip steps {plan.first_skipped} to "
             f"{plan.last_skipped} (try {plan.attempt} of {MAX_TRIES} at this place)"

@@ -45,6 +45,7 @@ class Progress(Callback):
         self._overflows, self._has_stepped = overflows, False
         self._set_loss_scale, self._steps_to_skip = set_loss_scale, steps_to_skip
         self._request: str | None = None
+        self.agreed = [0.0, 0.0]  # the latest step's loss and gradient norm, the same on all ranks
 
     @property
     def totals(self) -> Totals:
@@ -67,6 +68,8 @@ class Progress(Callback):
     def on_train_step_start(self, context: CallbackContext) -> None:
         if self._has_stepped:  # the first step compiles
             self._watchdog.expect_steps()
+        else:  # anew, or the loader's threads would pass for work
+            self._watchdog.expect_slow_work()
         # Dropout depends on the step and not on history, so checkpoints hold no random state.
         seed = derive_seed(
             self._schedule.seed,
@@ -95,7 +98,11 @@ class Progress(Callback):
 
     def on_train_step_end(self, context: CallbackContext) -> None:
         step = context.train_state.iteration + 1
-        request, peak_memory = self._requests.poll()
+        # Replicas compute the norm separately, and a faulty GPU must not make them disagree.
+        figures = (self.totals.loss, 0 if context.skipped_iter else float(context.grad_norm or 0))
+        request, peak_memory, self.agreed = self._requests.poll(
+            [each if math.isfinite(each) else math.inf for each in figures]
+        )
         course = self._schedule.course
         if course.prefix_from and course.prefix_from in course.samples_of(step):
             self._recorder.event("prefix", step, f"prefixes begin at sample {course.prefix_from:,}")

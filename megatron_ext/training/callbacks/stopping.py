@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
+from megatron_ext.training.processes.ranks import device_maximum
 from megatron_ext.util.markers import JobMarkers, stop_file
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
@@ -42,9 +42,10 @@ class StopRequests:
             signal.signal(number, self._note)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)  # `sagpt launch` holds them back
 
-    def poll(self) -> tuple[str | None, int]:
-        """Return the request to stop, if any, and the fullest rank's peak memory. Collective.
+    def poll(self, figures: list[float]) -> tuple[str | None, int, list[float]]:
+        """Return any request to stop, the fullest rank's peak memory and each figure's max.
 
+        This is collective, and runs on the device: gloo's ring takes two hops for every rank.
         The memory is in bytes: those allocated on a GPU, or those resident on a CPU.
         """
         device = self._device
@@ -52,10 +53,9 @@ class StopRequests:
             memory = torch.cuda.max_memory_allocated(device)
         else:
             memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        figures = torch.tensor([REQUESTS.index(self._request()), memory], device=device)
-        dist.all_reduce(figures, dist.ReduceOp.MAX)
-        request, memory = figures.tolist()
-        return REQUESTS[request], memory
+        own = [REQUESTS.index(self._request()), memory, *figures]
+        request, most, *largest = device_maximum(own, device)
+        return REQUESTS[int(request)], int(most), largest
 
     def _request(self) -> str | None:
         if self._reads_files and stop_file(self._run_dir):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import traceback
 from collections.abc import Container
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 import torch
+from megatron.core import parallel_state
 from megatron.core.enums import ModelType
 from megatron.core.utils import get_model_config
 from megatron.training import argument_utils, arguments, global_vars, training
@@ -24,7 +26,7 @@ from megatron_ext.config.shape import Shape
 from megatron_ext.models.architecture import model_class
 from megatron_ext.models.build import activation_fields
 from megatron_ext.optimizers.base import optimizer_kinds
-from megatron_ext.patches import skipped_steps
+from megatron_ext.patches import embedding_decay, skipped_steps
 from megatron_ext.training.processes.ranks import Ranks
 from megatron_ext.training.resolving.course import NO_SCHEDULE
 from megatron_ext.training.resolving.settings import Settings
@@ -105,7 +107,10 @@ class MegatronEngine:
         decided["expert_tensor_parallel_size"] = settings.run.layout.tp * settings.run.layout.cp
         decided |= settings.schedule.batches.megatron_flags(settings.schedule.seq_length)
         decided |= NO_SCHEDULE | {"train_iters": settings.schedule.last_step}
+        decided["clip_grad"] = settings.flags.clip_grad or math.inf  # at 0 it takes no norm
         patches.apply(*PATCHES)
+        if "embedding_init_method_std" in settings.flags.given:
+            embedding_decay.apply(not settings.run.shape.untie_embeddings_and_output_weights)
         if decided.get("use_megatron_fsdp"):
             patches.apply(*FULL_SHARDING_PATCHES)
         patches.apply("cpu_device")  # last, to reach the modules that the others imported
@@ -117,6 +122,7 @@ class MegatronEngine:
         def take_over_gradients(context: CallbackContext) -> None:
             config = get_model_config(context.model[0])
             config.finalize_model_grads_func = self._forward.finalize_gradients
+            self._forward.gradient_divisor = _divide_before_reducing(context.model)
             # The stages exchange rows with their drafts. Megatron has validated the length by now.
             self.config.model.transformer.max_seq_length_per_sample = self._positions
 
@@ -166,6 +172,24 @@ class MegatronEngine:
                 # Nothing is sent, but Megatron would add a narrower copy back onto the buffer.
                 decided["megatron_fsdp_grad_comm_dtype"] = torch.float32
         return defaults, decided
+
+
+def _divide_before_reducing(chunks: list[Any]) -> int:
+    """Make full sharding divide fp16 gradients before it sums them, and return the divisor.
+
+    Otherwise their sum over the ranks would overflow long before any rank's own gradient does,
+    and hold the loss scale so low that attention's gradients underflow. A power of two is exact.
+    """
+    divisor = 1
+    for chunk in chunks:
+        sharded = getattr(chunk, "param_and_grad_buffer", None)
+        if sharded and sharded.mp_policy.grad_comm_dtype == torch.float16:
+            ranks = parallel_state.get_data_parallel_world_size(with_context_parallel=True)
+            divisor = 2 ** (ranks.bit_length() - 1)
+            sharded.ddp_config.gradient_reduce_div_fusion = False  # which gloo lacks
+            for buffer in filter(None, (x.main_grad_buffer for x in sharded.parameter_groups)):
+                buffer.gradient_scaling_factor = 1 / divisor
+    return divisor
 
 
 def _refuse_early_exit(stop: SystemExit) -> None:

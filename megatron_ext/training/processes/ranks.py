@@ -24,6 +24,13 @@ class SharedError(UsageError):
     """A mistake that is raised on every rank at once, so that one of them can report it."""
 
 
+def device_maximum(values: Sequence[float], device: torch.device) -> list[float]:
+    """Return the largest of each value over all ranks, through the training's own backend."""
+    largest = torch.tensor(values, dtype=torch.float64, device=device)
+    dist.all_reduce(largest, dist.ReduceOp.MAX)
+    return largest.tolist()
+
+
 class Ranks:
     """The job's processes. They talk over gloo, which needs no GPU memory and no NCCL."""
 

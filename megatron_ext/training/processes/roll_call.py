@@ -16,7 +16,7 @@ from megatron_ext.training.processes.blame import Answer, Verdict, judge
 from megatron_ext.training.processes.ranks import Ranks
 from megatron_ext.util.errors import tell_torchrun
 from megatron_ext.util.events import Events
-from megatron_ext.util.markers import JobMarkers, wait_for
+from megatron_ext.util.markers import JobMarkers, is_listed, wait_for
 from megatron_ext.util.streams import STDERR
 
 FOLDER, VERDICT = "roll_calls", "verdict"
@@ -37,7 +37,7 @@ class RollCall:
         os.close(self._terminal)
 
     def is_open(self) -> bool:
-        return self._folder.exists()
+        return is_listed(self._folder)
 
     def open(self) -> None:
         self._folder.parent.mkdir(parents=True, exist_ok=True)
@@ -48,11 +48,11 @@ class RollCall:
     def answer(self, answer: Answer, step: int | None, seconds: float) -> None:
         """Answer, and stay for the verdict: a rank that left earlier would seem to have died."""
         verdict = self._folder / VERDICT
-        if not verdict.exists():
+        if not is_listed(verdict):
             _write(self._folder / str(self._ranks.rank), json.dumps(answer))
         if self._is_judge:
             self._announce(self._collect(seconds), step)
-        if wait_for(verdict.exists, seconds + SECONDS_TO_ANNOUNCE):
+        if wait_for(lambda: is_listed(verdict), seconds + SECONDS_TO_ANNOUNCE):
             tell_torchrun(verdict.read_text())
 
     def say(self, message: str) -> None:
@@ -64,6 +64,7 @@ class RollCall:
     def _collect(self, seconds: float) -> Verdict:
         everyone = set(range(self._ranks.size))
         wait_for(lambda: all(map(self._ranks.has_left, everyone - self._answered())), seconds)
+        _write(self._folder / "closed", "")  # a change of its own makes NFS read a folder anew
         answers = {}
         for rank in self._answered():
             answers[rank] = Answer(*json.loads((self._folder / str(rank)).read_text()))

@@ -5,11 +5,13 @@ from __future__ import annotations
 import shutil
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from megatron_ext.checkpoint import folders
+from megatron_ext.data.tracing import Reading
 from megatron_ext.training.processes.ranks import Ranks
 from megatron_ext.training.reporting.console import Console
 from megatron_ext.training.resolving.folder import RunFolder
@@ -43,7 +45,13 @@ class Recorder:
         self._evaluated: set[tuple[str, int]] = set()
         self._began, self._first_step = time.monotonic(), schedule.first_step
 
-    def begin(self, summary: dict[str, str], warnings: list[str], given: dict[str, str]) -> None:
+    def begin(
+        self,
+        summary: dict[str, str],
+        warnings: list[str],
+        given: dict[str, str],
+        reading: Reading | None,
+    ) -> None:
         """Print the summary and take over the run folder, which nothing has changed before this."""
         for name, text in summary.items():
             self.say(f"{name:<10} {text}")
@@ -52,11 +60,12 @@ class Recorder:
         if not (self._is_writer and self._schedule.trains):
             return
         folder, step = self._folder, self._schedule.first_step
+        self._heartbeat.require_no_rival()
         folders.remove_drafts(folder.checkpoints)
         if not folders.saved_steps(folder.checkpoints):
             self._keep_earlier_metrics()
         self.go_back(step, deletes=False)
-        self._note_start(summary, given)
+        self._note_start(summary, given, reading)
         self._announce_start()
         if step >= self._schedule.last_step:
             self.say(f"step {step} is already reached: raise --train-iters to go on")
@@ -80,6 +89,14 @@ class Recorder:
             self.say(f"later checkpoints were {'deleted' if deletes else f'moved to {aside}'}")
         kept = metrics.cut_metrics(folder.metrics, step)
         self._evaluated = {(name, record["step"]) for record in kept for name in record}
+
+    def note_renumbering(self, step: int) -> None:
+        """Record that the steps after this one follow the present course, as after a rollback."""
+        if self._is_writer and (reading := self._starts[-1]["reading"]):
+            reading["after_step"] = min(step, reading["after_step"])
+            reading["last_step"] = self._schedule.last_step
+            reading["stretches"] = self._schedule.course.stretches
+            self._write_starts()
 
     def event(self, kind: str, step: int, message: str, **details: Any) -> None:
         """Say what has happened, and record it."""
@@ -151,7 +168,9 @@ class Recorder:
         self._heartbeat.hurry()
         self.note("start", step, "resumed" if step else "started", last_step=last_step)
 
-    def _note_start(self, summary: dict[str, str], given: dict[str, str]) -> None:
+    def _note_start(
+        self, summary: dict[str, str], given: dict[str, str], reading: Reading | None
+    ) -> None:
         path = self._folder.path / "run.json"
         starts = self._earlier_starts(path) if path.exists() else []
         start = {
@@ -160,8 +179,14 @@ class Recorder:
             "summary": summary,
             "flags": given,
             "hosts": [host for host, _ in self._ranks.nodes],
+            "reading": reading and asdict(reading),
         }
-        write_versioned(path, RUN_FORMAT_VERSION, {"starts": [*starts, start]})
+        self._starts: list[Any] = [*starts, start]
+        self._write_starts()
+
+    def _write_starts(self) -> None:
+        content = {"starts": self._starts}
+        write_versioned(self._folder.path / "run.json", RUN_FORMAT_VERSION, content)
 
     def _earlier_starts(self, path: Path) -> list[Any]:
         """Read `run.json`, or set it aside: no training depends on it."""

@@ -221,7 +221,8 @@ def steer(scheduler: Any, course: Course, scheduled: int) -> None:
         if "max_lr" in rates:  # a group has its own under --decoupled-lr
             asked = rates.setdefault("asked_max_lr", rates["max_lr"])
             lowest = rates.get("min_lr", scheduler.min_lr)
-            rates["max_lr"] = asked - (1 - course.height) * (asked - lowest)
+            scaled = lowest + course.height * (asked - lowest)
+            rates["max_lr"] = asked if course.height == 1 else scaled
     scheduler.step(scheduled - scheduler.num_steps)
 
 

@@ -33,7 +33,7 @@ class RunFolder:
 
     @contextmanager
     def lock(self) -> Iterator[list[str]]:
-        """Create the folders and keep other jobs out. Yield the warnings of their locks."""
+        """Create the folders and keep other jobs out. Yield a warning for each that has no lock."""
         with ExitStack() as locks:
             yield [
                 warning

@@ -43,6 +43,8 @@ def fit_to_device(
             run, kept = as_stored, stored.choices
 
     budget = MemoryBudget(gpu.free_bytes, gpu.total_bytes, summed_rows)
+    if kept and budget.with_micro_batch(run, kept["micro_batch_size"]).fp32_gradients:
+        kept = kept if run.fp32_gradients else {}  # the sums take room that it did not have
     if gpu.is_gpu and summed_rows and not kept and _is_priced(run):
         budget = budget.with_affordable_sums(run, _keeps_scores(run, gpu))
     size, reason = _micro_batch(run, flags, gpu, budget, kept)

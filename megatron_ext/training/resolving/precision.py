@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from megatron_ext.config.flags import Flags
@@ -10,6 +9,7 @@ from megatron_ext.config.gradients import FP32_SUMS_FROM, LOWEST_FIRST_SCALE, fi
 from megatron_ext.config.layout import Layout
 from megatron_ext.training.resolving.changes import stored_settings
 from megatron_ext.training.resolving.start import StartingPoint
+from megatron_ext.util.errors import UsageError
 
 FP32_SUMS = "accumulate_allreduce_grads_in_fp32"
 SETTLES = "loss_scale_settles"  # among a checkpoint's choices, where the trainer chose the scale
@@ -26,21 +26,12 @@ class Settling(NamedTuple):
 def fixed_fp32_sums(flags: Flags, start: StartingPoint | None) -> bool | None:
     """Return whether fp32 sums are asked for, or None where the number of micro-batches decides.
 
-    A flag wins, and then what a stored run had.
+    A flag wins, and a stored run that had them keeps them.
     """
     if FP32_SUMS in flags.given or not flags.fp16 or flags.engine != "megatron":
         return bool(flags.values[FP32_SUMS])
-    if start is None or start.training is None:
-        return None
-    stored = stored_settings(start)
-    if stored.get(FP32_SUMS) == "True":
-        return True
-    return False if _summed_in_fp16(stored) else None
-
-
-def _summed_in_fp16(stored: Mapping[str, str]) -> bool:
-    """Tell whether a run without the flag summed in fp16. One with no record counts as such."""
-    return not stored or (stored.get("fp16") == "True" and stored.get("sharding") != "full")
+    stored = stored_settings(start) if start and start.training else {}
+    return True if stored.get(FP32_SUMS) == "True" else None
 
 
 def initial_loss_scale(flags: Flags, step_tokens: int, start: StartingPoint | None) -> float:
@@ -84,17 +75,16 @@ def describe_sums(flags: Flags, layout: Layout, start: StartingPoint | None) -> 
     return {"gradients": text}
 
 
-def sum_warnings(flags: Flags, layout: Layout, start: StartingPoint | None) -> Iterator[str]:
-    """Warn of a long sum in fp16 that the user did not ask for."""
+def refuse_long_sums(flags: Flags, layout: Layout) -> None:
+    """Refuse a long sum in fp16 that the user did not ask for."""
     is_too_long = flags.fp16 and layout.micro_batches >= FP32_SUMS_FROM and not _sums_in_fp32(flags)
     if not is_too_long or FP32_SUMS in flags.given or flags.skip_train:
         return
-    cause, fix = "as in the checkpoint", "add --accumulate-allreduce-grads-in-fp32"
+    cause, fix = "fp32 sums do not fit", "--sharding full or --recompute-granularity full"
     if flags.engine == "deepspeed":
-        cause, fix = "by DeepSpeed", "use --engine megatron, or a larger --micro-batch-size"
-    elif fixed_fp32_sums(flags, start) is None:
-        cause, fix = "for lack of memory", "use --sharding full, or --recompute-granularity full"
-    yield (
-        f"{layout.micro_batches} micro-batches are summed in fp16 {cause}, which more than "
-        f"doubles the gradient's error: {fix}"
+        cause, fix = "DeepSpeed has no fp32 sums", "--engine megatron or a larger micro-batch"
+    raise UsageError(
+        f"{layout.micro_batches} micro-batches would be summed in fp16, which more than doubles "
+        f"the gradient's error, and {cause}: use {fix}, or accept the error with "
+        "--no-accumulate-allreduce-grads-in-fp32"
     )

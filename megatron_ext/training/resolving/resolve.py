@@ -33,7 +33,12 @@ from megatron_ext.training.resolving.lengthening import lengthened
 from megatron_ext.training.resolving.micro_batch import fit_to_device
 from megatron_ext.training.resolving.mixing import find_mixture, stored_path, validation_sets
 from megatron_ext.training.resolving.objective import build_objective, fit_source, with_added_tokens
-from megatron_ext.training.resolving.precision import FP32_SUMS, fixed_fp32_sums, initial_loss_scale
+from megatron_ext.training.resolving.precision import (
+    FP32_SUMS,
+    fixed_fp32_sums,
+    initial_loss_scale,
+    refuse_long_sums,
+)
 from megatron_ext.training.resolving.settings import DeviceChoices, Saving, Schedule, Settings
 from megatron_ext.training.resolving.source import Source, find_source
 from megatron_ext.training.resolving.start import StartingPoint, refuse_differences
@@ -74,7 +79,7 @@ def resolve(
         raise UsageError("\n".join(mistakes))
     flags, run, choices = _on_the_device(flags, shape, layout, start, gpu)
     saving = _saving(flags, shape, folder, start, source)
-    mixture = find_mixture(flags, source, start)
+    mixture = find_mixture(flags, source, start, saving.manifest.objective)
     if start and stored:
         _refuse_another_run(start, saving, flags.reweight)
     schedule = _schedule(flags, start, saving.manifest.objective)
@@ -96,7 +101,9 @@ def _on_the_device(
     if run.fp32_gradients != asked.fp32_gradients:
         decided[FP32_SUMS] = True
     layout = replace(layout, micro_batch_size=run.layout.micro_batch_size)
-    return flags.filled({}, decided), replace(run, layout=layout), choices
+    flags = flags.filled({}, decided)
+    refuse_long_sums(flags, layout)
+    return flags, replace(run, layout=layout), choices
 
 
 def mistakes_of_a_new_run(flags: Flags, ranks: int) -> list[str]:

@@ -49,7 +49,7 @@ class Source:
     dataset_flags: dict[str, Any]  # Megatron's, for the blends as read here and the index folder
     training: list[tuple[str, str]]  # each corpus's prefix and fingerprint
     validation: list[tuple[str, str]]
-    has_weights: bool
+    weights: list[float] | None  # of the training corpora
     kinds: set[str]  # of the training corpora
     prompt_frame: Frame | None  # of the first of them that has one
     special_ids: dict[str, int] = field(default_factory=dict)  # that the objective needs
@@ -101,7 +101,7 @@ def find_source(flags: Flags, run_dir: Path, start: StartingPoint | None) -> Sou
         dataset_flags=dataset_flags,
         training=[(prefix, fingerprints[prefix]) for prefix in training],
         validation=[(prefix, fingerprints[prefix]) for prefix in held_out.prefixes],
-        has_weights=weights is not None,
+        weights=weights,
         kinds=kinds,
         prompt_frame=next((x.prompt_frame for x in corpora if x and x.prompt_frame), None),
     )

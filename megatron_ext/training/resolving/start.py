@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,13 +63,13 @@ def find_start(flags: Flags, own: Path) -> StartingPoint | None:
                     "check --run-dir, or drop the flag to start a new run"
                 )
             return None
-        folder = _at_step(find_checkpoint(source or own), flags.ckpt_step)
+        found = find_checkpoint(source or own, accepts_diverged=flags.ckpt_step is not None)
+        folder = _at_step(found, flags.ckpt_step)
+        lineage = Lineage(origin, step, None, _seen_from(own, origin))
         resumes = bool(flags.load) and not flags.finetune
         if not resumes and is_stock(folder):
-            return StartingPoint(
-                folder, _stock_manifest(folder, flags), False, Lineage(origin, step)
-            )
-        return _open(folder, resumes, Lineage(origin, step))
+            return StartingPoint(folder, _stock_manifest(folder, flags), False, lineage)
+        return _open(folder, resumes, lineage)
 
     lineage = _lineage(latest)
     is_origins_step = origin is not None and step == lineage.origin_step
@@ -77,6 +78,8 @@ def find_start(flags: Flags, own: Path) -> StartingPoint | None:
     if step is not None and (not was_obeyed or _is_way_back(latest, step)):
         latest = _at_step(latest, step)
         lineage = _lineage(latest)._replace(back_to=back_to)
+    if origin is not None and _has_moved(lineage, origin, own):
+        lineage = lineage._replace(origin=origin, origin_from_here=_seen_from(own, origin))
     if origin not in (None, lineage.origin):
         open_checkpoint(latest)  # damage may be why the origin is not known
         raise UsageError(
@@ -84,6 +87,21 @@ def find_start(flags: Flags, own: Path) -> StartingPoint | None:
             "choose another --run-dir, or drop that flag to resume them"
         )
     return _open(latest, True, lineage)
+
+
+def _seen_from(own: Path, origin: str | None) -> str | None:
+    return origin and os.path.relpath(origin, own.resolve())
+
+
+def _has_moved(lineage: Lineage, origin: str, own: Path) -> bool:
+    """Tell whether `origin` is the run's own: moved with the run, or alone under its name."""
+    if lineage.origin is None:
+        return False
+    is_gone, names = (
+        not Path(lineage.origin).exists(),
+        (Path(lineage.origin).name, Path(origin).name),
+    )
+    return lineage.origin_from_here == _seen_from(own, origin) or (is_gone and len(set(names)) == 1)
 
 
 def _asked(flags: Flags, own: Path) -> tuple[str | None, int | None]:

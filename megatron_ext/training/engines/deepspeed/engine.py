@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 from megatron.core import parallel_state
-from megatron.core.optimizer import _get_param_groups, get_standard_config_overrides
+from megatron.core.optimizer import _get_param_groups
+from megatron.training import training
 
 from megatron_ext.patches import deepspeed_cpu, deepspeed_stage_0
 from megatron_ext.patches.fsdp_meta_device import materialize_with_marks
@@ -41,7 +42,7 @@ def import_deepspeed() -> Any:
 def parameter_groups(model: Any, config: Any) -> list[dict[str, Any]]:
     """Return Megatron's parameter groups for its `OptimizerConfig`, with parameters by name."""
     names = {parameter: name for name, parameter in model.named_parameters()}
-    groups = _get_param_groups([model], config, get_standard_config_overrides(config))
+    groups = _get_param_groups([model], config, training.get_standard_config_overrides(config))
     return [group | {"params": [names[each] for each in group["params"]]} for group in groups]
 
 
