@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 from megatron_ext.slurm import started
 from megatron_ext.util.errors import UsageError, tell_torchrun
 from megatron_ext.util.process import (
+    ALLOCATOR,
     CUDA_QUEUES,
     raise_open_file_limit,
+    set_allocator,
     set_cuda_queues,
     set_triton_cache,
 )
@@ -56,10 +58,15 @@ def main(
 
 def _prepare_cuda(argv: Sequence[str]) -> list[str]:
     """Set CUDA's variables, and return a warning if it has read them already."""
-    before = os.environ.get(CUDA_QUEUES)
+    before = dict(os.environ)
     set_cuda_queues(argv, os.environ)
-    after, torch = os.environ.get(CUDA_QUEUES), sys.modules.get("torch")
-    if after == before or torch is None or not torch.cuda.is_initialized():
+    set_allocator(argv, os.environ)
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return []
+    if settings := os.environ.get(ALLOCATOR[0]) if ALLOCATOR[0] not in before else None:
+        torch._C._accelerator_setAllocatorSettings(settings)
+    if (after := os.environ.get(CUDA_QUEUES)) == before.get(CUDA_QUEUES):
         return []
     command = f"export {CUDA_QUEUES}={after}" if after else f"unset {CUDA_QUEUES}"
     return [

@@ -1,6 +1,6 @@
 """Run training, tests and benchmarks on this GPU, and write one report (`make gpu-check`).
 
-What matters most comes first, and ends within five minutes.
+What matters most comes first. It takes five minutes, and a slow host gets the time that it needs.
 """
 
 from __future__ import annotations
@@ -39,6 +39,13 @@ REFERENCE = (
     "--no-save-optim",
 )
 FAST_PATHS = ("optimizer", "weight-gradients", "loss", "activation", "norm")  # GPT-3 has no rotary
+# How many times as fast as the compiled peer a step must be, by preset and flags.
+STEP_TARGETS = {
+    "gpt3-1.3b --micro-batch-size=1 --global-batch-size=16": 1.7,
+    "gpt3-125m --micro-batch-size=32 --global-batch-size=128": 1.15,
+    "gpt3-1.3b": 1.0,
+    "gpt3-1.3b --fp8-format=hybrid": 1.3,
+}
 COMPARED = ("loss", "grad_norm", "valid_loss")
 # For each (batch, heads, length, head size), triton must be this many times as fast as flex.
 FLEX_TARGETS = {(32, 12, 1024, 64): 1.4, (16, 16, 1024, 128): 1.4, (2, 16, 8192, 128): 1.0}
@@ -59,6 +66,8 @@ def judge_start_up(run: FinishedRun) -> Verdicts:
     paths = run.summary["fast paths"]
     missing = [name for name in FAST_PATHS if name not in paths.split(", ")]
     yield not missing, f"fast paths: {paths}" + "".join(f"; no {name}" for name in missing)
+    if "CPU" not in run.summary.get("device", "CPU"):
+        yield "graphs" in paths, f"graphs: {run.summary.get('graphs', 'on')}"
     failures = [warning for warning in run.warnings if "failed its check" in warning]
     yield not failures, "; ".join(failures) or "every start-up check passed"
     yield True, f"kernel {run.summary['kernel']}; {run.summary['batch']}"
@@ -132,8 +141,8 @@ class GpuSuite:
 
     def short_step(self) -> Verdicts:
         if self._small:
-            return self._whole_step("tiny", "--rounds=1")
-        return self._whole_step("gpt3-125m", "--global-batch-size=64")
+            return self._whole_step("tiny --rounds=1", 1)
+        return self._whole_step("gpt3-125m --global-batch-size=64", 1)
 
     def kernels(self) -> Verdicts:
         names = ["selfcheck"]
@@ -149,6 +158,8 @@ class GpuSuite:
         """Test layouts, fast paths and a resume. Where there is one GPU, the ranks share it."""
         names = [] if self._small else ["layouts", "fast_paths"]
         files = [f"tests/training/test_{name}.py" for name in names]
+        if not self._small:
+            files += ["tests/simulation/test_graphs.py", "tests/training/test_fp8.py"]
         return self._quick_tests(*files, "tests/training/test_resume.py::test_resuming_is_exact")
 
     def each_kernel(self) -> Verdicts:
@@ -185,8 +196,11 @@ class GpuSuite:
                     yield ratio <= 2, text
 
     def step(self) -> Verdicts:
-        for preset in ["tiny"] if self._small else ["gpt3-125m", "gpt3-1.3b"]:
-            yield from self._whole_step(preset)
+        import torch
+
+        for case, target in ({"tiny": 1.0} if self._small else STEP_TARGETS).items():
+            if "fp8" not in case or torch.cuda.get_device_capability() >= (8, 9):
+                yield from self._whole_step(case, target)
 
     def _train_tuned(self) -> FinishedRun:
         """Return the tuned run. If an earlier check could not finish it, it starts again."""
@@ -202,10 +216,11 @@ class GpuSuite:
         summary = json.loads((folder / "run.json").read_text())["starts"][-1]["summary"]
         return FinishedRun(folder, summary, warnings, read_metrics(folder / FILE))
 
-    def _whole_step(self, preset: str, *flags: str) -> Verdicts:
-        whole = self._bench("step", "--preset", preset, "--only=whole-step", *flags)["whole_step"]
+    def _whole_step(self, case: str, target: float) -> Verdicts:
+        whole = self._bench("step", "--only=whole-step", "--preset", *case.split())["whole_step"]
         speed, ratio = whole["tokens_per_second"]["ours"], whole["speedup"]
-        yield ratio >= 1, f"{preset}: {speed:,.0f} tokens/s, {ratio:.2f}x compiled (target 1x)"
+        text = f"{case}: {speed:,.0f} tokens/s, {ratio:.2f}x compiled (target {target:g}x)"
+        yield ratio >= target, text
 
     def _bench(self, *arguments: str) -> Any:
         return json.loads(self._python("-m", "megatron_ext.cli", "bench", *arguments, "--json")[0])
@@ -221,7 +236,7 @@ def main() -> int:
     began = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("gpu-check.md"))
-    parser.add_argument("--quick", action="store_true", help="stop after the first five minutes")
+    parser.add_argument("--quick", action="store_true", help="only the checks that matter most")
     parser.add_argument("--rehearse", action="store_true", help="tiny sizes, on any device")
     args = parser.parse_args()
     exit_on_signals()
@@ -245,7 +260,7 @@ def main() -> int:
             return 2
         print(f"Each result goes into {args.output} as it comes.\n", flush=True)
         late = runner.run_on_schedule(first, began)
-        for check in [] if args.quick else [*late, *later]:
+        for check in [*late, *later]:  # what a slow host has not finished gets another turn
             runner.run(check, time.monotonic() + LATER_SECONDS)
     return not runner.passed
 

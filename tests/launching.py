@@ -10,9 +10,7 @@ import multiprocessing
 import multiprocessing.connection
 import multiprocessing.forkserver
 import os
-import runpy
 import socket
-import sys
 import tempfile
 import time
 from dataclasses import dataclass
@@ -21,7 +19,9 @@ from unittest import mock
 
 import pytest
 import torch
+from rank import run_rank
 
+HELD_PORTS = []
 GPUS = torch.cuda.device_count() if torch.cuda.is_available() else 0
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["preloaded"])
@@ -64,7 +64,7 @@ class Job:
             environment = common | {"RANK": rank, "LOCAL_RANK": local_rank, "GROUP_RANK": node}
             environment |= _gpu_settings(rank, ranks) if on_gpu else ON_CPU
             process = CONTEXT.Process(
-                target=_rank, args=(where, args, environment, self._output.name)
+                target=run_rank, args=(where, args, environment, self._output.name)
             )
             process.start()
             self.processes.append(process)
@@ -90,19 +90,14 @@ def _gpu_settings(rank, ranks):
     return sockets | {"LOCAL_RANK": rank % GPUS, "NCCL_HOSTID": f"rank-{rank}"}
 
 
-def _rank(where, args, environment, output):
-    os.environ.update({name: str(value) for name, value in environment.items()})
-    multiprocessing.set_start_method("fork", force=True)  # for loader workers, as under torchrun
-    with open(output, "a") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
-    sys.exit(runpy.run_path(where[0])[where[1]](*args))
-
-
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Return a port that stays bound, so that no other test gets it. A store can still listen."""
+    HELD_PORTS.append(probe := socket.socket())
+    probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    probe.bind(("127.0.0.1", 0))
+    if len(HELD_PORTS) > 8:
+        HELD_PORTS.pop(0).close()
+    return probe.getsockname()[1]
 
 
 def pretrain(argv):

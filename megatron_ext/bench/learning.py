@@ -27,11 +27,14 @@ from megatron_ext.models import load_model
 from megatron_ext.util import metrics
 from megatron_ext.util.errors import UsageError
 
+SCHEDULE = "--lr-decay-style WSD --lr-wsd-decay-style linear"
 RECIPES = {
     "baseline": "--prefix-from 0",
     "default": "",
     "muon": "--optimizer muon",
-    "causal": "--prefix-length none",
+    # These two have the default's schedule, and show what the late prefix adds to it and costs.
+    "schedule alone": f"--prefix-from 0 {SCHEDULE}",
+    "causal": f"--prefix-length none {SCHEDULE}",
 }
 HOPED_SPEEDUPS = {"default": 1.5, "muon": 2.0}  # where the search for each begins
 LLAMA = "--swiglu --position-embedding-type rope --normalization RMSNorm --disable-bias-linear"
@@ -73,7 +76,8 @@ def run(
     for name, hoped in HOPED_SPEEDUPS.items():
         rows[name] = _reach(trials, name, round(steps / hoped), baseline)
     speedups = {name: steps / rows[name]["steps"] for name in HOPED_SPEEDUPS}
-    trials.train("causal", round(steps / HOPED_SPEEDUPS["default"]), rows["default"]["lr"])
+    for name in ("schedule alone", "causal"):
+        trials.train(name, round(steps / HOPED_SPEEDUPS["default"]), rows["default"]["lr"])
     return {
         "device": timing.hardware_name(device),
         "corpus": str(corpus),

@@ -30,6 +30,7 @@ def run(
     engine: str = "megatron",
     global_batch_size: int | None = None,
     only: str | None = None,
+    fp8: str | None = None,
 ) -> dict[str, Any]:
     """Time the passes of one micro-batch, and the whole step. The result is ready for JSON."""
     device = timing.default_device()
@@ -37,6 +38,8 @@ def run(
     rows = {"cpu": 2, "cuda": 8}[device.type] if micro_batch_size is None else micro_batch_size
     if min(length, rows, rounds) < 1:
         raise UsageError("the length, the batch size and the rounds must be positive")
+    if fp8 and (only != "whole-step" or device.type != "cuda"):
+        raise UsageError("--fp8-format needs --only whole-step, and a GPU")
     figures = {"preset": preset, "engine": engine, "prefix_length": prefix_length, "rounds": rounds}
     # The whole step goes first, while this process holds none of the device's memory.
     if only != "passes":
@@ -44,7 +47,7 @@ def run(
         if device.type == "cpu":
             sizes = {"micro": rows, "global": global_batch_size or rows}
         flags = [f"--{name}-batch-size={size}" for name, size in sizes.items() if size is not None]
-        flags.append(f"--engine={engine}")
+        flags += [f"--engine={engine}", *([f"--fp8-format={fp8}"] if fp8 else [])]
         figures["whole_step"] = whole_step.run(preset, length, prefix_length, rounds, flags)
     figures |= timing.setting(device)
     if only != "whole-step":

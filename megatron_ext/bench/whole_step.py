@@ -63,7 +63,9 @@ class _Turns(Callback):
         batch = training_batch(self._prefix, rows, args.seq_length, args.vocab_size)
         self._batches = [Batch(*(x.to(self._device) for x in batch))] * (self.step_rows // rows)
         with torch.no_grad():
+            model.eval()  # which leaves FP8 out
             losses = model(*batch[:2], batch.spans, labels=batch.labels, loss_mask=batch.loss_mask)
+            model.train()
         if args.engine == "megatron":  # DeepSpeed's parameters may be partitioned
             self._plain.copy_weights(model)
             expected = losses.sum() / batch.loss_mask.sum()

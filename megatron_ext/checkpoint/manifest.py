@@ -54,7 +54,7 @@ _SHAPE = (
 _TRAINING = (
     "preset", "data_order", "corpus", "global_batch_size", "consumed_samples", "scheduled_samples",
     "optimizer", "updates", "loss_scaler", "choices", "settings", "mixture", "validation",
-    "health",
+    "health", "fp8_maxima",
 )  # fmt: skip
 _LINEAGE = ("origin", "origin_step", "back_to", "origin_from_here")
 
@@ -86,6 +86,7 @@ class TrainingRecord:
     mixture: dict[str, Any] = field(default_factory=dict)  # how far each corpus has been read
     validation: list[dict[str, Any]] = field(default_factory=list)  # the held-out corpora
     health: dict[str, Any] = field(default_factory=dict)  # recent losses, and the rollbacks
+    fp8_maxima: list[float] = field(default_factory=list)  # from which the next scales follow
     lineage: Lineage = field(default_factory=Lineage)
     course: Course | None = None  # from format version 3 on
 

@@ -79,6 +79,7 @@ def _add_step(benchmarks: argparse._SubParsersAction) -> None:
         help="default: 2 on a CPU; on a GPU 8, and for the whole step the trainer's choice",
     )
     add("--global-batch-size", type=int, metavar="N", help="default: the preset's on a GPU")
+    add("--fp8-format", choices=("e4m3", "hybrid"), help="for the trainer; the peer stays in bf16")
     add("--only", choices=("passes", "whole-step"), help="one of the two comparisons")
     add("--prefix-length", default="uniform", metavar="uniform|none|N", help="default: uniform")
     add(
@@ -175,7 +176,13 @@ def _measure_step(args: argparse.Namespace) -> Figures:
 
     sizes = (args.seq_length, args.micro_batch_size, parse_prefix_length(args.prefix_length))
     return step.run(
-        args.preset, *sizes, args.rounds, args.engine, args.global_batch_size, args.only
+        args.preset,
+        *sizes,
+        args.rounds,
+        args.engine,
+        args.global_batch_size,
+        args.only,
+        args.fp8_format,
     )
 
 

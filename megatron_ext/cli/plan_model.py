@@ -43,6 +43,7 @@ SETTLED = (
     "attention_dropout",
     "vocab_multiple",
     "draft_anchors",
+    "fp8",
 )
 
 

@@ -105,7 +105,7 @@ def add_listed_flags(parser: argparse.ArgumentParser) -> None:
 def listed_words(flags: Flags) -> Iterator[str]:
     """Yield the listed flags that were given, with their values, for a job file to pass on."""
     for name, flag in flags.given.items():
-        if flag in (*LISTED, "--prefix-from"):  # no layout depends on it, so no plan spells it
+        if flag in (*LISTED, "--prefix-from", "--fp8-format"):  # no plan chooses or spells these
             value = flags.values[name]
             yield flag
             yield from value if isinstance(value, list) else [str(value)]

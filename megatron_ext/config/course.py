@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 # The share of a new run that is trained without prefixes. docs/results.md has the measurement.
 PREFIX_FROM = 0.8
+# Such a run holds its rate, and then lowers it in a straight line over this share of its length.
+DECAY_SHARE = 0.4
 
 
 class Stretch(NamedTuple):

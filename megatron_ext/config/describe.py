@@ -116,6 +116,7 @@ def describe_run(
         attention_dropout=flags.attention_dropout if "attention_dropout" in flags.given else 0.0,
         vocab_multiple=flags.make_vocab_size_divisible_by,
         draft_anchors=flags.draft_anchors,
+        fp8=flags.fp8,
         prefix_from=flags.prefix_from or 0.0,
     )
 

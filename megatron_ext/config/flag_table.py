@@ -74,6 +74,7 @@ MEGATRON_FLAGS: FlagTable = {
     "--use-megatron-fsdp": SWITCH,
     "--fp16": SWITCH,
     "--bf16": SWITCH,
+    "--fp8-format": {"choices": ("e4m3", "hybrid"), "dest": "fp8"},
     "--accumulate-allreduce-grads-in-fp32": SWITCH,
     "--grad-reduce-in-bf16": SWITCH,
     "--recompute-granularity": {"choices": ("full", "selective")},

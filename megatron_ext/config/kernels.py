@@ -30,17 +30,22 @@ class KernelFacts:
     repeats_keys: bool = True  # it needs a copy of the keys and values for each query head
     reads_streams: bool = False  # it takes rows of different lengths without padding them
     compiles_for_each_length: bool = False
+    plans_on_host: bool = True  # it reads more of a plan than `spans`, so no CUDA graph can hold it
     needs_ampere: bool = False  # on a GPU
     has_dropout: bool = True
     has_float64: bool = False
 
 
 BUILT_IN_KERNELS = {
-    "triton": KernelFacts(repeats_keys=False, reads_streams=True, needs_ampere=True),
-    "softmax": KernelFacts(keeps_scores=True),
+    "triton": KernelFacts(
+        repeats_keys=False, reads_streams=True, needs_ampere=True, plans_on_host=False
+    ),
+    "softmax": KernelFacts(keeps_scores=True, plans_on_host=False),
     "tiled": KernelFacts(repeats_keys=False, has_dropout=False),
     "flex": KernelFacts(compiles_for_each_length=True, needs_ampere=True, has_dropout=False),
-    "reference": KernelFacts(keeps_scores=True, keeps_fp32_scores=True, has_float64=True),
+    "reference": KernelFacts(
+        keeps_scores=True, keeps_fp32_scores=True, has_float64=True, plans_on_host=False
+    ),
 }
 
 

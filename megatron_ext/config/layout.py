@@ -48,6 +48,32 @@ class Layout:
         """Return what the global batch must be a multiple of. Interleaving takes groups of PP."""
         return self.dp * self.micro_batch_size * (self.pp if self.chunks > 1 else 1)
 
+    @property
+    def graph_segments(self) -> int:
+        """Count a stage's CUDA graphs. Several let the reduction of gradients overlap the rest."""
+        return 4 if self.dp_cp > 1 and self.pp == 1 else 1
+
+    def in_flight(self, stage: int, group: int | None = None) -> list[int]:
+        """Count each chunk's most micro-batches that await their backward pass, under 1F1B.
+
+        An interleaved schedule takes a `group` of them through a chunk before the next chunk.
+        """
+        later = self.pp - 1 - stage
+        if self.chunks == 1:
+            return [min(later + 1, self.micro_batches)]
+        group = group or self.pp
+        count = min(self.micro_batches, 4 * group + self.micro_batches % group)  # then it repeats
+        sizes = (min(group, count - first) for first in range(0, count, group))
+        order = [chunk for size in sizes for chunk in range(self.chunks) for _ in range(size)]
+        warm_up = 2 * later + (self.chunks - 1) * group
+        held, most = [0] * self.chunks, [0] * self.chunks
+        for index, chunk in enumerate(order):
+            held[chunk] += 1
+            most[chunk] = max(most[chunk], held[chunk])
+            if index >= warm_up:  # backward passes take the chunks in the opposite order
+                held[-1 - order[index - warm_up]] -= 1
+        return most
+
     def problems(
         self, shape: Shape, seq_length: int, draft_anchors: int | None = None
     ) -> list[str]:

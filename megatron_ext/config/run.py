@@ -42,6 +42,7 @@ class Run:
     attention_dropout: float = 0.0
     vocab_multiple: int = 128  # to which each tensor-parallel rank's vocabulary is padded
     draft_anchors: int | None = None  # of a row, if the shape has drafts; None takes the default
+    fp8: str | None = None  # the format of the layers' matmuls
     prefix_from: float = 0.0  # the share of the run that has no prefixes
 
     @property

@@ -24,7 +24,7 @@ from megatron_ext.optimizers import muon
 from megatron_ext.planner.job import Job
 from megatron_ext.planner.memory import peak_memory
 from megatron_ext.simulation.gpu import SimulatedGpu
-from megatron_ext.training import saving
+from megatron_ext.training import graphs, saving
 from megatron_ext.training.assembly import run_engine
 from megatron_ext.training.callbacks import checkpoints
 from megatron_ext.training.callbacks.divergence import Divergence
@@ -162,6 +162,7 @@ def _skip_what_needs_values(steps: MeasuringSteps, job: Job) -> None:
     vars(selfcheck).update(find_fault=_do_nothing, find_fault_on=_do_nothing)
     vars(param_and_grad_buffer)["validate_uneven_dtensor"] = _do_nothing  # it asks the peers
     vars(fast_paths)["_compare"] = _do_nothing
+    mock.patch.object(graphs._Check, "find_fault", _do_nothing).start()
     vars(kernel_choice)["_seconds"] = seconds
     vars(muon)["gather_pieces"] = steps.pieces_of_all_ranks
     vars(checkpoints)["initialize"] = _do_nothing

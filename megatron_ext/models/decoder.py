@@ -79,10 +79,7 @@ class SemiAutoregressiveGPT(GPTModel, DecoderFacts, Architecture):
                     f"{name} assumes a causal mask: use megatron_ext.inference.generate"
                 )
         if isinstance(attention_mask, torch.Tensor) and attention_mask.dtype == torch.int32:
-            # Planned once for all layers, and safe from the caller until they are recomputed.
-            attention_mask = freeze(attention_mask)
-            if self.shape.draft_adapter_rank:
-                mark_drafts(self, input_ids, attention_mask)
+            attention_mask = self.frozen_spans(input_ids, attention_mask)
         if input_ids is not None and self.pre_process:
             check_token_ids(input_ids, self.shape.vocab_size, "tokens", -self.shape.draft_tokens)
             if self.position_embedding_type == "learned_absolute":
@@ -92,14 +89,27 @@ class SemiAutoregressiveGPT(GPTModel, DecoderFacts, Architecture):
         kwargs.setdefault("output_processor", process)
         return super().forward(input_ids, position_ids, attention_mask, *args, **kwargs)
 
+    def frozen_spans(self, input_ids: torch.Tensor, spans: torch.Tensor) -> torch.Tensor:
+        """Return spans that are planned once for all layers, and are safe from the caller."""
+        spans = freeze(spans)
+        if self.shape.draft_adapter_rank:
+            mark_drafts(self, input_ids, spans)
+        return spans
+
+    def rotary_angles(self, position_ids: torch.Tensor) -> torch.Tensor | None:
+        """Return `[s, b, 1, rotary_dim]`. Stock Megatron counts from 0 and ignores the ids."""
+        if self.position_embedding_type != "rope":
+            return None
+        length = max(self.max_sequence_length, int(position_ids.max()) + 1)
+        table = self.rotary_pos_emb(length, packed_seq=True)  # not cut for context parallelism
+        return table.to(self.device)[:, 0][send(position_ids.T.contiguous(), self.device)]
+
     def _preprocess(self, input_ids: Any, position_ids: Any, **kwargs: Any) -> tuple[Any, ...]:
-        on_device = None if position_ids is None else send(position_ids, self.device)
-        hidden, rotary, *rest = super()._preprocess(input_ids, on_device, **kwargs)
-        if rotary is not None and on_device is not None:
-            # Stock rotary embeddings count from 0 along the row and ignore the position ids.
-            length = max(self.max_sequence_length, int(position_ids.max()) + 1)
-            table = self.rotary_pos_emb(length, packed_seq=True)  # not cut for context parallelism
-            rotary = table.to(self.device)[:, 0][on_device.T.contiguous()]  # [s, b, 1, rotary_dim]
+        is_embedded = self.pre_process and self.position_embedding_type == "learned_absolute"
+        sent = send(position_ids, self.device) if is_embedded else position_ids
+        hidden, rotary, *rest = super()._preprocess(input_ids, sent, **kwargs)
+        if rotary is not None and position_ids is not None:
+            rotary = self.rotary_angles(position_ids)
         return hidden, rotary, *rest
 
 

@@ -5,7 +5,6 @@ Both hang on Megatron's own modules by hooks, so a model without drafts runs non
 
 from __future__ import annotations
 
-import weakref
 from dataclasses import replace
 from typing import Any
 
@@ -15,21 +14,11 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from torch import Tensor
 
+from megatron_ext.models.layer import LINEARS
 from megatron_ext.objectives.drafts import draft_depths
-from megatron_ext.ops.plan import send
+from megatron_ext.ops.plan import attached, send
 
 MASK_EMBEDDINGS = "embedding.word_embeddings.drafts.weight"
-# The adapted linears of a layer, and the axis along which tensor parallelism shards each weight.
-ADAPTED = {
-    "self_attention.linear_qkv": 0,
-    "self_attention.linear_proj": 1,
-    "mlp.linear_fc1": 0,
-    "mlp.linear_fc2": 1,
-}
-
-# Which positions are drafts travels with a micro-batch's frozen spans, as their plan does: that is
-# what each layer gets, also when it is recomputed after other micro-batches.
-_gates: weakref.WeakKeyDictionary[torch.UntypedStorage, Tensor] = weakref.WeakKeyDictionary()
 
 
 def is_drafter(name: str) -> bool:
@@ -52,7 +41,7 @@ def add_drafter(model: Any) -> None:
         model.placements[MASK_EMBEDDINGS] = [_replicated(place.without_data(), embedding.tp_group)]
     for number, layer in enumerate(model.decoder.layers if rank else ()):
         layer.register_forward_pre_hook(_open_gates, with_kwargs=True)
-        for name, axis in ADAPTED.items():
+        for name, axis in LINEARS.items():
             linear, path = layer.get_submodule(name), f"decoder.layers.{number}.{name}"
             linear.adapter = Adapter(linear, rank, axis)
             linear.register_forward_hook(_add_adapter)
@@ -68,7 +57,8 @@ def mark_drafts(model: Any, tokens: Tensor, frozen_spans: Tensor) -> None:
     if model.config.sequence_parallel:
         group = model.pg_collection.tp
         is_draft = is_draft.chunk(group.size())[group.rank()]
-    _gates[frozen_spans.untyped_storage()] = send(is_draft, model.device)
+    # Each layer gets the spans, also when it is recomputed after other micro-batches.
+    attached(frozen_spans)["drafts"] = send(is_draft, model.device)
 
 
 class _DrafterPart(torch.nn.Module):
@@ -152,8 +142,8 @@ class Adapter(_DrafterPart):
 
 def _open_gates(layer: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
     spans = args[1] if len(args) > 1 else options.get("attention_mask")
-    gate = None if spans is None else _gates.get(spans.untyped_storage())
-    for name in ADAPTED:
+    gate = None if spans is None else attached(spans).get("drafts")
+    for name in LINEARS:
         layer.get_submodule(name).adapter.gate = gate
 
 

@@ -85,7 +85,7 @@ class Head(HasFastPaths, tensor_parallel.ColumnParallelLinear):
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, self.tp_group)
         paths = ("loss" in self.fast_paths, "weight-gradients" in self.fast_paths)
         losses = linear_cross_entropy(
-            hidden, weight, targets, self.vocab_size, self.tp_group, *paths
+            hidden, weight, targets, self.vocab_size, self.tp_group, *paths, labels.numel()
         )
         everywhere = losses.new_zeros(rows * length).index_copy(0, scored, losses)
         return everywhere.view(length, rows).T.contiguous()

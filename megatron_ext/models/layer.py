@@ -25,7 +25,15 @@ from torch import Tensor
 from megatron_ext.ops import fusions
 from megatron_ext.ops.attention_op import split_heads
 from megatron_ext.ops.fusions import fused
-from megatron_ext.ops.linear import Options, linear
+from megatron_ext.ops.linear import PLAIN, Options, linear
+
+# The linears of a layer, and the axis along which tensor parallelism shards each weight.
+LINEARS = {
+    "self_attention.linear_qkv": 0,
+    "self_attention.linear_proj": 1,
+    "mlp.linear_fc1": 0,
+    "mlp.linear_fc2": 1,
+}
 
 # Megatron's layers read these fields, and the short forward pass takes their defaults for granted.
 UNCOMMON_FIELDS = (
@@ -78,26 +86,34 @@ def use_fast_paths(model: torch.nn.Module, names: frozenset[str]) -> None:
             module.fast_paths = names
 
 
-class ColumnLinear(HasFastPaths, layers.ColumnParallelLinear):
+class _Linear(HasFastPaths):
+    matmuls = PLAIN  # while it trains
+
+    def options(self: Any, *collectives: Any, activation: Any = None) -> Options:
+        in_place = "weight-gradients" in self.fast_paths
+        matmuls = self.matmuls if self.training else PLAIN
+        return Options(in_place, *collectives, activation=activation, matmuls=matmuls)  # type: ignore[misc]
+
+
+class ColumnLinear(_Linear, layers.ColumnParallelLinear):
     tensor_model_parallel, partition_dim = True, 0  # full sharding knows Megatron's by class name
 
     def forward(self, x: Tensor, add_bias: bool = False) -> tuple[Tensor, Tensor | None]:
         group = self.tp_group if self.allreduce_dgrad or self.sequence_parallel else None
-        options = Options("weight-gradients" in self.fast_paths, group, self.sequence_parallel)
+        options = self.options(group, self.sequence_parallel)
         if self.skip_bias_add and not add_bias:
             return linear(x, self.weight, None, options), self.bias
         return linear(x, self.weight, self.bias, options), None
 
 
-class RowLinear(HasFastPaths, layers.RowParallelLinear):
+class RowLinear(_Linear, layers.RowParallelLinear):
     tensor_model_parallel, partition_dim = True, 1
 
     def forward(
         self, x: Tensor, source: Tensor | None = None, activation: Any = None
     ) -> tuple[Tensor, Tensor | None]:
         """Apply the layer. Given the `activation` that made `x` from `source`, `x` is not kept."""
-        options = Options("weight-gradients" in self.fast_paths, activation=activation)
-        x = linear(x, self.weight, None, options, source)
+        x = linear(x, self.weight, None, self.options(activation=activation), source)
         if self.input_size_per_partition < self.input_size:
             reduce = layers.reduce_from_tensor_model_parallel_region
             if self.sequence_parallel:
@@ -217,8 +233,10 @@ class ShortLayer(HasFastPaths, TransformerLayer):
     def finish(self, residual: Tensor, branch: tuple[Tensor, Tensor | None]) -> Tensor:
         """Add attention's output and bias to the residual stream, and then the MLP's."""
         residual, normed = self.pre_mlp_layernorm(residual, *self._dropped(*branch))
-        add = self.fuse(fusions.add, "norm")
-        out = add(residual, *self._dropped(*self.mlp(normed)))
+        update, bias = self._dropped(*self.mlp(normed))
+        # One addition has nothing to fuse, and a compiled call costs the host ten plain ones.
+        add = fusions.add if bias is None else self.fuse(fusions.add, "norm")
+        out = add(residual, update, bias)
         if not torch.compiler.is_compiling():  # a pipeline frees the storage of what it has sent
             out = make_viewless_tensor(out, out.requires_grad, keep_graph=True)
         return out

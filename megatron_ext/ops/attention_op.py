@@ -6,6 +6,7 @@ Its spans are on the host. `torch.compile` sees one opaque call, so planning the
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,12 +33,12 @@ def fused_attention(
         q, k, v = (F.pad(x, (0, width - x.shape[3])) for x in (q, k, v))
     seed = torch.randint(2**62, (1,), device=q.device) if dropout_p else None
     # Frozen, so that the backward pass finds the same plan whatever the caller does meanwhile.
-    out, _ = _forward(q, k, v, freeze(spans), seed, scale, dropout_p, kernel)
+    attend = _forward if torch.compiler.is_compiling() else _Direct.apply
+    out, _ = attend(q, k, v, freeze(spans), seed, scale, dropout_p, kernel)
     return out if value_width == width else out[..., :value_width]
 
 
-@torch.library.custom_op("megatron_ext::attention", mutates_args=())
-def _forward(
+def _attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -52,6 +53,9 @@ def _forward(
     return results
 
 
+_forward = torch.library.custom_op("megatron_ext::attention", _attend, mutates_args=())
+
+
 @_forward.register_fake
 def _empty_results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     """Allocate the output, laid out for Megatron's next layer, and two fp32 statistics a query."""
@@ -61,8 +65,7 @@ def _empty_results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return q.new_empty_strided(q.shape, strides), statistics
 
 
-@torch.library.custom_op("megatron_ext::attention_backward", mutates_args=())
-def _backward(
+def _gradients(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -81,6 +84,9 @@ def _backward(
         (q, k, v), out, statistics, grad, gradients, plan, scale, dropout_p, seed
     )
     return packed
+
+
+_backward = torch.library.custom_op("megatron_ext::attention_backward", _gradients, mutates_args=())
 
 
 @_backward.register_fake
@@ -109,12 +115,26 @@ def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
+def _differentiate(backward: Any, ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
     q, k, *rest = ctx.saved_tensors
-    return *_unpack(_backward(q, k, *rest, grad, *ctx.options), q, k), *(None,) * 5
+    return *_unpack(backward(q, k, *rest, grad, *ctx.options), q, k), *(None,) * 5
 
 
-_forward.register_autograd(_differentiate, setup_context=_save_for_backward)
+_forward.register_autograd(partial(_differentiate, _backward), setup_context=_save_for_backward)
+
+
+class _Direct(torch.autograd.Function):
+    """This is the operator without torch's dispatcher, a tenth of the host's time for a layer."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        _save_for_backward(ctx, inputs, results := _attend(*inputs))
+        return results
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        return _differentiate(_gradients, ctx, *grads)
 
 
 def split_heads(qkv: Tensor) -> tuple[Tensor, ...]:

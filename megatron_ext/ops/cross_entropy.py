@@ -13,6 +13,7 @@ from megatron_ext.ops.linear import WeightGradient, matmul_into
 
 # Entries in a chunk: few enough for a CPU's cache, and enough to keep a GPU busy.
 CHUNK = {"cpu": 2048, "cuda": 8192}
+CHUNK_TOKENS = 8192  # with fewer in a micro-batch a GPU takes wider chunks, or it would wait
 ROUND = 128  # tensor cores want round sizes, so the last chunk reaches into the padding
 # Logits are kept for the backward pass up to this share of a GPU's memory, or this many bytes on a
 # CPU. The rest are computed again, which costs a fourth matmul.
@@ -27,16 +28,18 @@ def linear_cross_entropy(
     group: dist.ProcessGroup | None = None,
     compiled: bool = False,
     in_place: bool = False,
+    tokens: int = CHUNK_TOKENS,
 ) -> Tensor:
     """Return the fp32 loss `[n]` of `hidden [n, h] @ weight.T` against `labels [n]`.
 
     With a `group`, `weight` is this rank's shard of the embedding, and the gradient of `hidden` is
     this rank's share of it. Rows from `vocab_size` on are padding and take no part.
-    `WeightGradient` explains `in_place`.
+    `WeightGradient` explains `in_place`. `tokens` counts the micro-batch's, scored or not.
     """
     keeps = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
     budget = _kept_bytes(hidden.device) if keeps else 0
-    options = (compiled and len(hidden) > 1, in_place)
+    widening = max(1, CHUNK_TOKENS // max(1, tokens)) if hidden.is_cuda else 1
+    options = (compiled and len(hidden) > 1, in_place, widening)
     return _LinearCrossEntropy.apply(hidden, weight, labels, vocab_size, group, budget, options)
 
 
@@ -66,8 +69,9 @@ def _kept_bytes(device: torch.device) -> float:
     return KEPT_SHARE * torch.cuda.get_device_properties(device).total_memory
 
 
-def _chunks(weight: Tensor, entries: int) -> list[slice]:
-    width, stop = CHUNK.get(weight.device.type, 8192), min(len(weight), entries + -entries % ROUND)
+def _chunks(weight: Tensor, entries: int, widening: int = 1) -> list[slice]:
+    width = widening * CHUNK.get(weight.device.type, 8192)
+    stop = min(len(weight), entries + -entries % ROUND)
     return [slice(first, min(stop, first + width)) for first in range(0, entries, width)]
 
 
@@ -136,16 +140,17 @@ class _LinearCrossEntropy(torch.autograd.Function):
         vocab_size: int,
         group: dist.ProcessGroup | None,
         budget: float,
-        options: tuple[bool, bool],
+        options: tuple[bool, bool, int],
     ) -> Tensor:
         first_id = len(weight) * group.rank() if group is not None else 0
         ctx.entries = min(len(weight), max(0, vocab_size - first_id))
-        ctx.weight, (ctx.compiled, ctx.in_place) = weight, options
+        ctx.weight, (ctx.compiled, ctx.in_place, widening) = weight, options
+        ctx.chunks = _chunks(weight, ctx.entries, widening)
         labels, wide = labels[:, None] - first_id, torch.promote_types(hidden.dtype, torch.float32)
         # The statistics of no entries, for a rank that holds only padding.
         parts, kept = [hidden.new_zeros(3, len(hidden), 1, dtype=wide)], []
         parts[0][0] = torch.finfo(wide).min
-        for chunk in _chunks(weight, ctx.entries):
+        for chunk in ctx.chunks:
             logits, entries = hidden @ weight[chunk].T, min(chunk.stop, ctx.entries) - chunk.start
             parts.append(_call(_statistics, ctx.compiled, logits, labels - chunk.start, entries))
             if (budget := budget - logits.nbytes) >= 0:
@@ -164,8 +169,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, labels, max_logit, total, *kept = ctx.saved_tensors
         rows = (max_logit, total, upstream[:, None].contiguous())
-        chunks = _chunks(weight, ctx.entries)
-        hidden_grad = torch.zeros_like(hidden, dtype=total.dtype)
+        chunks, hidden_grad = ctx.chunks, torch.zeros_like(hidden, dtype=total.dtype)
         target = None  # for a frozen weight
         if ctx.needs_input_grad[1]:
             target = WeightGradient(ctx.weight if ctx.in_place else weight, ctx.in_place)

@@ -56,18 +56,36 @@ class WeightGradient:
         return torch.empty_like(self._weight)  # never read: it makes Megatron's hook fire
 
 
+class Matmuls:
+    """The three matmuls of a linear layer. The first two also return what the third will read."""
+
+    def output(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        return F.linear(x, weight, bias), x
+
+    def input_gradient(self, grad: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        return grad @ weight, grad.T
+
+    def weight_gradient(self, target: WeightGradient, flipped_grad: Tensor, x: Tensor) -> None:
+        matmul_into(target.buffer, flipped_grad, x.reshape(-1, x.shape[-1]), target.accumulates)
+
+
+PLAIN = Matmuls()
+
+
 class Options(NamedTuple):
     in_place: bool = False  # see `WeightGradient`
     group: Any = None  # the tensor-parallel ranks that share the input, if there are several
     sequence_parallel: bool = False  # each of them holds a part of the input
     activation: Callable[[Tensor], Tensor] | None = None  # it made the input from `source`
+    matmuls: Matmuls = PLAIN
 
 
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, options: Options, source: Tensor | None = None
 ) -> Tensor:
     """Compute `F.linear`. Given a `source`, the backward pass recomputes `x` from it."""
-    if options.group is None and (torch.compiler.is_compiling() or not torch.is_grad_enabled()):
+    is_plain = options.group is None and options.matmuls is PLAIN
+    if is_plain and (torch.compiler.is_compiling() or not torch.is_grad_enabled()):
         return F.linear(x, weight, bias)
     if torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
@@ -78,13 +96,14 @@ def linear(
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Any, weight: Any, bias: Any, options: Options, source: Any) -> Tensor:
-        ctx.save_for_backward(x if source is None else source, weight)
         # Saved tensors may come back as copies, without the attributes that Megatron sets.
         ctx.weight, ctx.options, ctx.recomputes = weight, options, source is not None
         if options.sequence_parallel:
-            x, gathering = _all_gather(x, options.group)
+            source, (x, gathering) = x, _all_gather(x, options.group)
             gathering.wait()
-        return F.linear(x, weight, bias)
+        y, kept = options.matmuls.output(x, weight, bias)
+        ctx.save_for_backward(kept if source is None else source, weight)
+        return y
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -95,8 +114,9 @@ class _Linear(torch.autograd.Function):
         own_shape, pending = x.shape, None
         if options.sequence_parallel:
             x, pending = _all_gather(x, options.group)
-        grad = grad.reshape(-1, grad.shape[-1])
-        x_grad = whole = (grad @ weight).view(x.shape)
+        positions, grad = grad.shape[:-1], grad.reshape(-1, grad.shape[-1])
+        whole, flipped_grad = options.matmuls.input_gradient(grad, weight)
+        x_grad = whole = whole.view(*positions, weight.shape[1])
         if pending is not None:
             pending.wait()
             x_grad = whole.new_empty(own_shape)
@@ -107,7 +127,7 @@ class _Linear(torch.autograd.Function):
         weight_grad = None
         if ctx.needs_input_grad[1]:
             target = WeightGradient(ctx.weight if options.in_place else weight, options.in_place)
-            matmul_into(target.buffer, grad.T, x.reshape(-1, x.shape[-1]), target.accumulates)
+            options.matmuls.weight_gradient(target, flipped_grad, x)
             weight_grad = target.finish()
         bias_grad = grad.sum(0) if ctx.needs_input_grad[2] else None
         if pending is not None:

@@ -54,6 +54,8 @@ def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 # what survives that trip, and it lives exactly as long as the micro-batch does.
 _plans_of_frozen: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Any, SpanPlan]]
 _plans_of_frozen = weakref.WeakKeyDictionary()
+_attached: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[str, torch.Tensor]]
+_attached = weakref.WeakKeyDictionary()
 
 
 def freeze(spans: torch.Tensor) -> torch.Tensor:
@@ -66,19 +68,49 @@ def freeze(spans: torch.Tensor) -> torch.Tensor:
     return spans
 
 
+def attached(frozen: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Return the tensors on the device that travel to every layer with these frozen spans."""
+    return _attached.setdefault(frozen.untyped_storage(), {})
+
+
+def device_tensors(frozen: torch.Tensor, beside: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Return all that self-attention layers read on the device of `beside` for these spans."""
+    return {"spans": _self_attention_plan(frozen, beside.device).spans} | attached(frozen)
+
+
+def stand_in(frozen: torch.Tensor, tensors: dict[str, torch.Tensor], keys: int = 0) -> torch.Tensor:
+    """Return new frozen spans whose `device_tensors` are these, as a CUDA graph needs them."""
+    spans = freeze(frozen.clone())
+    attached(spans).update(tensors)
+    plan = _self_attention_plan(spans, tensors["spans"].device, keys)
+    plan._derived[(_device_spans,)] = tensors["spans"]
+    return spans
+
+
+def _self_attention_plan(frozen: torch.Tensor, device: torch.device, keys: int = 0) -> SpanPlan:
+    rows, queries, _ = frozen.shape
+    return _frozen_plan(frozen, (rows, queries, keys or queries), device)
+
+
 def plan_spans(spans: torch.Tensor, q: torch.Tensor, k: torch.Tensor) -> SpanPlan:
     """Find or make the plan of these spans: by identity if they are frozen, and else by content."""
     sizes = (q.shape[0], q.shape[2], k.shape[2])
     check_span_layout(spans, *sizes[:2])
     if torch.compiler.is_compiling():
         return SpanPlan(checked_spans(spans.cpu(), *sizes), sizes[2], q.device)
-    plans = _plans_of_frozen.get(spans.untyped_storage())
-    if plans is None:
+    if spans.untyped_storage() not in _plans_of_frozen:
         return _plan_of_content(on_host(spans).numpy().tobytes(), sizes, q.device)
-    view = (spans.storage_offset(), spans.stride(), sizes, q.device)
+    return _frozen_plan(spans, sizes, q.device)
+
+
+def _frozen_plan(
+    spans: torch.Tensor, sizes: tuple[int, int, int], device: torch.device
+) -> SpanPlan:
+    plans = _plans_of_frozen[spans.untyped_storage()]
+    view = (spans.storage_offset(), spans.stride(), sizes, device)
     if view not in plans:
         with torch.inference_mode(False):
-            plans[view] = _checked_plan(spans.clone(), sizes, q.device)
+            plans[view] = _checked_plan(spans.clone(), sizes, device)
     return plans[view]
 
 

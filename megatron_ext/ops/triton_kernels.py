@@ -83,11 +83,29 @@ def _key_tiles(start, end, is_query, N: tl.constexpr):
 
 
 @triton.jit
-def _dropout(SEED, matrix, m, n, dropout_p):
-    """Return 0 for a dropped weight and 1 / (1 - p) for a kept one, from its place alone."""
-    zero = (m + n) * 0
-    bits, _, _, _ = tl.philox(tl.load(SEED), m + zero, n + zero, matrix + zero, zero)
-    return tl.where(tl.uint_to_uniform_float(bits) >= dropout_p, 1 / (1 - dropout_p), 0.0)
+def _mix(x):
+    """Hash 32 bits, so that each decides the result's high ones. The factors are lowbias32's."""
+    x *= 0x7FEB352D
+    return (x ^ x >> 15) * 0x846CA68B
+
+
+@triton.jit
+def _dropout_seeds(SEED, matrix):
+    """Draw one seed for the queries and one for the keys of a head's matrix, with Philox."""
+    of_queries, of_keys, _, _ = tl.randint4x(tl.load(SEED), matrix)
+    return of_queries.to(tl.uint32), of_keys.to(tl.uint32)
+
+
+@triton.jit
+def _dropout(seeds, m, n, dropout_p):
+    """Return 0 for a dropped weight and 1 / (1 - p) for a kept one, from its place alone.
+
+    A score costs two multiplications, where Philox would take forty.
+    """
+    of_query, of_key = _mix(m.to(tl.uint32) + seeds[0]), _mix(n.to(tl.uint32) ^ seeds[1])
+    bits = _mix((of_query ^ of_query >> 16) + (of_key ^ of_key >> 13))
+    is_kept = (bits >> 8).to(tl.int32) >= tl.cast(dropout_p * 16777216, tl.int32)
+    return tl.where(is_kept, 1 / (1 - dropout_p), 0.0)
 
 
 @kernel
@@ -105,6 +123,8 @@ def forward(Q, K, V, OUT, LSE, SPANS, SEED, q_strides, k_strides, v_strides, out
 
     out, total = tl.zeros([M, W], tl.float32), tl.zeros([M], tl.float32)
     max_score = tl.full([M], -1e30, tl.float32)
+    if DROPOUT:
+        seeds = _dropout_seeds(SEED, matrix)
     for cut in tl.static_range(2):
         count = high - low - (inner_high - inner_low) if cut else inner_high - inner_low
         for step in range(0, count, N):
@@ -118,7 +138,7 @@ def forward(Q, K, V, OUT, LSE, SPANS, SEED, q_strides, k_strides, v_strides, out
             shrink = tl.exp2(max_score - grown)
             total, max_score = total * shrink + tl.sum(weights, 1), grown
             if DROPOUT:
-                weights *= _dropout(SEED, matrix, m[:, None], n, dropout_p)
+                weights *= _dropout(seeds, m[:, None], n, dropout_p)
             v = _load(V, v_strides[2], first, keys, N, D, W, cut)
             out = _dot(weights.to(v.dtype), v, out * shrink[:, None])
 
@@ -161,6 +181,8 @@ def backward_queries(Q, K, V, OUT, GRAD, DQ, LSE, DELTA, SPANS, SEED,
     low, inner_low, inner_high, high = _key_tiles(start, end, m < queries, N)
 
     dq = tl.zeros([M, W], tl.float32)
+    if DROPOUT:
+        seeds = _dropout_seeds(SEED, matrix)
     for cut in tl.static_range(2):
         count = high - low - (inner_high - inner_low) if cut else inner_high - inner_low
         for step in range(0, count, N):
@@ -174,7 +196,7 @@ def backward_queries(Q, K, V, OUT, GRAD, DQ, LSE, DELTA, SPANS, SEED,
                 exponents = tl.where(is_visible, exponents, -float("inf"))
             d_weights = _dot(grad, v.T)
             if DROPOUT:
-                d_weights *= _dropout(SEED, matrix, m[:, None], n, dropout_p)
+                d_weights *= _dropout(seeds, m[:, None], n, dropout_p)
             dq = _dot((tl.exp2(exponents) * (d_weights - delta[:, None])).to(k.dtype), k, dq)
     _store(_matrix(DQ, dq_strides, row, head), dq_strides[2], top, queries, dq * scale, D)
 
@@ -200,6 +222,8 @@ def backward_keys(Q, K, V, GRAD, DK, DV, LSE, DELTA, SPANS, SEED, READERS,
     for head in range(key_head * group, key_head * group + group):
         matrix = row * heads + head
         own = matrix.to(tl.int64) * queries
+        if DROPOUT:
+            seeds = _dropout_seeds(SEED, matrix)
         QS = _matrix(Q, q_strides, row, matrix - row * heads)
         GRADS = _matrix(GRAD, grad_strides, row, matrix - row * heads)
         for cut in tl.static_range(2):
@@ -219,7 +243,7 @@ def backward_keys(Q, K, V, GRAD, DK, DV, LSE, DELTA, SPANS, SEED, READERS,
                 weights, d_weights = tl.exp2(exponents), _dot(v, grad.T)
                 kept = weights
                 if DROPOUT:
-                    factor = _dropout(SEED, matrix, m[None, :], n, dropout_p)
+                    factor = _dropout(seeds, m[None, :], n, dropout_p)
                     kept, d_weights = weights * factor, d_weights * factor
                 dv = _dot(kept.to(v.dtype), grad, dv)
                 dk = _dot((weights * (d_weights - delta[None, :])).to(q.dtype), q, dk)

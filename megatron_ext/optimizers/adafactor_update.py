@@ -48,6 +48,8 @@ class ShardedAdafactor(torch.optim.Optimizer):
         self.second_moments = self.whole.zeros()
         self._batches = list(self._in_batches(masters))
         self._counted = [each for _, batch in self._batches for each in batch if each.is_counted]
+        slots = torch.arange(len(self.second_moments), device=self.second_moments.device)
+        self._row_slots = torch.cat([slots[:0], *(slots[each.rows] for each in self._counted)])
         matrices = [batch[0] for _, batch in self._batches if batch[0].columns]
         self._largest = max((math.prod(each.shape) for each in matrices), default=0)
         for shard in masters if options.beta1 else ():
@@ -115,9 +117,8 @@ class ShardedAdafactor(torch.optim.Optimizer):
     def _squares_by_row(self, norms: list[Tensor]) -> Tensor:
         """Return slots that hold the squares of each counted rectangle's `norms`, at its rows."""
         sums = self.whole.zeros()
-        if norms:
-            torch._foreach_addcmul_([sums[each.rows] for each in self._counted], norms, norms)
-        return sums
+        # Two rectangles may share a row, which one `_foreach_` kernel would write twice at once.
+        return sums.index_add_(0, self._row_slots, torch.cat(norms).square_()) if norms else sums
 
     # Below, no operator both multiplies and adds. Whether that rounds once or twice can depend on
     # where a shard is cut, and the copies of a tied embedding are cut in different places.

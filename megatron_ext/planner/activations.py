@@ -9,6 +9,7 @@ from megatron_ext.config.architectures import Share, Stack
 from megatron_ext.planner.job import Job, PipelineStage
 
 LOSS_CHUNK_ON_A_CPU, LOSS_CHUNK_ON_A_GPU = 2048, 8192  # rows of the vocabulary at a time
+LOSS_CHUNK_TOKENS = 8192  # with fewer in a micro-batch, a GPU's chunks are wider
 LOGIT_COPY_BYTES = 6  # other frameworks keep an fp32 copy of each logit, and its gradient
 
 
@@ -43,13 +44,34 @@ def activation_bytes(
     return kept, recomputed + widest_gradients + job.hidden_bytes
 
 
+def graph_bytes(job: Job, stage: PipelineStage, layers: list[LayerBytes]) -> tuple[float, float]:
+    """Count the bytes that CUDA graphs hold for good, and the activations outside them."""
+    kept, working = activation_bytes(job, stage, layers)
+    hidden = job.hidden_bytes / job.sequence_shards
+    if job.recompute == "full":  # all graphs share one pool
+        return working + 2 * hidden, kept
+    slots = sum(job.layout.in_flight(stage.position))
+    per_chunk = stage.layers / job.layout.chunks
+    graphs = slots * min(job.layout.graph_segments, per_chunk)
+    # A forward graph also holds on to what one of its layers has freed.
+    freed = job.scores * job.element + layers[0].recomputed + job.hidden_bytes + 2 * hidden
+    return slots * per_chunk * layers[0].kept + graphs * freed + working, (slots + 1) * hidden
+
+
+def validation_bytes(job: Job) -> float:
+    """Count the bytes of one layer's forward pass without gradients."""
+    widest = max(sum(job.widths[2:]) * job.tokens, 2 * job.scores + job.widths[0] * job.tokens)
+    return widest * job.element + 3 * job.hidden_bytes
+
+
 def logit_bytes(job: Job, share: Share) -> float:
     """Count the loss's bytes. All positions count: some micro-batch has only short prefixes."""
     tokens, rows = job.tokens * share.tokens, job.vocab_rows
     if not job.is_ours:
         return tokens * rows * (job.element + LOGIT_COPY_BYTES)
     kept = min(tokens * rows * job.element, job.kept_logit_bytes)
-    widest = LOSS_CHUNK_ON_A_GPU if job.cluster.has_gpus else LOSS_CHUNK_ON_A_CPU
+    widest = LOSS_CHUNK_ON_A_GPU * max(1, LOSS_CHUNK_TOKENS // job.tokens)
+    widest = widest if job.cluster.has_gpus else LOSS_CHUNK_ON_A_CPU
     # One chunk's logits and gradient, which are widened to fp32 on the way unless compiled.
     widened = 4 if job.cluster.has_gpus else 8  # a CPU first converts the logits in a copy
     chunk = min(widest, rows) * (2 * job.element + (0 if "loss" in job.paths else widened))

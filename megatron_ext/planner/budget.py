@@ -31,17 +31,24 @@ class MemoryBudget:
         is_long = needs_fp32_sums(run.dtype, replace(layout, global_batch_size=self.summed_rows))
         return replace(run, layout=layout, fp32_gradients=is_long or run.fp32_gradients)
 
-    def fits(self, run: Run, keeps_scores: bool) -> bool:
+    def fits(self, run: Run, keeps_scores: bool, with_graphs: bool = False) -> bool:
         """Tell whether the memory model leaves room, for a kernel that keeps its scores or not.
 
         Its allowance for CUDA and NCCL is taken from memory that was free with CUDA's context and
         the world's communicator in place, so all of it is left for the other communicators.
         """
+        kernels = ["softmax"] if keeps_scores else ["triton", "flex"]  # they copy different inputs
+        return all(self._fits(run, kernel, with_graphs) for kernel in kernels)
+
+    def fits_graphs(self, run: Run, kernel: str) -> bool:
+        return self._fits(run, kernel, with_graphs=True)
+
+    def _fits(self, run: Run, kernel: str, with_graphs: bool) -> bool:
         # Of a cluster, memory depends only on its having GPUs, and on their size.
         gib = max(self.free_bytes, self.total_bytes) / GIB
-        job = Job.on(replace(profile("a100-80gb-x8"), gpu_memory_gib=gib), run)
-        kernels = ["softmax"] if keeps_scores else ["triton", "flex"]  # they copy different inputs
-        needed = max(peak_memory(replace(job, kernel=name)).needed for name in kernels)
+        cluster = replace(profile("a100-80gb-x8"), gpu_memory_gib=gib)
+        job = Job.on(cluster, replace(run, kernel=kernel))
+        needed = peak_memory(job, graphs=with_graphs and job.can_have_graphs).needed
         return needed <= BUDGET_SHARE * self.free_bytes
 
     def with_affordable_sums(self, run: Run, keeps_scores: bool) -> MemoryBudget:
@@ -57,7 +64,7 @@ class MemoryBudget:
 
         def suits(larger: Layout) -> bool:
             tried = self.with_micro_batch(run, larger.micro_batch_size)
-            return larger.micro_batches >= fewest and self.fits(tried, keeps_scores)
+            return larger.micro_batches >= fewest and self.fits(tried, keeps_scores, True)
 
         return largest_divisor(layout, MOST_TOKENS * layout.cp // run.positions, eval_rows, suits)
 

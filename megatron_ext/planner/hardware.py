@@ -51,6 +51,10 @@ class Gpu:
     memory_share: float  # of the memory's bandwidth, for element-wise work
     slowdown: float = 1.0  # measured over predicted compute time, once calibrated
 
+    @property
+    def has_fp8(self) -> bool:
+        return self.name not in ("V100", "A100")
+
 
 @dataclass(frozen=True)
 class Network:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import NamedTuple
 
-from megatron_ext.config.fast_paths import FAST_PATHS, WITHOUT_COMPILER
+from megatron_ext.config.fast_paths import FAST_PATHS, WITHOUT_COMPILER, graph_obstacle
 from megatron_ext.config.kernels import KernelFacts, find_kernel
 from megatron_ext.config.layout import BAND
 from megatron_ext.config.optimizers import find_optimizer
@@ -88,6 +88,12 @@ class Job(Run):
         usual = FAST_PATHS if self.cluster.has_gpus else ()
         paths = frozenset(usual if self.fast_paths is None else self.fast_paths)
         return paths.difference(WITHOUT_COMPILER) if self.engine == "deepspeed" else paths
+
+    @cached_property
+    def can_have_graphs(self) -> bool:
+        """Tell whether the layers run as CUDA graphs, provided that the memory has room."""
+        is_wanted = "graphs" in self.paths and self.cluster.has_gpus
+        return is_wanted and not graph_obstacle(self, self.chosen_kernel, self.paths)
 
     @cached_property
     def scored_share(self) -> float:

@@ -7,7 +7,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from megatron_ext.config.optimizers import find_optimizer
-from megatron_ext.planner.activations import LayerBytes, activation_bytes, layer_bytes, logit_bytes
+from megatron_ext.planner.activations import (
+    LayerBytes,
+    activation_bytes,
+    graph_bytes,
+    layer_bytes,
+    logit_bytes,
+    validation_bytes,
+)
 from megatron_ext.planner.hardware import GIB
 from megatron_ext.planner.job import Job, PipelineStage
 
@@ -42,13 +49,20 @@ class Memory(NamedTuple):
         return sum(self) - self.headroom
 
 
-def peak_memory(job: Job, stages: list[PipelineStage] | None = None) -> Memory:
+def peak_memory(
+    job: Job, stages: list[PipelineStage] | None = None, graphs: bool | None = None
+) -> Memory:
+    """Predict the peak, by default with CUDA graphs if the trainer would take them."""
+    graphs = has_graphs(job) if graphs is None else graphs
     divisions = job.shape.facts.extreme_shares(job.shape, job.layout.micro_batch_size)
     cases = [(layer_bytes(job, shares), logit_bytes(job, shares[-1])) for shares in divisions]
-    return max(
-        (_stage_memory(job, stage, *case) for stage in stages or job.stages for case in cases),
-        key=sum,
-    )
+    of_stages = itertools.product(stages or job.stages, cases)
+    return max((_stage_memory(job, stage, *case, graphs) for stage, case in of_stages), key=sum)
+
+
+def has_graphs(job: Job) -> bool:
+    room = BUDGET_SHARE * job.cluster.capacity
+    return job.can_have_graphs and peak_memory(job, graphs=True).needed <= room
 
 
 def stage_memory(job: Job, position: int) -> Memory:
@@ -80,7 +94,7 @@ def verdict(job: Job, memory: Memory) -> str:
 
 
 def _stage_memory(
-    job: Job, stage: PipelineStage, layers: list[LayerBytes], loss_bytes: float
+    job: Job, stage: PipelineStage, layers: list[LayerBytes], loss_bytes: float, graphs: bool
 ) -> Memory:
     layout, state, on_gpu = job.layout, job.state, job.cluster.has_gpus
     whole = job.parameters(stage)
@@ -90,6 +104,10 @@ def _stage_memory(
     kept, working = activation_bytes(job, stage, layers)
     logits = loss_bytes if stage.has_head else 0.0
     activations = kept + max(0, working - logits)  # the logits are gone before a layer needs that
+    pooled = 0.0
+    if graphs:  # nothing else can use their pools, so validation's layers need room beside them
+        pooled, outside = graph_bytes(job, stage, layers)
+        activations = pooled + max(outside, validation_bytes(job) - logits)
     is_untied = layout.pp == 1 and job.shape.untie_embeddings_and_output_weights
     embedding = stage.embeddings - (job.vocab_rows * job.shape.hidden_size if is_untied else 0)
     largest = max(embedding, job.shape.hidden_size * job.widths[2])
@@ -106,9 +124,10 @@ def _stage_memory(
         scratch += learned * _gloo_copies(job, whole)
     elif not on_gpu:
         update += learned * _gloo_copies(job, whole)
-    scratch += max(0, update - activations - logits)
+    scratch += max(0, update - (activations - pooled) - logits)
     moments = updated * (state.optimizer + optimizer.embedding_bytes * stage.embeddings / whole)
-    parts = (held * job.element, learned * held * state.gradient, moments)
+    cast = 2 * stage.layers * job.layer_parameters if job.fp8 else 0  # as they are, and transposed
+    parts = (held * job.element + cast, learned * held * state.gradient, moments)
     passing = (activations, gathered, logits, scratch)
     headroom = (CONTEXT_BYTES if on_gpu else 0) + job.framework.fragmentation * sum(parts + passing)
     return Memory(*parts, *passing, headroom + job.cluster.extra_headroom)

@@ -65,6 +65,7 @@ class Question:
     attention_dropout: float = Run.attention_dropout
     vocab_multiple: int = Run.vocab_multiple
     draft_anchors: int | None = None
+    fp8: str | None = None
     prefix_from: float | None = None  # by default as in the trainer
 
     def __post_init__(self) -> None:
@@ -90,6 +91,7 @@ class Question:
             attention_dropout=self.attention_dropout,
             vocab_multiple=self.vocab_multiple,
             draft_anchors=self.draft_anchors,
+            fp8=self.fp8,
             prefix_from=self.causal_share,
         )
         return Job.on(self.cluster, run)
@@ -178,6 +180,8 @@ class Question:
         gpu, kernel = self.cluster.gpu, self.attention_kernel
         if self.dtype == "bf16" and not gpu.has_bf16:
             yield f"the {gpu.name} has no bf16: use fp16"
+        if self.fp8 and not (gpu.has_fp8 and self.precision == "bf16"):
+            yield "--fp8-format needs --bf16, and an H100 or newer"
         if kernel != "auto" and not kernels.runs_on(kernel, gpu):
             yield f"--attention-kernel {kernel} needs an A100 or newer: use auto"
         if kernel != "auto" and self.attention_dropout and not find_kernel(kernel).has_dropout:

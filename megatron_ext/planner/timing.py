@@ -10,12 +10,15 @@ from megatron_ext.config.architectures import Stack, Work
 from megatron_ext.config.optimizers import find_optimizer
 from megatron_ext.planner.hardware import BYTES_PER_GBIT
 from megatron_ext.planner.job import Job, PipelineStage
+from megatron_ext.planner.memory import has_graphs
 
 LAUNCH_SECONDS = 4e-4  # another framework's time to issue one pass through a layer
 LINK_LATENCY, NETWORK_LATENCY = 3e-6, 1e-5  # seconds for each hop of a ring
 HOST_BYTES_PER_SECOND = 6e9  # to pageable memory over a PCIe link that two GPUs share
 MISALIGNED = 1.25  # BLOOM's authors got 20% less at a width of 14400 than at 13824
 WITHOUT_TENSOR_CORES = 3
+FP8_SPEEDUP = 1.46  # of the layers' matmuls with their casts, in a trial on an H100
+RECOMPUTATION_SHARE = 0.2  # of the host's time for a recomputed layer: an estimate
 # On an H200: our `triton` kernel against matmuls of its sizes, and `tiled` against `softmax`.
 TRITON_SLOWDOWN, TILED_SLOWDOWN = 1.2, 1.3
 
@@ -138,6 +141,7 @@ def _layer(job: Job, stack: Stack, work: Work) -> MicroBatchTime:
     dense = sum(_matmul(job, share * job.tokens, shape.hidden_size, width) for width in widths)
     if any(width % job.cluster.gpu.alignment for width in widths):
         dense *= MISALIGNED
+    dense /= FP8_SPEEDUP if job.fp8 else 1
     attention, softmax = _attention(job, attention_passes + job.is_banded)
     if shape.draft_adapter_rank:  # a frozen weight needs no gradient
         dense *= (passes - 1) / passes
@@ -196,6 +200,8 @@ def _host(job: Job, device_seconds: float, passes: float) -> float:
         return max(0.0, passes * LAUNCH_SECONDS - device_seconds)
     # A layer mixes long kernels with short ones, so neither side hides wholly behind the other.
     issuing = job.cluster.host_seconds * passes / 3
+    if has_graphs(job):  # only Megatron's recomputation is left, outside the graphs
+        issuing *= RECOMPUTATION_SHARE if job.recompute == "full" else 0
     return math.hypot(device_seconds, issuing) - device_seconds
 
 

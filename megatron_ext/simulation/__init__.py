@@ -10,7 +10,7 @@ from __future__ import annotations
 import torch
 
 from megatron_ext.patches import gloo_threads, quiet_import
-from megatron_ext.simulation import kernels, nccl, runtime, tensors
+from megatron_ext.simulation import graphs, kernels, nccl, runtime, tensors
 from megatron_ext.simulation.gpu import MODELS, SimulatedGpu
 from megatron_ext.simulation.operators import Operators
 from megatron_ext.util.errors import UsageError
@@ -29,7 +29,7 @@ def simulate(name: str, *, gib: float | None = None, is_hollow: bool = False) ->
     gloo_threads.apply()
     quiet_import.apply_to_training()  # Megatron would start the driver if it saw a GPU on import
     gpu = SimulatedGpu(MODELS[name]._replace(gib=gib or MODELS[name].gib), is_hollow)
-    for part in (runtime, tensors, nccl, kernels):
+    for part in (runtime, tensors, nccl, kernels, graphs):
         part.install(gpu)
     Operators(gpu).__enter__()
     return gpu

@@ -7,7 +7,7 @@ import os
 import sys
 import uuid
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -57,6 +57,7 @@ class SimulatedGpu:
         # The bytes that this rank has sent, by the kind of collective and the ranks in it.
         self.sent_bytes: Counter[tuple[str, tuple[int, ...]]] = Counter()
         self.memory = Memory()
+        self.capturing: Any = None  # the graph that records the device's work, if one does
         self._is_counting = True
 
     def holds(self, tensor: Tensor) -> bool:
@@ -64,15 +65,29 @@ class SimulatedGpu:
 
     def adopt(self, tensor: Tensor) -> None:
         """Take a tensor's storage for the GPU's memory, until it is freed."""
-        self.memory.add(storage_of(tensor))
+        self.memory.add(storage_of(tensor), self.capturing and self.capturing.pool)
         if self._is_counting:
-            self.memory.note_peak()
+            self.note_peak()
+
+    def note_peak(self) -> None:
+        if self.capturing:
+            self.memory.grow(self.capturing.pool)
+        self.memory.note_peak()
 
     def count(self, operator: str) -> None:
         if self._is_counting:
             self.operators[operator] += 1
 
+    def launch(self, kernel: Callable[..., Any], *arguments: Any) -> None:
+        """Run a kernel that writes into its arguments, or record it during a capture."""
+        if self.capturing:
+            self.capturing.record(kernel, arguments)
+        elif not self.is_hollow:
+            kernel(*arguments)
+
     def wait(self, *_: Any, **__: Any) -> None:
+        if self.capturing:
+            self.fail("the host waited for the device during a capture")
         if self._is_counting:
             self.waits[calling_line()] += 1
 
@@ -85,7 +100,7 @@ class SimulatedGpu:
         finally:
             self._is_counting = was_counting
             if was_counting:
-                self.memory.note_peak()
+                self.note_peak()
 
     def fail(self, what: str) -> NoReturn:
         """Record a fault and raise it. The record remains if the program catches the exception."""

@@ -61,11 +61,13 @@ def allocate(layout: TensorLayout, is_on_gpu: bool = True) -> Tensor:
 
 def run(op: Any, compute: Any, args: Any, kwargs: dict[str, Any], is_on_gpu: bool) -> Any:
     """Run an operator of the GPU. It is computed only if all of its tensors have values."""
-    if op.is_view or op is aten._unsafe_view.default or op.overloadpacket is aten.set_:
+    if is_free(op):
         return op(*args, **kwargs)
     leaves, structure = tree_flatten((args, kwargs))
     tensors = [x for x in leaves if isinstance(x, Tensor)]
     is_solid = not any(map(is_hollow, tensors))
+    if op.overloadpacket is aten.copy_ and not is_solid and not is_hollow(args[0]):
+        return args[0].zero_()
     if op._schema.is_mutable:
         return compute(*args, **kwargs) if is_solid else _written(op, args, kwargs)
     if op.overloadpacket in VALUES:
@@ -78,6 +80,21 @@ def run(op: Any, compute: Any, args: Any, kwargs: dict[str, Any], is_on_gpu: boo
         return compute(*args, **kwargs)
     made = [allocate(x, is_on_gpu) if isinstance(x, TensorLayout) else x for x in results]
     return tree_unflatten(made, result_structure)
+
+
+def without_running(op: Any, args: Any, kwargs: dict[str, Any], is_hollow_gpu: bool) -> Any:
+    """Return an operator's results with no values in them, as during the capture of a graph."""
+    if op._schema.is_mutable:
+        return _written(op, args, kwargs)
+    leaves, structure = tree_flatten((args, kwargs))
+    results, result_structure = _result_layouts(op, structure, tuple(map(_described, leaves)))
+    made = [allocate(x, is_hollow_gpu) if isinstance(x, TensorLayout) else x for x in results]
+    return tree_unflatten(made, result_structure)
+
+
+def is_free(op: Any) -> bool:
+    """Tell whether an operator launches no kernel."""
+    return op.is_view or op is aten._unsafe_view.default or op.overloadpacket is aten.set_
 
 
 # The operators whose result depends on values, each with its answer for zeros.
@@ -95,8 +112,6 @@ def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return op(*args, **kwargs)
     names = [each.name for each in op._schema.arguments if each.is_out]
     outputs = [kwargs[name] for name in names] or [args[0]]
-    if op.overloadpacket is aten.copy_ and not is_hollow(args[0]):
-        args[0].zero_()
     count = len(op._schema.returns)
     return tuple(outputs) if count > 1 else outputs[0] if count else None
 

@@ -24,8 +24,9 @@ def install(gpu: SimulatedGpu) -> None:
         if not all(gpu.holds(x) for x in arguments if isinstance(x, Tensor)):
             gpu.fail(f"the Triton kernel {kernel.__name__} got a host tensor")
         gpu.count(f"triton {kernel.__name__}")
-        if gpu.is_hollow:
-            return
+        gpu.launch(functools.partial(interpret, kernel, options), *arguments)
+
+    def interpret(kernel: Any, options: dict[str, Any], *arguments: Any) -> None:
         prepared.clear()
         with _disable_current_modes(), torch.no_grad():
             copies: dict[int, tuple[Tensor, Tensor]] = {}

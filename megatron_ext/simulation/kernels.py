@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 from megatron_ext.ops import fusions, native
 from megatron_ext.ops.kernels import KERNELS
-from megatron_ext.simulation import efficient_attention, hollow, interpreter
+from megatron_ext.simulation import efficient_attention, interpreter
 from megatron_ext.simulation.gpu import SimulatedGpu
 
 aten = torch.ops.aten
@@ -87,14 +87,16 @@ def _install_softmax(gpu: SimulatedGpu) -> None:
     """Run the CPU's softmax kernel where the CUDA one is launched. Both take bare addresses."""
     cpu, describe = native._extension("_cpu"), native.describe
 
-    def describe_on_gpu(*arguments: Any) -> native.Problem:
+    def describe_on_gpu(*arguments: Any) -> Any:
         if len({gpu.holds(x) for x in arguments if isinstance(x, Tensor)}) > 1:
             gpu.fail(f"the softmax kernel got tensors on two devices, {gpu.device} and cpu")
-        return describe(*arguments)
+        return arguments if gpu.holds(arguments[0]) else describe(*arguments)
 
-    def launch(problem: native.Problem, device: int, stream: int) -> None:
-        if max(problem.input, problem.output, problem.spans) < hollow.FIRST_ADDRESS:
-            cpu.softmax(problem, native.cpu_instruction_set(), torch.get_num_threads())
+    def run(*arguments: Any) -> None:
+        cpu.softmax(describe(*arguments), native.cpu_instruction_set(), torch.get_num_threads())
+
+    def launch(arguments: Any, device: int, stream: int) -> None:
+        gpu.launch(run, *arguments)
 
     major, minor = gpu.model.capability
     vars(native).update(

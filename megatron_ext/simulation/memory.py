@@ -5,8 +5,18 @@ from __future__ import annotations
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 from torch import UntypedStorage
+
+
+class Pool:
+    """The memory of CUDA graphs. It only grows, and nothing but a capture can use it."""
+
+    def __init__(self) -> None:
+        self.live_bytes = 0
+        self.blocks: weakref.WeakSet[Any] = weakref.WeakSet()  # that its graphs use
+        self.token = UntypedStorage()  # it stands for the pool in the books
 
 
 class Memory:
@@ -17,6 +27,7 @@ class Memory:
         self.current_use: Callable[[], str] = str  # says what a new allocation is for
         self.by_use: Counter[str] = Counter()
         self.peak_by_use: Counter[str] = Counter()
+        self.pools: dict[int, Pool] = {}  # of the storages that a capture has made
         self._entries: dict[int, tuple[int, str]] = {}  # each storage's size and use
 
     def holds(self, storage: UntypedStorage) -> bool:
@@ -25,13 +36,31 @@ class Memory:
     def size_of(self, storage: UntypedStorage) -> int:
         return self._entries[storage._cdata][0]
 
-    def add(self, storage: UntypedStorage) -> None:
+    def add(self, storage: UntypedStorage, pool: Pool | None = None) -> None:
         """Enter a new storage, or the present size of one that an operator may have resized."""
         if not self.holds(storage):
             weakref.finalize(storage, self._remove, storage._cdata).atexit = False
-            self._enter(storage._cdata, storage.nbytes(), self.current_use())
+            self._enter(storage._cdata, 0 if pool else storage.nbytes(), self.current_use())
+            if pool:
+                self._add_to_pool(storage, pool)
+        elif storage._cdata in self.pools:
+            return
         elif storage.resizable() and storage.nbytes() != self.size_of(storage):
             self.resize(storage, storage.nbytes())
+
+    def _add_to_pool(self, storage: UntypedStorage, pool: Pool) -> None:
+        def leave(key: int, size: int) -> None:
+            self.pools.pop(key).live_bytes -= size
+
+        self.pools[storage._cdata] = pool
+        pool.live_bytes += storage.nbytes()
+        weakref.finalize(storage, leave, storage._cdata, storage.nbytes()).atexit = False
+
+    def grow(self, pool: Pool) -> None:
+        if not self.holds(pool.token):
+            self.add(pool.token)
+        if pool.live_bytes > self.size_of(pool.token):
+            self._enter(pool.token._cdata, pool.live_bytes, "activations")
 
     def resize(self, storage: UntypedStorage, size: int) -> None:
         self._enter(storage._cdata, size, self.current_use())

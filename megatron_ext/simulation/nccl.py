@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from functools import partial
 from typing import Any
 
 import torch
@@ -75,6 +76,8 @@ def check_collective(gpu: SimulatedGpu, op: Any, args: Any, on_host: list[Tensor
     name = f"{group.group_desc} {group.group_name} of {group.size()}"
     if op.overloadpacket in EXCHANGES and not gpu.is_batching_exchanges:
         name += f", with its rank {args[place + 1]}"  # a lone exchange has one for each pair
+    if gpu.capturing and name not in gpu.communicators:
+        gpu.fail("NCCL would create a communicator during a capture")
     gpu.communicators.setdefault(name, calling_line())
     _count_traffic(gpu, op, args, group, place)
 
@@ -96,7 +99,9 @@ def run_collective(gpu: SimulatedGpu, op: Any, args: Any, kwargs: dict[str, Any]
     gloo would copy its result from a buffer of its own in `wait`, which looks like a host's copy.
     """
     finished = torch._C._distributed_c10d.FakeWork().boxed()
-    if gpu.is_hollow and any(is_hollow(x) for x in tree_leaves(args) if isinstance(x, Tensor)):
+    if gpu.capturing:
+        gpu.capturing.record(partial(_run_to_the_end, op), (args, kwargs))
+    if gpu.capturing or any(is_hollow(x) for x in tree_leaves(args) if isinstance(x, Tensor)):
         return (args[0], finished) if len(op._schema.returns) == 2 else finished
     result = op(*args, **kwargs)
     if "reduce_scatter" not in op.__name__:
@@ -104,3 +109,8 @@ def run_collective(gpu: SimulatedGpu, op: Any, args: Any, kwargs: dict[str, Any]
     *outputs, work = result if isinstance(result, tuple) else (result,)
     dist.Work.unbox(work).wait()
     return (*outputs, finished) if outputs else finished
+
+
+def _run_to_the_end(op: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    result = op(*args, **kwargs)
+    dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -62,8 +63,12 @@ class Operators(TorchDispatchMode):
         if _waits(op, args, kwargs, crosses):
             gpu.wait()
         compute, options = STAND_INS.get(op, op), _on_the_cpu(kwargs)
-        with gpu.uncounted(), self._with_own_random_state(op, kwargs.get("generator")):
-            if gpu.is_hollow:
+        is_captured = gpu.capturing and not hollow.is_free(op)
+        generator = self._generator_of(op, kwargs.get("generator"))
+        with gpu.uncounted(), _drawing_from(None if is_captured else generator):
+            if is_captured:
+                result = hollow.without_running(op, args, options, gpu.is_hollow)
+            elif gpu.is_hollow:
                 result = hollow.run(op, compute, args, options, result_is_on_gpu)
             else:
                 result = compute(*args, **options)
@@ -71,6 +76,9 @@ class Operators(TorchDispatchMode):
             for tensor in _tensors_in(result):
                 if not any(tensor is each for each in on_host):  # as the target of a copy is
                     gpu.adopt(tensor)
+        if is_captured and "empty" not in op.__name__:
+            outputs = [] if op._schema.is_mutable else _tensors_in(result)
+            gpu.capturing.record(partial(_run_into, compute, generator), (outputs, args, options))
         if op is aten._efficient_attention_backward.default:
             gpu.memory.note_peak(workspace_bytes(*args))
         return result
@@ -88,19 +96,37 @@ class Operators(TorchDispatchMode):
         if writes_to_host or name in WITHOUT_HOST_SCALARS or any(x.dim() for x in on_host):
             gpu.fail(f"{op} got tensors on two devices, {gpu.device} and cpu")
 
-    @contextlib.contextmanager
-    def _with_own_random_state(self, op: Any, generator: Any) -> Iterator[None]:
-        """Let a random operator draw from the GPU's generator, and leave the host's as it is."""
-        if generator is not None and generator._cdata not in self._gpu.generators:
-            self._gpu.fail(f"{op} got the host's random generator for a tensor on the GPU")
-        if generator is not None or torch.Tag.nondeterministic_seeded not in op.tags:
-            yield
-            return
-        host_state = torch.get_rng_state()
-        torch.set_rng_state(self._gpu.generator.get_state())
+    def _generator_of(self, op: Any, given: Any) -> torch.Generator | None:
+        """Return the GPU's default generator, if the operator draws from that."""
+        gpu = self._gpu
+        if given is not None and given._cdata not in gpu.generators:
+            gpu.fail(f"{op} got the host's random generator for a tensor on the GPU")
+        if torch.Tag.nondeterministic_seeded not in op.tags:
+            return None
+        if gpu.capturing:
+            gpu.capturing.require_registered(given or gpu.generator)
+        return None if given else gpu.generator
+
+
+@contextlib.contextmanager
+def _drawing_from(generator: torch.Generator | None) -> Iterator[None]:
+    """Let an operator draw from this generator, and leave the host's as it is."""
+    if generator is None:
         yield
-        self._gpu.generator.set_state(torch.get_rng_state())
-        torch.set_rng_state(host_state)
+        return
+    host_state = torch.get_rng_state()
+    torch.set_rng_state(generator.get_state())
+    yield
+    generator.set_state(torch.get_rng_state())
+    torch.set_rng_state(host_state)
+
+
+def _run_into(compute: Any, generator: Any, outputs: list[Tensor], args: Any, kwargs: Any) -> None:
+    """Replay an operator, and put its results where the capture has placed them."""
+    with _drawing_from(generator):
+        results = _tensors_in(compute(*args, **kwargs))
+    for output, result in zip(outputs, results, strict=False):
+        output.copy_(result)
 
 
 def _tensors_in(*values: Any) -> list[Tensor]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -84,11 +85,24 @@ def _memory(gpu: SimulatedGpu) -> dict[str, Any]:
 
 
 def _random_state(gpu: SimulatedGpu) -> dict[str, Any]:
+    def on_the_host(method: str) -> Callable[..., Any]:
+        def call(*arguments: Any, **_: Any) -> Any:
+            if gpu.capturing:
+                gpu.fail(f"the random generator's {method} was called during a capture")
+            return getattr(gpu.generator, method)(*arguments[: method != "get_state"])
+
+        return call
+
+    default = SimpleNamespace(
+        graphsafe_get_state=lambda: gpu.generator,
+        graphsafe_set_state=partial(setattr, gpu, "generator"),
+    )
     return {
-        "manual_seed": gpu.generator.manual_seed,
-        "manual_seed_all": gpu.generator.manual_seed,
-        "get_rng_state": lambda *_, **__: gpu.generator.get_state(),
-        "set_rng_state": lambda state, *_, **__: gpu.generator.set_state(state),
+        "manual_seed": on_the_host("manual_seed"),
+        "manual_seed_all": on_the_host("manual_seed"),
+        "get_rng_state": on_the_host("get_state"),
+        "set_rng_state": on_the_host("set_state"),
+        "default_generators": [default] * GPUS_A_NODE,
     }
 
 
@@ -128,14 +142,15 @@ def _streams(gpu: SimulatedGpu) -> dict[str, Any]:
         cuda_stream = 0
         __init__ = wait_stream = wait_event = _always(None)
         record_event, synchronize = Event, gpu.wait
-        is_capturing = _always(False)
+        is_capturing, query = _always(False), _always(True)
 
+    streams = [Stream()]  # the default one, and last the current one
     return {
         "Event": Event,
         "Stream": Stream,
-        "current_stream": _always(Stream()),
-        "default_stream": _always(Stream()),
+        "current_stream": lambda *_, **__: streams[-1],
+        "default_stream": _always(streams[0]),
+        "set_stream": streams.append,
         "stream": contextlib.nullcontext,
         "synchronize": gpu.wait,
-        "is_current_stream_capturing": _always(False),
     }

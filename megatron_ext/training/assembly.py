@@ -21,6 +21,7 @@ from megatron_ext.training.callbacks.tuning import Tuning
 from megatron_ext.training.callbacks.validation import Validation
 from megatron_ext.training.engines.megatron import MegatronEngine
 from megatron_ext.training.flags.checks import find_warnings
+from megatron_ext.training.graphs import Graphs
 from megatron_ext.training.health.state import Health
 from megatron_ext.training.processes.communicators import create_communicators
 from megatron_ext.training.processes.ranks import Ranks, SharedError
@@ -67,7 +68,8 @@ def run_engine(
         ranks=ranks,
     )
     model_config = engine.config.model.transformer
-    tuning = Tuning(settings, model_config, data, ranks, watchdog)
+    graphs = Graphs(settings, ranks, lambda text: recorder.say(f"warning: {text}"))
+    tuning = Tuning(settings, model_config, data, graphs, ranks, watchdog)
     settling = scale_settling(flags, settings.start)
     checkpoints = Checkpoints(
         settings,
@@ -84,7 +86,7 @@ def run_engine(
         health.steps_to_skip,
         forward,
         recorder,
-        StopRequests(folder.path, ranks.rank, device),
+        StopRequests(folder.path, ranks.rank, device, lambda: graphs.pooled_bytes),
         watchdog,
         Overflows(flags.precision, flags.loss_scale, stored.updates if stored else 0, settling),
         engine.save_and_exit,
@@ -115,14 +117,21 @@ def run_engine(
         "on_train_step_start", lambda context: watchdog.note_step(context.train_state.iteration + 1)
     )
     stragglers = Stragglers(settings, recorder, ranks)
+    manager.register("on_train_step_end", lambda _: graphs.end_step())
     manager.add([tuning, checkpoints, stragglers, progress, norms])
+    if flags.fp8 and schedule.trains:
+        from megatron_ext.training.fp8 import Fp8  # it imports Triton
+
+        checkpoints.fp8 = Fp8(settings, ranks, model_config, progress.begin_again)
+        manager.add([checkpoints.fp8])
     manager.add([Validation(forward, data, recorder, schedule)])
     manager.register("on_setup_start", begin)
     manager.add(list(callbacks))
+    manager.register("on_train_step_start", lambda _: graphs.begin_step())
     manager.register("on_train_step_end", stragglers.finish_step)
     # Last, so that every other callback has seen a step before a rollback undoes it.
     manager.add([Divergence(settings, health, checkpoints, progress, recorder, ranks)])
-    with _saves_finished(checkpoints.writer, watchdog, recorder):
+    with contextlib.closing(graphs), _saves_finished(checkpoints.writer, watchdog, recorder):
         engine.train(data, manager, health.steps_to_skip)
     if checkpoints.unsaved_step is not None and not progress.is_paused:
         raise SharedError(

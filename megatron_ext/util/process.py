@@ -14,6 +14,7 @@ from pathlib import Path
 from megatron_ext.util.errors import UsageError
 
 CUDA_QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
+ALLOCATOR = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 MAX_OPEN_FILES = 2**20  # Linux's usual ceiling
 # A rank needs at least a socket to each other rank in the world's gloo group, about as many in
 # Megatron's groups, and the files of CUDA, NCCL and the data.
@@ -41,6 +42,16 @@ def set_cuda_queues(argv: Sequence[str], environment: MutableMapping[str, str]) 
                 del environment[CUDA_QUEUES]
         elif flags.tp > 1 or flags.cp > 1:
             environment[CUDA_QUEUES] = "1"
+
+
+def set_allocator(argv: Sequence[str], environment: MutableMapping[str, str]) -> None:
+    """Let torch's allocator grow its segments, unless the user has configured it.
+
+    Otherwise it reserves half as much again as it allocates. NCCL cannot register such memory.
+    """
+    if "--use-nccl-ub" not in argv and environment.keys().isdisjoint(ALLOCATOR):
+        environment[ALLOCATOR[0]] = "expandable_segments:True"
+    environment.setdefault("NCCL_GRAPH_REGISTER", "0")
 
 
 def set_triton_cache(environment: MutableMapping[str, str]) -> None:

@@ -102,9 +102,10 @@ def test_the_relative_bias_gets_the_gradient_that_transformers_gives_it(models):
     for stack in ("encoder", "decoder"):
         wanted = theirs.get_parameter(f"{stack}.{t5.BIAS}.weight").grad.T
         found = ours.get_parameter(f"{stack}_bias.weight").grad.cpu()
-        # Entries are sums that cancel. Rounding moves transformers' own by 3e-5 of the largest.
+        # Entries are sums that cancel. If each of transformers' own matmuls rounds the last bit
+        # another way, they move by up to 2.1e-4 of the largest.
         largest = float(wanted.abs().max())
-        torch.testing.assert_close(found, wanted, rtol=0, atol=1e-4 * largest)
+        torch.testing.assert_close(found, wanted, rtol=0, atol=3e-4 * largest)
         assert largest > 0.01
 
 

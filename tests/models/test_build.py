@@ -27,6 +27,7 @@ torch.compile(lambda: None)  # torch wraps a few of its own functions on the fir
 has_gpu = torch.cuda.is_available()
 if has_gpu:
     torch.cuda.init()
+    torch.cuda.device_count()  # which torch caches once CUDA has started
 before, random_state = snapshot(), torch.get_rng_state()
 
 import megatron_ext.inference, megatron_ext.ops, megatron_ext.patches

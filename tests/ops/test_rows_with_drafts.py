@@ -1,5 +1,7 @@
 """Every attention kernel on rows with drafts, and what `tiled` asks of a V100 for them."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -21,7 +23,7 @@ from megatron_ext.objectives.drafts import append_drafts, draw_anchors
 from megatron_ext.ops import flex, staircase, staircase_indices
 from megatron_ext.ops.kernels import KERNELS, Workload
 from megatron_ext.ops.plan import SpanPlan
-from megatron_ext.ops.selfcheck import find_fault_on
+from megatron_ext.ops.selfcheck import attend, find_fault_on
 
 CPU = torch.device("cpu")
 WITHOUT_BLOCKS = [mask for mask in LONG_MASKS if "blocks" not in mask]
@@ -168,9 +170,19 @@ def test_flex_visits_the_blocks_with_visible_keys_and_no_others(mask):
     assert torch.equal(full | marked(blocks.kv_num_blocks, blocks.kv_indices), dense.any((2, 4)))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@seeded
+@settings(seeded, max_examples=150 if torch.cuda.is_available() else 10)
 @given(draft_spans())
-def test_tiled_matches_the_reference_on_a_gpu(spans):
-    values = torch.randn(4, len(spans), 2, spans.shape[1], 64, device="cuda", dtype=torch.half)
-    assert find_fault_on("tiled", values.unbind(), spans) is None
+def test_tiled_matches_the_reference_in_fp16(spans):
+    """Errors count against the inputs' size of 1, even where the gradient is smaller.
+
+    A query with one key has no gradient, and one with two may have almost none. The rounding of
+    the output to fp16 remains: exact arithmetic with that rounding alone exceeds 0.4% of such a
+    gradient in one draw out of nine.
+    """
+    generator, has_gpu = torch.Generator().manual_seed(0), torch.cuda.is_available()
+    values = torch.randn(4, len(spans), 2, spans.shape[1], 64, generator=generator).half()
+    with nullcontext() if has_gpu else gpu_methods():
+        actual = attend("tiled", (values.cuda() if has_gpu else values).unbind(), spans, True)
+    expected = attend("reference", values.float().unbind(), spans, True)
+    for found, wanted in zip(actual, expected, strict=True):
+        assert (found.cpu() - wanted).abs().max() <= 4e-3 * max(1, wanted.abs().max())

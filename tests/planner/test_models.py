@@ -188,5 +188,6 @@ def test_the_planners_constants_are_the_kernels():
         "cpu": activations.LOSS_CHUNK_ON_A_CPU,
         "cuda": activations.LOSS_CHUNK_ON_A_GPU,
     } == cross_entropy.CHUNK
+    assert activations.LOSS_CHUNK_TOKENS == cross_entropy.CHUNK_TOKENS
     assert KEPT_LOGITS_SHARE == cross_entropy.KEPT_SHARE
     assert KEPT_LOGITS_ON_A_CPU == cross_entropy.KEPT_ON_A_CPU

@@ -65,7 +65,6 @@ def mistakes(flags):
         ("--lr nan", "--lr must be finite"),
         ("--min-lr 1", "--min-lr 1.0 must not exceed --lr 0.003"),
         ("--wandb-project p", "--wandb-project needs --wandb-exp-name"),
-        ("--lr-decay-style WSD", "needs --lr-wsd-decay-iters"),
         ("--start-weight-decay 0.1", "go together"),
         ("--train-samples 9", "choose one of --train-iters and --train-samples"),
         ("--optimizer lion", "--optimizer must be adafactor or adam or sgd, not lion"),

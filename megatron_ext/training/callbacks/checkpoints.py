@@ -58,6 +58,7 @@ class Checkpoints(Callback):
         writer = BackgroundWriter if saving.in_background else CheckpointWriter
         tokenizer = settings.source.tokenizer()  # read now: pruning may delete its folder
         self.writer = writer(saving, folder, tokenizer, ranks)
+        self.fp8: Any = None  # its scales are stored too
         self.unsaved_step: int | None = None  # if the latest save was refused
 
     def on_setup_start(self, context: CallbackContext) -> None:
@@ -118,6 +119,8 @@ class Checkpoints(Callback):
             self._ranks.together(lambda: self._read(start, shards))
         state.publish_weights()
         state.set_loss_scaler(self._new_scaler | stored.loss_scaler)
+        if self.fp8:
+            self.fp8.restore(stored.fp8_maxima)
         self._updates = stored.updates  # steps that changed the weights
         if state.optimizer is not None:
             state.optimizer.set_update_count(stored.updates)
@@ -154,6 +157,7 @@ class Checkpoints(Callback):
             scheduled_samples=self._context.scheduler.num_steps,
             updates=self._updates,
             loss_scaler=self.state.loss_scaler(),
+            fp8_maxima=self.fp8.record() if self.fp8 else [],
             choices=self._choices(),
             mixture=self._data.progress(consumed),
             health=self._health.record(),

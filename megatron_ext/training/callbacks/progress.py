@@ -90,11 +90,13 @@ class Progress(Callback):
         """Begin the step anew, with the same dropout and half the loss scale, if that can help."""
         if not math.isfinite(self.totals.loss):
             return False
-        step, scale = self._state.iteration + 1, self.loss_scale
-        self._recorder.say(f"step {step}  repeated: the loss scale settles to {scale / 2:.0f}")
-        self._set_loss_scale(scale / 2)
-        self.on_train_step_start(self._context)
+        self._set_loss_scale(self.loss_scale / 2)
+        self.begin_again(f"the loss scale settles to {self.loss_scale / 2:.0f}")
         return True
+
+    def begin_again(self, reason: str) -> None:
+        self._recorder.say(f"step {self._state.iteration + 1}  repeated: {reason}")
+        self.on_train_step_start(self._context)
 
     def on_train_step_end(self, context: CallbackContext) -> None:
         step = context.train_state.iteration + 1

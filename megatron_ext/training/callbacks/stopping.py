@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import resource
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,10 @@ def signal_handlers_restored() -> Iterator[None]:
 class StopRequests:
     """Signals and marker files that ask a run to save and leave."""
 
-    def __init__(self, run_dir: Path, rank: int, device: torch.device) -> None:
+    def __init__(
+        self, run_dir: Path, rank: int, device: torch.device, pooled_bytes: Callable[[], int]
+    ) -> None:
+        self._pooled_bytes = pooled_bytes  # of CUDA graphs
         self._run_dir, self._device, self._markers = run_dir, device, JobMarkers(run_dir)
         self._reads_files = rank == 0  # one rank looks at the shared file system, not hundreds
         self._signalled = False
@@ -50,7 +53,7 @@ class StopRequests:
         """
         device = self._device
         if device.type == "cuda":
-            memory = torch.cuda.max_memory_allocated(device)
+            memory = torch.cuda.max_memory_allocated(device) + self._pooled_bytes()
         else:
             memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         own = [REQUESTS.index(self._request()), memory, *figures]

@@ -48,6 +48,7 @@ FULL_SHARDING_PATCHES = (
 FIXED = {
     **dict.fromkeys(SWITCHES, False),  # the fast paths take the place of its fusions
     "transformer_impl": "local",
+    "fp8": None,  # Megatron's own needs Transformer Engine
     "masked_softmax_fusion": False,
     "no_persist_layer_norm": True,
     "create_attention_mask_in_dataloader": False,

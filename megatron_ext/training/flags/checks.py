@@ -80,6 +80,7 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         "muon_coefficient_type",
     ),
     ("be local", lambda value: value == "local", "transformer_impl"),
+    ("be delayed", lambda value: value == "delayed", "fp8_recipe"),
     ("be single", lambda value: value == "single", "dataloader_type"),
     ("be torch_dist", lambda value: value == "torch_dist", "ckpt_format"),
     (f"be {' or '.join(optimizer_kinds())}", optimizer_kinds().__contains__, "optimizer"),
@@ -247,10 +248,6 @@ def schedule_mistakes(flags: Flags) -> Iterator[str]:
         values = (flags.values[low], flags.values[high])
         if None not in values and values[0] > values[1]:
             yield f"{_spelt(flags, low)} must not exceed {_spelt(flags, high)}"
-    if flags.lr_decay_style == "WSD" and not (
-        flags.lr_wsd_decay_iters or flags.lr_wsd_decay_samples or flags.max_steps
-    ):
-        yield "--lr-decay-style WSD needs --lr-wsd-decay-iters or --lr-wsd-decay-samples"
     ends = [flags.start_weight_decay, flags.end_weight_decay].count(None)
     if ends != (2 if flags.weight_decay_incr_style == "constant" else 0):
         yield "--weight-decay-incr-style, --start-weight-decay and --end-weight-decay go together"

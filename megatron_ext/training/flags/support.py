@@ -65,7 +65,7 @@ IGNORED = {
         wgrad_deferral_limit (keep_)?mtp_(?!num_layers).* flash_attention_version
         qk_clip_.* dsa_.* csa_.* gd[np]_.* linear_.* .*mamba_.* mhc_.* use_fused_mhc
         use_fused_weighted_squared_relu fused_residual_rmsnorm rmsnorm_impl
-        fp[48]_(?!param_gather).*
+        fp4_(?!param_gather).*
         first_last_layers_bf16 num_layers_at_.*_in_bf16 use_kitchen_attention high_priority_a2a_.*
         use_grouped_gemm_.* cuda_graph_(?!impl).* residual_stream_.*
         batch_invariant_(?!mode).* symmetric_ar_type mrope_section offload_modules
@@ -86,6 +86,8 @@ IGNORED = {
         (main_grads|main_params|exp_avg|exp_avg_sq)_dtype adlr_autoresume_interval
         error_injection_.* result_rejected_tracker_filename varlen_.* stream_ckpt_dequant
         calc_ft_timeouts ft_num_warmup_iters""",
+    "FP8 has one recipe here, which repeats a step that does not fit": """
+        fp8_(?!param_gather|recipe$).*""",
     "--on-divergence judges every step's loss and gradient norm": """
         spiky_loss_factor check_for_large_grads""",
     "slow ranks are always looked for, with no switch at run time": """
@@ -210,7 +212,7 @@ LIMITED = [
         ("none", "optimizer"),
         "refused",
         """save_(params|wgrads)_interval check_weight_hash_across_dp_replicas_interval
-        ddp_param_name_patterns_for_fp32_local_accumulation""",
+        ddp_param_name_patterns_for_fp32_local_accumulation fp8 fp8_recipe""",
     ),
     Limited(
         ("optimizer",), "refused", "embedding_min_norm ddp_reduce_scatter_with_fp32_accumulation"
@@ -236,7 +238,7 @@ class Verdict(NamedTuple):
 
 def classify(name: str, engine: str, sharding: str) -> Verdict | None:
     """Say what a value other than the flag's default does. An unlisted flag gives None."""
-    if name in MASK_BREAKING_OPTIONS:
+    if name in MASK_BREAKING_OPTIONS and name != "fp8":  # the trainer has its own
         return Verdict("refused", MASK_BREAKING_OPTIONS[name][1])
     for reason, patterns in REFUSED.items():
         if matches(patterns, name):

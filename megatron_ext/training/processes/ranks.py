@@ -34,6 +34,8 @@ def device_maximum(values: Sequence[float], device: torch.device) -> list[float]
 class Ranks:
     """The job's processes. They talk over gloo, which needs no GPU memory and no NCCL."""
 
+    stream: torch.cuda.Stream | None = None  # that the main thread queues its work on
+
     def __init__(self, timeout: timedelta) -> None:
         self.on_gpu = torch.cuda.is_available()
         self.backend = "nccl" if self.on_gpu else "gloo"
@@ -89,7 +91,14 @@ class Ranks:
                 f"use --nproc-per-node {count}"
             )
         torch.cuda.set_device(index)
+        self.stream = torch.cuda.current_stream()
         return torch.device("cuda", index)
+
+    def leave_default_stream(self) -> None:
+        """Do all further work on a new stream, since the default one cannot be captured."""
+        torch.cuda.synchronize()
+        self.stream = torch.cuda.Stream()
+        torch.cuda.set_stream(self.stream)
 
     def gather[T](self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size

@@ -38,7 +38,7 @@ def awaited_save() -> FrameType | None:
     return background_save() if _passes_through(main_frame(), SAVE_FILE) else None
 
 
-def is_waiting(gpu: torch.device | None) -> bool:
+def is_waiting(stream: torch.cuda.Stream | None) -> bool:
     """Tell whether this rank waits for another one.
 
     NCCL's collectives wait on the GPU, and the host then blocks at any later line. So a GPU with
@@ -49,7 +49,7 @@ def is_waiting(gpu: torch.device | None) -> bool:
     file = frame.f_code.co_filename
     if file.endswith(COLLECTIVE_FILES) or ".wait()" in linecache.getline(file, frame.f_lineno):
         return True
-    return gpu is not None and not torch.cuda.default_stream(gpu).query()
+    return stream is not None and not stream.query()
 
 
 def describe() -> str:

@@ -14,7 +14,6 @@ from collections.abc import Callable
 from types import FrameType
 from typing import NoReturn, Self
 
-import torch
 import torch.distributed as dist
 
 from megatron_ext.training.processes import out_of_memory, stacks
@@ -177,11 +176,9 @@ class Watchdog:
         if self._ending.locked():
             return
         self._call_the_roll()
-        gpu = None
-        if self._ranks.on_gpu:
-            gpu = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        stream = self._ranks.stream
         # A busy rank may be on its way to a collective, or to the error that the others have met.
-        is_waiting = wait_for(lambda: stacks.is_waiting(gpu), self._seconds_to_answer / 3)
+        is_waiting = wait_for(lambda: stacks.is_waiting(stream), self._seconds_to_answer / 3)
         if not self._done.is_set() and self._ending.acquire(blocking=False):
             self._answer_and_exit(is_waiting)
 

@@ -41,7 +41,7 @@ def summarize(
     began_from = start and start.lineage.origin
     name = Path(began_from).name if began_from else flags.preset
     recipe = f"{flags.preset} gives the defaults for the batch size and the learning rate"
-    layers = str(shape.num_layers)
+    layers, emulated = str(shape.num_layers), "" if ranks.on_gpu else ", emulated"
     if len(shape.stacks) > 1:
         layers = " and ".join(f"{stack.layers} {stack.name}" for stack in shape.stacks)
     return {
@@ -62,6 +62,7 @@ def summarize(
         "layout": _describe_layout(layout, flags.engine),
         "placement": _placement(layout, ranks),
         "device": f"{ranks.size} x {device}, {flags.precision}, {ranks.backend}",
+        **({"fp8": f"{flags.fp8} in the layers' matmuls{emulated}"} if flags.fp8 else {}),
         **tuned,
         "start": origin,
         **describe_lengthening(start, shape),

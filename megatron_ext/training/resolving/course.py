@@ -14,7 +14,7 @@ from typing import Any
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from megatron_ext.checkpoint.manifest import TrainingRecord
-from megatron_ext.config.course import Course
+from megatron_ext.config.course import DECAY_SHARE, Course
 from megatron_ext.config.flags import Flags
 from megatron_ext.training.resolving.batch_schedule import BatchSchedule
 from megatron_ext.util.errors import UsageError
@@ -99,7 +99,8 @@ def plan_course(flags: Flags, step: int, stored: TrainingRecord | None) -> Cours
     if not flags.override_opt_param_scheduler:
         decay = DECAY if any(flags.values[name] for name in DECAY) else (*DECAY, *LENGTH)
         kept |= taken("budget", *LENGTH) | taken("warm_up", *WARM_UP) | taken("decay", *decay)
-        kept |= taken("wsd_decay", *WSD_DECAY, "lr_decay_style", "max_steps")
+        is_a_share = not any(flags.values[name] for name in WSD_DECAY)
+        kept |= taken("wsd_decay", *WSD_DECAY, "lr_decay_style", "max_steps", *decay * is_a_share)
         kept |= taken("weight_decay_ramp", "max_steps", *LENGTH)
     course = joined(replace(asked, **kept), old, flags, stored)
     _check_rate_is_left(course, old, flags, stored.consumed_samples)
@@ -116,6 +117,8 @@ def _from_flags(course: Course, values: Mapping[str, Any]) -> Course:
     last_decay_step, wsd_decay = course.step_of(decay - 1), flags.lr_wsd_decay_samples
     if steps := flags.lr_wsd_decay_iters or flags.max_steps:
         wsd_decay = decay - after(last_decay_step - steps)
+    if flags.lr_decay_style == "WSD" and not wsd_decay:
+        wsd_decay = math.ceil(DECAY_SHARE * decay)
     warm_up = after(flags.lr_warmup_iters) if flags.lr_warmup_iters else flags.lr_warmup_samples
     if (share := flags.lr_warmup_fraction) is not None:
         warm_up = share * decay

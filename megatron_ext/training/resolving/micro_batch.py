@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -21,10 +22,30 @@ from megatron_ext.util.errors import UsageError
 
 
 def check_precision(flags: Flags, capability: tuple[int, int] | None) -> None:
-    if flags.bf16 and capability is not None and capability < (8, 0):
+    if flags.bf16 and not flags.fp8 and capability is not None and capability < (8, 0):
         raise UsageError(
             "--bf16 needs an A100 or newer, and this GPU is sm_{}{}: use --fp16".format(*capability)
         )
+
+
+def check_fp8(flags: Flags, run: Run, gpu: DeviceFacts) -> None:
+    """Refuse FP8 where it cannot run. A CPU emulates it."""
+    if not run.fp8:
+        return
+    shape, layer, tp = run.shape, LayerInputs(run, gpu.device), run.layout.tp
+    sizes = [shape.hidden_size, layer.qkv_width, layer.heads * shape.kv_channels]
+    sizes += [shape.ffn_hidden_size // tp, layer.own_length * layer.rows]
+    is_old = gpu.capability is not None and gpu.capability < (8, 9)
+    needs = {
+        f"an H100, an L40 or newer, and this GPU is a {gpu.name}": is_old,
+        "--bf16": not flags.bf16,
+        "--architecture decoder, whose micro-batches have one length": shape.facts.divides_rows,
+        "a rank's widths and a micro-batch's tokens to be multiples of 16, and they are "
+        + ", ".join(map(str, sizes)): any(size % 16 for size in sizes),
+        "Triton": not importlib.util.find_spec("triton"),
+    }
+    if unmet := [need for need, is_unmet in needs.items() if is_unmet]:
+        raise UsageError(f"--fp8-format needs {unmet[0]}")
 
 
 def fit_to_device(
@@ -56,6 +77,7 @@ def fit_to_device(
         kernel_is_kept=kernel_is_kept,
         paths_are_kept=run.fast_paths != asked.fast_paths,
         scores_fit=not (gpu.is_gpu and _is_priced(run)) or budget.fits(run, keeps_scores=True),
+        graphs_fit=lambda kernel: not _is_priced(run) or budget.fits_graphs(run, kernel),
         made_for=_made_for(replace(run, layout=asked.layout), flags, gpu),
     )
     return replace(run, kernel=kept["kernel"]) if kernel_is_kept else run, choices

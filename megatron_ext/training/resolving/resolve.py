@@ -30,7 +30,7 @@ from megatron_ext.training.resolving.course import inherited, plan_course, store
 from megatron_ext.training.resolving.drafting import draft_mistakes, with_asked_drafter
 from megatron_ext.training.resolving.folder import RunFolder
 from megatron_ext.training.resolving.lengthening import lengthened
-from megatron_ext.training.resolving.micro_batch import fit_to_device
+from megatron_ext.training.resolving.micro_batch import check_fp8, fit_to_device
 from megatron_ext.training.resolving.mixing import find_mixture, stored_path, validation_sets
 from megatron_ext.training.resolving.objective import build_objective, fit_source, with_added_tokens
 from megatron_ext.training.resolving.precision import (
@@ -74,7 +74,7 @@ def resolve(
     flags, shape, layout = _fill(flags, start, source.vocab_size, ranks)
     flags = flags.filled({}, source.flags)
     if start is None:  # only now, since the data may have chosen the objective
-        flags = flags.filled({"prefix_from": usual_prefix_from(flags, shape) or None}, {})
+        flags = flags.filled(_late_recipe(flags, shape), {})
     if mistakes := _mistakes(flags, shape, layout, start):
         raise UsageError("\n".join(mistakes))
     flags, run, choices = _on_the_device(flags, shape, layout, start, gpu)
@@ -103,6 +103,7 @@ def _on_the_device(
     layout = replace(layout, micro_batch_size=run.layout.micro_batch_size)
     flags = flags.filled({}, decided)
     refuse_long_sums(flags, layout)
+    check_fp8(flags, run, gpu)
     return flags, replace(run, layout=layout), choices
 
 
@@ -213,6 +214,16 @@ def _recipe(flags: Flags, preset: Preset, step_tokens: int) -> dict[str, Any]:
     return recipe
 
 
+def _late_recipe(flags: Flags, shape: Shape) -> dict[str, Any]:
+    """Return the defaults of a new run whose flags say nothing of prefixes."""
+    if "prefix_from" in flags.given or not (share := usual_prefix_from(flags, shape)):
+        return {}
+    schedule = {"lr_decay_style": "WSD", "lr_wsd_decay_style": "linear"}
+    return {"prefix_from": share} | (
+        {} if flags.chosen("lr_decay_style", "max_steps") else schedule
+    )
+
+
 def _schedule(flags: Flags, start: StartingPoint | None, objective: Objective) -> Schedule:
     first_step, stored = (start.step, start.training) if start else (0, None)
     course = plan_course(flags, first_step, stored)
@@ -258,6 +269,7 @@ def _saving(
         settings=stored_form(flags),
         validation=validation_sets(source, folder),
         health=stored.health if stored else {},
+        fp8_maxima=stored.fp8_maxima if stored else [],
         lineage=start.lineage if start else Lineage(),
     )
     manifest = Manifest(shape, objective, source.eod_id, start.step if start else 0, training)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,6 +67,7 @@ class DeviceChoices:
     kernel_is_kept: bool  # from the checkpoint
     paths_are_kept: bool  # from the checkpoint, where `auto` would now take more
     scores_fit: bool  # the memory has room for a kernel that keeps `[s, s]` scores
+    graphs_fit: Callable[[str], bool]  # it has room for CUDA graphs beside this kernel
     made_for: dict[str, Any]  # what the choices depend on, so that a resume can keep them
 
 

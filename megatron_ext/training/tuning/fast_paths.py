@@ -49,15 +49,21 @@ def check_paths(
     for name in names:
         faults = ranks.gather(fault_of(partial(_compare, _CASES[name], layer, ranks.rank)))
         beat()
-        if failed := [(rank, fault) for rank, fault in enumerate(faults) if fault]:
-            warnings.append(
-                "the fast path {} failed its check on rank {}: {}; using plain torch".format(
-                    name, *failed[0]
-                )
-            )
+        if failure := first_failure(name, faults):
+            warnings.append(failure)
         else:
             sound.append(name)
     return sound, warnings
+
+
+def first_failure(name: str, faults: Sequence[str | None]) -> str | None:
+    """Return the warning for a fast path in which some rank has found a fault."""
+    for rank, fault in enumerate(faults):
+        if fault:
+            return (
+                f"the fast path {name} failed its check on rank {rank}: {fault}; using plain torch"
+            )
+    return None
 
 
 def fuse_optimizer(optimizer: Any) -> None:
@@ -124,15 +130,15 @@ def _norm(layer: LayerInputs, _: int) -> Iterator[Case]:
     Otherwise a wide norm's means, forward and backward, would be smaller than its rounding.
     """
     shape, width = layer.run.shape, layer.run.shape.hidden_size
-    length = layer.own_length // (layer.run.layout.tp if layer.run.layout.sequence_parallel else 1)
-    x, branch = (layer.random(width, length, layer.rows, mean=mean) for mean in (1, 0))
+    x, branch = layer.hidden(mean=1), layer.hidden()
     gain, shift, bias = map(torch.nn.Parameter, layer.random(width, 3, mean=1, spread=0.25))
     weights = (gain, shift if shape.normalization == "LayerNorm" else None, shape.layernorm_epsilon)
     has_bias = shape.add_bias_linear and not layer.run.hidden_dropout
     added = (branch, bias.view_as(bias) if has_bias else None)  # as a layer passes it
     yield from _compiled(layer, fusions.norm, x, *weights, along=x.detach())
     yield from _compiled(layer, fusions.add_and_norm, x, *added, *weights, along=x.detach())
-    yield from _compiled(layer, fusions.add, x, *added)
+    if has_bias:
+        yield from _compiled(layer, fusions.add, x, *added)
 
 
 def _activation(layer: LayerInputs, _: int) -> Iterator[Case]:
@@ -167,7 +173,9 @@ def _loss(layer: LayerInputs, tp_rank: int) -> Iterator[Case]:
         weight.detach()[entries:] *= 4
         labels = torch.arange(positions, device=layer.device) * 7919 % min(entries, rows)
         arguments = (hidden, weight, labels, entries, None)
-        yield lambda on: _with_gradients(linear_cross_entropy, *arguments, on)
+        sizes: Any = {} if layer.any_length else {"tokens": layer.own_length * layer.rows}
+        loss = partial(linear_cross_entropy, **sizes)
+        yield lambda on: _with_gradients(loss, *arguments, on)
 
 
 def _weight_gradients(layer: LayerInputs, _: int) -> Iterator[Case]:

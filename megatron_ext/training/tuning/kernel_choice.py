@@ -22,6 +22,8 @@ from megatron_ext.training.tuning.layer_inputs import LayerInputs
 FEWEST_TIMED_SCORES = 2**18  # below this a timing shows only the host's noise
 MARGIN = 1.05  # by which another kernel must beat the rule's, so that a tie falls one way
 CALLS = 3  # for each micro-batch of spans
+# A kernel that rules out CUDA graphs is charged the host's time for a layer, which they remove.
+GRAPHS_SAVE_SECONDS = 3e-3
 
 
 class KernelChoice(NamedTuple):
@@ -34,6 +36,7 @@ def choose_kernel(
     layer: LayerInputs,
     spans: Sequence[Tensor],
     scores_fit: bool,
+    has_graphs: Callable[[str], bool],
     ranks: Ranks,
     beat: Callable[[], None],
 ) -> KernelChoice:
@@ -82,9 +85,9 @@ def choose_kernel(
         for name in order:
             if passes(name, on_real_shape):
                 seconds[name] = max(ranks.gather(_seconds(name, values, spans, dropout)))
-        order = sorted(
-            seconds, key=lambda name: seconds[name] / (MARGIN if name == order[0] else 1)
-        )
+        charged = {name: GRAPHS_SAVE_SECONDS * (not has_graphs(name)) for name in seconds}
+        cost = {name: seconds[name] + charged[name] - min(charged.values()) for name in seconds}
+        order = sorted(cost, key=lambda name: cost[name] / (MARGIN if name == order[0] else 1))
 
     for name in order:
         # At the real shape too, which also compiles the kernel on all stages at once.
@@ -93,6 +96,8 @@ def choose_kernel(
             continue
         if passes(name, on_hard_spans):
             timings = {other: f"{1000 * seconds[other]:.2f} ms" for other in order if seconds}
+            for other in timings:
+                timings[other] += " without graphs" * (has_graphs(name) > has_graphs(other))
             listed = ", ".join(f"{other} {text}" for other, text in (timings | notes).items())
             reason = f"timed for one layer: {listed}" if seconds else reasons[name]
             warnings = [f"{failure}; using {name} instead" for failure in failures.values()]

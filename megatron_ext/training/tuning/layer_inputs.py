@@ -69,6 +69,12 @@ class LayerInputs:
             any_length=self.any_length,
         )
 
+    def hidden(self, mean: float = 0) -> Tensor:
+        """Draw hidden states as they pass between layers."""
+        shards = self.run.layout.tp if self.run.layout.sequence_parallel else 1
+        length = self.own_length // shards
+        return self.random(self.run.shape.hidden_size, length, self.rows, mean=mean)
+
     @cached_property
     def _generator(self) -> torch.Generator:
         return seeded(self.device, 0)

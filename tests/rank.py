@@ -1,0 +1,19 @@
+"""A forked rank's first steps.
+
+Nothing here may ask for a GPU as it is imported: CUDA would then start before the rank's
+environment has hidden the GPU, and torch would keep that first answer.
+"""
+
+import multiprocessing
+import os
+import runpy
+import sys
+
+
+def run_rank(where, args, environment, output):
+    os.environ.update({name: str(value) for name, value in environment.items()})
+    multiprocessing.set_start_method("fork", force=True)  # for loader workers, as under torchrun
+    with open(output, "a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    sys.exit(runpy.run_path(where[0])[where[1]](*args))
