@@ -10,7 +10,8 @@ from megatron_ext.config.run import Run
 
 WITHOUT_COMPILER = ("optimizer", "weight-gradients")
 IN_THE_LAYER = ("activation", "norm", "rotary")
-FAST_PATHS = (*WITHOUT_COMPILER, "loss", *IN_THE_LAYER, "graphs")
+EAGER_PATHS = (*WITHOUT_COMPILER, "loss", *IN_THE_LAYER)
+FAST_PATHS = (*EAGER_PATHS, "graphs")
 # Megatron's `--no-...-fusion` flags, by the name that it stores them under.
 SWITCHES = {
     "gradient_accumulation_fusion": "weight-gradients",

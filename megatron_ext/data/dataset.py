@@ -86,7 +86,7 @@ def locate_row(blend: Any, index: int, seed: int, in_order: bool) -> tuple[Rows,
     """Return the corpus that a training sample comes from, and its index there."""
     # Megatron ends a blend without weights after one epoch, in which each row is read once.
     epoch, offset = divmod(index, len(blend))
-    is_lone = isinstance(blend, Rows)
+    is_lone = not hasattr(blend, "datasets")
     if epoch and (is_lone or not in_order):
         epoch, offset = 0, epoch_offset(index, len(blend), f"{seed}/blend")
     if is_lone:

@@ -163,6 +163,7 @@ def _skip_what_needs_values(steps: MeasuringSteps, job: Job) -> None:
     vars(param_and_grad_buffer)["validate_uneven_dtensor"] = _do_nothing  # it asks the peers
     vars(fast_paths)["_compare"] = _do_nothing
     mock.patch.object(graphs._Check, "find_fault", _do_nothing).start()
+    vars(graphs)["fault_of"] = lambda work: work()  # or a failed capture would pass for less memory
     vars(kernel_choice)["_seconds"] = seconds
     vars(muon)["gather_pieces"] = steps.pieces_of_all_ranks
     vars(checkpoints)["initialize"] = _do_nothing

@@ -94,6 +94,7 @@ class MeasuringSteps(Callback):
         for use, tensor in _model_state(context.model):
             self._gpu.memory.set_use(storage_of(tensor), use)
         self._gpu.memory.rename_use("gathered layers", "optimizer")  # the master weights' shards
+        self._use = "activations"  # of the CUDA graphs, which are captured next
         self._config = config = global_vars.get_run_config()
         config.train.train_iters = max(config.train.train_iters, len(self._counts) + 1)
         config.validation.eval_interval = config.checkpoint.save_interval = len(self._counts)

@@ -13,7 +13,7 @@ from megatron_ext.ops.linear import WeightGradient, matmul_into
 
 # Entries in a chunk: few enough for a CPU's cache, and enough to keep a GPU busy.
 CHUNK = {"cpu": 2048, "cuda": 8192}
-CHUNK_TOKENS = 8192  # with fewer in a micro-batch a GPU takes wider chunks, or it would wait
+CHUNK_TOKENS = 8192  # with fewer in a micro-batch compiled chunks are wider, or a GPU would wait
 ROUND = 128  # tensor cores want round sizes, so the last chunk reaches into the padding
 # Logits are kept for the backward pass up to this share of a GPU's memory, or this many bytes on a
 # CPU. The rest are computed again, which costs a fourth matmul.
@@ -38,7 +38,7 @@ def linear_cross_entropy(
     """
     keeps = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
     budget = _kept_bytes(hidden.device) if keeps else 0
-    widening = max(1, CHUNK_TOKENS // max(1, tokens)) if hidden.is_cuda else 1
+    widening = max(1, CHUNK_TOKENS // max(1, tokens)) if hidden.is_cuda and compiled else 1
     options = (compiled and len(hidden) > 1, in_place, widening)
     return _LinearCrossEntropy.apply(hidden, weight, labels, vocab_size, group, budget, options)
 

@@ -9,7 +9,7 @@ from megatron_ext.config.architectures import Share, Stack
 from megatron_ext.planner.job import Job, PipelineStage
 
 LOSS_CHUNK_ON_A_CPU, LOSS_CHUNK_ON_A_GPU = 2048, 8192  # rows of the vocabulary at a time
-LOSS_CHUNK_TOKENS = 8192  # with fewer in a micro-batch, a GPU's chunks are wider
+LOSS_CHUNK_TOKENS = 8192  # with fewer in a micro-batch, a GPU's compiled chunks are wider
 LOGIT_COPY_BYTES = 6  # other frameworks keep an fp32 copy of each logit, and its gradient
 
 
@@ -70,11 +70,12 @@ def logit_bytes(job: Job, share: Share) -> float:
     if not job.is_ours:
         return tokens * rows * (job.element + LOGIT_COPY_BYTES)
     kept = min(tokens * rows * job.element, job.kept_logit_bytes)
-    widest = LOSS_CHUNK_ON_A_GPU * max(1, LOSS_CHUNK_TOKENS // job.tokens)
+    widest = LOSS_CHUNK_ON_A_GPU * max(1, ("loss" in job.paths) * LOSS_CHUNK_TOKENS // job.tokens)
     widest = widest if job.cluster.has_gpus else LOSS_CHUNK_ON_A_CPU
     # One chunk's logits and gradient, which are widened to fp32 on the way unless compiled.
     widened = 4 if job.cluster.has_gpus else 8  # a CPU first converts the logits in a copy
-    chunk = min(widest, rows) * (2 * job.element + (0 if "loss" in job.paths else widened))
+    copies = 1 if rows <= widest and job.cluster.has_gpus else 2  # a lone chunk's logits are kept
+    chunk = min(widest, rows) * (copies * job.element + (0 if "loss" in job.paths else widened))
     # The final norm's input, the scored positions' copy, and their gradient in fp32.
     return kept + tokens * (chunk + job.shape.hidden_size * (2 * job.element + 4))
 

@@ -43,7 +43,8 @@ def assumptions(plan: Plan) -> list[str]:
     return [
         f"These are predictions. On published V100 and A100 runs of other frameworks, step time "
         f"was off by {MEAN_ERROR:.0%} on average, and nine times in ten by at most "
-        f"{ERROR_RANGE:.0%}. This trainer has been measured on one H200 only.",
+        f"{ERROR_RANGE:.0%}. This trainer has been measured on single H100s and H200s, without "
+        "CUDA graphs.",
         f"{job.dtype}, {job.optimizer.title()}, {dropout}, and a corpus whose vocabulary is at "
         f"most {job.shape.vocab_size:,}.",
         f"Days count scored tokens. The last {1 - job.prefix_from:.0%} of the run has a uniform "

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from megatron_ext.config.fast_paths import EAGER_PATHS
 from megatron_ext.config.layout import Layout
 from megatron_ext.config.presets import find_preset
 from megatron_ext.config.shape import Shape
@@ -103,6 +104,7 @@ def _step(cluster: Cluster, figures: Figures) -> tuple[Cluster, str]:
         figures["dtype"],
         kernel=figures["kernel"],
         engine=figures["engine"],
+        fast_paths=EAGER_PATHS if cluster.has_gpus else (),
         cluster=cluster,
         framework=replace(ENGINES[figures["engine"]], scored_share=figures["scored_share"]),
     )

@@ -145,7 +145,7 @@ class Question:
             if name in FRACTIONS:
                 if not 0 <= value < 1:
                     yield f"--{name.replace('_', '-')} must lie in [0, 1), not {value}"
-            elif type(value) is int and value < 1:
+            elif type(value) is int and value < 1 and name != "prefix_from":
                 yield f"{name} must be at least 1, not {value}"
         if not 0 <= self.causal_share <= 1:
             yield f"--prefix-from must lie in [0, 1], not {self.prefix_from}"

@@ -40,9 +40,9 @@ class Memory:
         """Enter a new storage, or the present size of one that an operator may have resized."""
         if not self.holds(storage):
             weakref.finalize(storage, self._remove, storage._cdata).atexit = False
-            self._enter(storage._cdata, 0 if pool else storage.nbytes(), self.current_use())
             if pool:
                 self._add_to_pool(storage, pool)
+            self._enter(storage._cdata, 0 if pool else storage.nbytes(), self.current_use())
         elif storage._cdata in self.pools:
             return
         elif storage.resizable() and storage.nbytes() != self.size_of(storage):

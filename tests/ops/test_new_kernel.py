@@ -59,7 +59,7 @@ def attend_and_plan(folder):
         layout = {"tp": 1, "cp": 1, "pp": 1, "micro_batch_size": 1, "sharding": "none"}
         cluster = planner.load_cluster("h100-80gb-x8")
         question = planner.Question(
-            cluster, "gpt3-125m", attention_kernel=kernel, recompute="none", **layout
+            cluster, "gpt3-125m", attention_kernel=kernel, recompute="none", fast_paths=(), **layout
         )
         return planner.search(question, nodes=1)[0].memory
 

@@ -76,6 +76,23 @@ def test_the_backward_pass_drops_the_weights_that_the_forward_pass_dropped():
     assert not torch.equal(kept[:, 0], kept[:, 1])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("p", [0.1, 0.5])
+def test_dropped_weights_are_independent_of_each_other(p):
+    """Neighbours, rectangles and heads agree as often as chance has it, within 5 deviations."""
+    (q, k, v, _), spans = values(256, 128, 128, heads=4), torch.tensor([0, 128]).repeat(1, 256, 1)
+    torch.manual_seed(0)
+    identity = torch.eye(128).to(v).expand_as(v)
+    dropped = attention(q * 0, k, identity, spans.int(), dropout_p=p, kernel="triton")[0] == 0
+    x = (dropped.float() - p) / (p * (1 - p)) ** 0.5  # of mean 0 and variance 1
+    pairs = [x * x.roll(step, axis) for axis in range(3) for step in (1, 3, 16 + 1)]
+    rectangles = [each * each.roll(step, 2) for each in pairs[3:6] for step in (1, 8)]
+    for each in (x, *pairs, *rectangles):
+        assert abs(each.mean()) * each.numel() ** 0.5 < 5
+    for axis in (1, 2):  # no query or key loses more or fewer than the others
+        assert (x.sum(axis) / x.shape[axis] ** 0.5).std() == pytest.approx(1, abs=0.15)
+
+
 @needs_a_gpu
 def test_results_repeat_and_a_new_length_compiles_nothing():
     from megatron_ext.ops import triton_kernels as kernels
@@ -123,6 +140,16 @@ for dtype, head_dim, dropout in cases:
         built = triton.compile(source, GPUTarget("cuda", sm, 32), options)
         assert 0 < built.metadata.shared <= limit, (kernel, head_dim, built.metadata.shared)
         assert dtype == "fp32" or "mma" in built.asm["ptx"]
+
+from megatron_ext.training.fp8 import TILE, _cast
+
+for form in ("*fp8e4nv", "*fp8e5") * (sm == 90):
+    types = ("*bf16", form, form, "*fp32", "*fp32", "i32", "i32", "constexpr", "constexpr")
+    hints = {(place,): [["tt.divisibility", 16]] for place in range(7)}
+    signature = dict(zip(_cast.arg_names, types))
+    source = triton.compiler.ASTSource(_cast, signature, {"LIMIT": 448.0, "T": TILE}, hints)
+    built = triton.compile(source, GPUTarget("cuda", sm, 32), {"num_warps": 8})
+    assert built.metadata.shared <= limit and "st.global.v4" in built.asm["ptx"]
 """
 
 

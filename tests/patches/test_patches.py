@@ -94,7 +94,7 @@ def rolling_back_without_the_patch(argv):
 
     from megatron_ext.patches import rewinding
 
-    def set_the_position(step, consumed):
+    def set_the_position(step, consumed, last_step):
         from megatron.training.global_vars import get_train_state
 
         vars(get_train_state()).update(iteration=step - 1, consumed_train_samples=consumed - 12)

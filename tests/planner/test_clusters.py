@@ -91,7 +91,7 @@ def calibrated(tmp_path, *reports, cluster=V100):
 def trial(cluster, nodes, engine="megatron"):
     """What `sagpt bench` would record if `cluster` were the truth."""
     question = Question(cluster, "gpt3-1.3b", tp=2, pp=1, sharding="full", micro_batch_size=2)
-    plan = search(replace(question, engine=engine, recompute="none"), nodes)[0]
+    plan = search(replace(question, engine=engine, recompute="none", prefix_from=0.0), nodes)[0]
     setting = {
         "hardware": "Tesla V100-SXM2-32GB", "ranks": 4 * nodes, "ranks_per_node": 4,
         "dtype": "fp16", "shape": asdict(plan.job.shape), "seq_length": 1024,

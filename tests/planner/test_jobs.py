@@ -33,7 +33,8 @@ def test_the_job_passes_on_the_winners_flags_and_the_users_words(plan, tmp_path)
     script = (tmp_path / "planned").read_text()
     (words,) = launches(script, tmp_path, "--corpus", "my $(data)")
     assert shlex.join(answer["plans"][0]["flags"]) in shlex.join(words)
-    assert words[-4:] == ["--train-iters", "954", "--corpus", "my $(data)"]
+    steps = math.ceil(3e9 / 0.9 / (1536 * 2048))  # a tenth of the tokens are not scored
+    assert words[-4:] == ["--train-iters", str(steps), "--corpus", "my $(data)"]
     assert "#SBATCH --nodes=64\n" in script
 
 

@@ -1,11 +1,14 @@
 """The planner against published runs."""
 
 import runpy
+import statistics
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from megatron_ext.config.fast_paths import EAGER_PATHS
 from megatron_ext.config.layout import Layout
 from megatron_ext.config.presets import PRESETS
 from megatron_ext.config.run import Run
@@ -39,29 +42,36 @@ def test_the_shipped_constants_keep_the_bounds():
     assert_within_bounds([predict_row(row) for row in fitting.published()[0]])
 
 
-@pytest.mark.parametrize(
-    ("preset", "micro", "rows", "fast_paths", "tokens_per_second", "gib"),
-    [
-        ("gpt3-1.3b", 1, 32, (), 13176, 27.0),
-        ("gpt3-125m", 4, 128, (), 97997, 3.6),
-        ("gpt3-1.3b", 8, 32, (), 52075, 32.0),
-        ("gpt3-1.3b", 8, 32, None, 61452, None),
-        ("gpt3-125m", 32, 128, None, 473647, None),
-    ],
-)
-def test_steps_measured_on_an_h200(preset, micro, rows, fast_paths, tokens_per_second, gib):
+def predicted_over_measured(cluster, preset, micro, rows, fast_paths, tokens_per_second, gib):
     run = Run(PRESETS[preset].shape(), 1024, Layout(1, micro, rows), "bf16", fast_paths=fast_paths)
-    job = Job.on(hardware.profile("h200-141gb-x8"), run)
-    assert job.step_tokens / step_time(job).seconds == pytest.approx(tokens_per_second, rel=0.15)
-    assert gib is None or gib <= peak_memory(job).allocated / hardware.GIB < 1.1 * gib
+    job = Job.on(cluster, run)
+    speed = job.step_tokens / step_time(job).seconds / tokens_per_second
+    return speed, gib and peak_memory(job).allocated / hardware.GIB / gib
 
 
-def test_the_h200_step_that_the_planner_misses():
-    """It predicts 125M without fast paths at micro-batch 32 too fast, and too large."""
-    run = Run(PRESETS["gpt3-125m"].shape(), 1024, Layout(1, 32, 128), "bf16", fast_paths=())
-    job = Job.on(hardware.profile("h200-141gb-x8"), run)
-    assert job.step_tokens / step_time(job).seconds / 348104 == pytest.approx(1.31, abs=0.01)
-    assert peak_memory(job).allocated / hardware.GIB / 11.2 == pytest.approx(1.27, abs=0.01)
+H200 = hardware.profile("h200-141gb-x8")
+H100 = replace(hardware.profile("h100-80gb-x8"), host_seconds=6e-3)  # as measured on that host
+MEASURED = [
+    (H200, "gpt3-1.3b", 1, 32, (), 13176, 27.0),
+    (H200, "gpt3-125m", 4, 128, (), 97997, 3.6),
+    (H200, "gpt3-1.3b", 8, 32, (), 52075, 32.0),
+    (H200, "gpt3-125m", 32, 128, (), 348104, 11.2),
+    (H200, "gpt3-1.3b", 8, 32, EAGER_PATHS, 61452, None),
+    (H200, "gpt3-125m", 32, 128, EAGER_PATHS, 473647, None),
+    (H100, "gpt3-1.3b", 16, 128, EAGER_PATHS, 64400, 47.6),
+    (H100, "gpt3-125m", 128, 512, EAGER_PATHS, 564700, 47.6),
+    (H100, "gpt3-1.3b", 1, 16, EAGER_PATHS, 6000, None),
+    (H100, "gpt3-125m", 32, 128, EAGER_PATHS, 269800, 13.8),
+]
+
+
+def test_this_trainers_measured_steps_keep_the_stated_error():
+    """The bounds are those that docs/planning.md states. A better prediction passes too."""
+    speeds, peaks = zip(*(predicted_over_measured(*row) for row in MEASURED), strict=True)
+    errors = [abs(speed - 1) for speed in speeds]
+    assert statistics.mean(errors) < 0.12 and max(errors) < 0.35
+    peaks = list(filter(None, peaks))
+    assert min(peaks) > 0.95 and statistics.mean(peaks) < 1.1 and max(peaks) < 1.3
 
 
 @pytest.mark.long

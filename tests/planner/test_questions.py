@@ -117,7 +117,7 @@ def test_recomputation_and_a_fused_kernel_save_activations():
 
 def test_days_follow_from_tokens_and_tokens_from_the_loss(plan):
     budget, target = plan("days --nodes 64 --tokens 1.5T --loss 2")["plans"]
-    assert budget["days"] == pytest.approx(1.5e12 / budget["tokens_per_second"] / 86400)
+    assert budget["days"] == pytest.approx(1.5e12 / 0.9 / budget["tokens_per_second"] / 86400)
     assert budget["gpu_hours"] == pytest.approx(budget["days"] * 24 * 256)
     assert budget["days_range"][0] < budget["days"] < budget["days_range"][1]
     assert target["loss"] == pytest.approx(2)

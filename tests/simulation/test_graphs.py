@@ -109,6 +109,17 @@ def test_graphs_equal_the_eager_step_on_a_gpu(tmp_path, corpus, ranks, layout):
     assert_same_gradients(tmp_path / "graphs", tmp_path / "eager", 2e-3)
 
 
+@slow
+def test_a_micro_batch_costs_the_host_the_same_for_any_number_of_layers(tmp_path, corpus):
+    def calls(layers, rows):
+        flags = f"--num-layers {layers} --global-batch-size {rows} --train-iters 1 --eval-iters 0"
+        flags += " --log-layers-interval 0"
+        train_on("V100", tmp_path / f"{layers}-{rows}", flags, corpus=corpus, base=BRIEF)
+        return sum(seen(tmp_path / f"{layers}-{rows}")[0]["operators"].values())
+
+    assert calls(1, 3) - calls(1, 2) == calls(4, 3) - calls(4, 2) < 120
+
+
 def with_a_planted_fault(argv):
     from megatron_ext.training import graphs
 

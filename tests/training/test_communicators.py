@@ -5,6 +5,8 @@ import torch.distributed as dist
 from launching import start
 from torch.distributed import distributed_c10d
 
+from megatron_ext.util.process import set_allocator
+
 slow = pytest.mark.slow
 ONE_STEP = "--num-layers 4 --train-iters 1 --global-batch-size 4 --micro-batch-size 1"
 
@@ -63,3 +65,18 @@ def test_no_group_or_link_is_first_used_after_the_model_is_built(tmp_path, corpu
     options = {"corpus": corpus, "ranks": ranks, "main": listing_late_connections}
     start(tmp_path, f"{ONE_STEP} {flags}", on_gpu=False, **options).wait().check()
     assert [path.read_text() for path in tmp_path.glob("late-*")] == [""] * ranks
+
+
+@pytest.mark.parametrize(
+    ("flags", "given", "expands"),
+    [
+        ([], {}, True),
+        ([], {"PYTORCH_ALLOC_CONF": "max_split_size_mb:64"}, False),
+        ([], {"PYTORCH_CUDA_ALLOC_CONF": ""}, False),
+        (["--use-nccl-ub"], {}, False),
+    ],
+)
+def test_segments_expand_unless_the_user_has_configured_the_allocator(flags, given, expands):
+    set_allocator(flags, environment := dict(given))
+    assert given.items() <= environment.items()
+    assert ("expandable_segments:True" in environment.values()) == expands

@@ -98,7 +98,7 @@ def test_a_rollback_gives_up_after_three_tries_at_one_place(tmp_path, corpus):
     result = planted(tmp_path, f"{ROLLBACK} --train-iters 200", "nan:23:200", corpus)
     assert result.statuses == [2] and "did not help in 3 rollbacks" in result.output
     assert [each["attempt"] for each in events(tmp_path, "rollback")] == [1, 2, 3]
-    assert weights(tmp_path).isfinite().all()
+    assert weights(max(tmp_path.glob("checkpoints/iter_*"))).isfinite().all()
 
 
 def test_a_spike_that_recovers_is_reported_and_changes_nothing(tmp_path, corpus):

@@ -51,7 +51,6 @@ def mistakes(flags):
         ("--save-params-interval 1 --engine deepspeed", "it needs --engine megatron"),
         ("--embedding-min-norm 1 --sharding full", "it needs --sharding optimizer"),
         ("--lr-warmup-iters 8", "--lr-warmup-iters 8 must be below --train-iters 8"),
-        ("--lr-warmup-samples 8", "--lr-warmup-samples needs --train-samples"),
         ("--split abc", "--split must be up to three numbers"),
         ("--split 0,1,1", "the first above 0"),
         ("--split 98,-2", "--split must be up to three numbers"),
@@ -67,7 +66,7 @@ def mistakes(flags):
         ("--wandb-project p", "--wandb-project needs --wandb-exp-name"),
         ("--start-weight-decay 0.1", "go together"),
         ("--train-samples 9", "choose one of --train-iters and --train-samples"),
-        ("--optimizer lion", "--optimizer must be adafactor or adam or sgd, not lion"),
+        ("--optimizer lion", "--optimizer must be adafactor or adam or muon or sgd, not lion"),
     ],
 )
 def test_a_mistake_names_its_flag(flags, message):

@@ -50,7 +50,9 @@ def test_by_default_the_last_samples_alone_have_their_prefixes(late, throughout)
         throughout
     )
     assert targets(late)[causal_steps + 1 :] == targets(throughout)[causal_steps + 1 :]
-    assert [x["lr"] for x in steps(late)] == [x["lr"] for x in steps(throughout)]
+    rates = [x["lr"] for x in steps(late)]
+    assert rates[3:6] == [3e-3] * 3 and rates[6:] == sorted(rates[6:], reverse=True)
+    assert rates[-1] < 2e-3 and steps(throughout)[5]["lr"] < 3e-3  # which keeps its cosine
     found = [
         (x["event"], x["step"]) for x in read_events(late) if x["event"] in ("prefix", "spike")
     ]

@@ -131,4 +131,5 @@ def test_fp16_holds_a_step_of_two_million_targets(wide, tmp_path, sharding):
 def test_divergence_stops_the_run_before_it_saves(tmp_path, corpus):
     result = start(tmp_path, "--lr 1e30 --save-interval 1", corpus=corpus).wait()
     assert result.statuses == [2] and "training diverged at step" in result.output
-    assert all(p.isfinite().all() for p in load_model(tmp_path).parameters())
+    latest = max(tmp_path.glob("checkpoints/iter_*"))
+    assert all(p.isfinite().all() for p in load_model(latest).parameters())

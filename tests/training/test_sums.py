@@ -105,7 +105,7 @@ def test_a_run_is_refused_if_its_fp32_sums_alone_do_not_fit():
     with pytest.raises(UsageError, match=f"fp32 sums do not fit.*--sharding full.*{DECLINE}"):
         fitted(31)
     assert fitted(34) == fitted(8) == (1, True)
-    assert fitted(31, DECLINE) == (2, False)
+    assert fitted(31, DECLINE) == (1, False)
     assert fitted(31, "--recompute-granularity", "full")[0] > 2
 
 

@@ -23,7 +23,7 @@ from megatron_ext.training.flags.support import classify, matches
 
 def _is_split(text: str) -> bool:
     """Tell whether Megatron reads these shares as they are meant. It skips all else in them."""
-    if not re.fullmatch(r"[\d.]+([,/\- ]\s*[\d.]+)*", text.strip()) or re.search(r"[,/ ]-", text):
+    if re.search(r"[^\W\d]|(^|[^\d])-", text):  # a letter, or a negative number
         return False
     try:
         return parse_and_normalize_split(text)[0] > 0
