@@ -9,7 +9,7 @@ SCRIPTS = $(if $(PYTHON),$(shell "$(PYTHON)" -c "import sysconfig; print(sysconf
 JOBS ?= 2
 PYTEST = OMP_NUM_THREADS=1 "$(RUN)" -m pytest --numprocesses $(JOBS) --dist loadfile
 
-.PHONY: install demo test test-slow test-long test-all test-cluster lint gpu-check kernel-report
+.PHONY: install demo test test-slow test-long test-all test-cluster test-vllm lint gpu-check kernel-report
 
 install:
 	@PYTHON="$(PYTHON)" TORCH="$(TORCH)" bash scripts/install.sh
@@ -32,6 +32,10 @@ test-all: install
 test-cluster: install
 	"$(RUN)" -m pytest -m cluster tests/cluster
 
+test-vllm: install
+	@bash scripts/install.sh vllm
+	"$(RUN)" -m pytest -c pyproject.toml vllm_plugin/tests
+
 gpu-check: install
 	"$(RUN)" scripts/gpu_check.py
 
@@ -44,4 +48,4 @@ lint: install
 	"$(SCRIPTS)/lint-imports" --no-cache
 	@# mypy has to be shown that patches/ is megatron_ext.patches, or it checks no call of a patch.
 	@mkdir -p .tools/mypy/megatron_ext && ln -sfn ../../../patches .tools/mypy/megatron_ext/patches
-	MYPYPATH=.tools/mypy "$(RUN)" -m mypy megatron_ext patches examples scripts setup.py
+	MYPYPATH=.tools/mypy "$(RUN)" -m mypy megatron_ext patches examples scripts setup.py vllm_plugin/*.py

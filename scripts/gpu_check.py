@@ -46,6 +46,7 @@ STEP_TARGETS = {
     "gpt3-1.3b": 1.0,
     "gpt3-1.3b --fp8-format=hybrid": 1.3,
 }
+DECODING_TARGETS = {"plain": 1.4, "drafts": 2.0}  # against transformers' compiled static cache
 COMPARED = ("loss", "grad_norm", "valid_loss")
 # For each (batch, heads, length, head size), triton must be this many times as fast as flex.
 FLEX_TARGETS = {(32, 12, 1024, 64): 1.4, (16, 16, 1024, 128): 1.4, (2, 16, 8192, 128): 1.0}
@@ -121,6 +122,7 @@ class GpuSuite:
             "Softmax speed": self.softmax,
             "Attention speed": self.attention,
             "Step speed with default flags": self.step,
+            "Decoding": self.decoding,
         }
         return [Check(title, run, LATER_SECONDS) for title, run in checks.items()]
 
@@ -201,6 +203,13 @@ class GpuSuite:
         for case, target in ({"tiny": 1.0} if self._small else STEP_TARGETS).items():
             if "fp8" not in case or torch.cuda.get_device_capability() >= (8, 9):
                 yield from self._whole_step(case, target)
+
+    def decoding(self) -> Verdicts:
+        yield from self._quick_tests("tests/inference/test_replay.py")
+        flags = ["--preset=tiny", "--prompt-length=8", "--max-new-tokens=4"] * self._small
+        for row in self._bench("generate", *flags)["rows"][1:]:
+            ratio, target = row["speedup"], DECODING_TARGETS[row["decoder"]]
+            yield ratio >= target, f"{row['decoder']}: {ratio:.2f}x transformers (target {target}x)"
 
     def _train_tuned(self) -> FinishedRun:
         """Return the tuned run. If an earlier check could not finish it, it starts again."""

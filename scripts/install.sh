@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Set up the environment for every make target. This does nothing when nothing has changed.
+# Set up the environment for every make target, or with the argument `vllm` that of the plugin's
+# tests. This does nothing when nothing has changed.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -109,6 +110,16 @@ print(sys.executable, getattr(util.find_spec("megatron_ext"), "origin", None))'
     find megatron_ext/ops -name '*.so' | sort
     find csrc setup.py pyproject.toml constraints.txt -type f -exec cksum {} + | sort
 }
+
+# vLLM brings its own torch, so it gets an environment of its own, of about 9 GB.
+if [[ ${1:-} == vllm ]]; then
+    python=.venv/bin/python
+    use_pip_settings
+    version=$(sed -n 's/^TESTED_VERSIONS = ("\([^"]*\)".*/\1/p' vllm_plugin/sagpt_vllm.py)
+    [[ -x .tools/vllm/bin/python ]] || .venv/bin/uv venv --quiet --python "$python" .tools/vllm
+    exec .venv/bin/uv pip install --quiet --python .tools/vllm/bin/python --compile-bytecode \
+        --reinstall-package sagpt-vllm "vllm==$version" ./vllm_plugin
+fi
 
 if [[ -n ${PYTHON:-} ]]; then
     [[ -z ${TORCH:-} ]] || fail "PYTHON's environment keeps its own torch: leave out TORCH."

@@ -116,7 +116,7 @@ def test_the_check_sees_a_changed_setting(tmp_path, name):
     exported = export(tokenizer, tmp_path / "out")
     setattr(exported, name, "right")
     with pytest.raises(UsageError, match=name):
-        check_exported(tokenizer, exported)
+        check_exported(tokenizer, exported, tokenizer.settings)
 
 
 @pytest.mark.parametrize("both", [False, True])

@@ -54,7 +54,7 @@ _SHAPE = (
 _TRAINING = (
     "preset", "data_order", "corpus", "global_batch_size", "consumed_samples", "scheduled_samples",
     "optimizer", "updates", "loss_scaler", "choices", "settings", "mixture", "validation",
-    "health", "fp8_maxima",
+    "health", "fp8_maxima", "corpus_names",
 )  # fmt: skip
 _LINEAGE = ("origin", "origin_step", "back_to", "origin_from_here")
 
@@ -86,6 +86,7 @@ class TrainingRecord:
     mixture: dict[str, Any] = field(default_factory=dict)  # how far each corpus has been read
     validation: list[dict[str, Any]] = field(default_factory=list)  # the held-out corpora
     health: dict[str, Any] = field(default_factory=dict)  # recent losses, and the rollbacks
+    corpus_names: list[str] = field(default_factory=list)  # of all that it has trained on
     fp8_maxima: list[float] = field(default_factory=list)  # from which the next scales follow
     lineage: Lineage = field(default_factory=Lineage)
     course: Course | None = None  # from format version 3 on
@@ -94,7 +95,7 @@ class TrainingRecord:
 @dataclass(frozen=True)
 class Manifest:
     shape: Shape
-    objective: Objective  # as the weights read, so causal before a late prefix
+    objective: Objective  # as the weights read: causal before a late prefix, an adapter's base's
     end_token_id: int | None
     step: int = 0
     training: TrainingRecord | None = None  # None for weights alone
@@ -106,7 +107,7 @@ class Manifest:
         """The objective that the run ends with."""
         course = self.training.course if self.training else None
         if course and course.objective:
-            return self.objective.from_record(course.objective)
+            return find_objective(course.objective["name"]).from_record(course.objective)
         return self.objective
 
 

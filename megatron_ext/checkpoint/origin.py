@@ -20,6 +20,8 @@ class Origin(NamedTuple):
     family: str | None  # a shape alone does not tell Mistral from Llama
     token_ids: dict[str, Any]  # config.json's; there may be several end tokens
     generation_config: dict[str, Any] | None
+    name: str | None = None  # on the Hub, or else its folder's
+    license: str | None = None  # as its model card names it
 
     @property
     def stop_ids(self) -> list[int]:
@@ -43,8 +45,8 @@ def find_origin(
         if path.exists():
             content = read_versioned(path, FORMAT_VERSION)
             try:
-                return Origin(*(content[key] for key in Origin._fields))
-            except KeyError as error:
+                return Origin(**{key: content[key] for key in Origin._fields if key in content})
+            except TypeError as error:
                 raise UsageError(f"{path} is damaged: {error!r}") from None
     return None
 

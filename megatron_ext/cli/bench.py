@@ -9,6 +9,7 @@ from pathlib import Path
 from megatron_ext.cli import bench_cluster
 from megatron_ext.cli import bench_tables as tables
 from megatron_ext.cli.output import Figures, add_json_flag, report
+from megatron_ext.util.errors import UsageError
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
@@ -17,6 +18,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     for add in (_add_softmax, _add_attention, _add_layer, _add_step, _add_loader):
         add(benchmarks)
     _add_learning(benchmarks)
+    _add_generate(benchmarks)
     _add_save(benchmarks)
     _add_save_plan(benchmarks)
     bench_cluster.add_benchmarks(benchmarks)
@@ -106,6 +108,28 @@ def _add_learning(benchmarks: argparse._SubParsersAction) -> None:
     add("--work-dir", type=Path, metavar="DIR", help="keeps each run's figures, to go on from them")
     add_json_flag(parser)
     parser.set_defaults(measure=_measure_learning, describe=tables.learning, passed_on=[])
+
+
+def _add_generate(benchmarks: argparse._SubParsersAction) -> None:
+    parser = _add_benchmark(benchmarks, "generate", "decoding against transformers", rounds=3)
+    add = parser.add_argument
+    add("folder", nargs="?", metavar="RUN", help="a trained model, which needs --input")
+    add("--input", metavar="FILE", help="its first 16 prompts are answered")
+    add("--preset", help="with random weights (default: llama3-8b, and gpt3-125m on a CPU)")
+    add("--prompt-length", type=int, default=256, metavar="N", help="default: 256")
+    add("--max-new-tokens", type=int, default=128, metavar="N", help="default: 128")
+    add("--batch-size", type=int, default=1, metavar="N", help="default: 1")
+    parser.set_defaults(measure=_measure_generate, describe=tables.generate)
+
+
+def _measure_generate(args: argparse.Namespace) -> Figures:
+    from megatron_ext.bench import generate, timing
+
+    if bool(args.folder) != bool(args.input) or (args.folder and args.preset):
+        raise UsageError("give a RUN with --input, or else a --preset")
+    usual = "llama3-8b" if timing.default_device().type == "cuda" else "gpt3-125m"
+    sizes = (args.prompt_length, args.max_new_tokens, args.batch_size, args.rounds)
+    return generate.run(args.folder or args.preset or usual, args.input, *sizes)
 
 
 def _add_save(benchmarks: argparse._SubParsersAction) -> None:

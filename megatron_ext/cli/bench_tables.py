@@ -210,6 +210,17 @@ def _setting(rows: Sequence[Figures]) -> str:
     return next((layout.format(**row) for row in rows if row["setting"]), "")
 
 
+def generate(figures: Figures) -> str:
+    columns = {"decoder": "{decoder}", "ms a token": "{ms_per_token:.2f}"}
+    columns |= {"tokens a pass": "{tokens_per_pass:.2f}", "speed-up": "{speedup:.2f}x"}
+    is_assumed = figures["tokens_per_pass_is_assumed"]
+    return paragraphs(
+        "{model}, {batch_size} x {new_tokens} new tokens; {hardware}".format(**figures),
+        figure_table(columns, figures["rows"]),
+        "The weights are random, so the drafts' tokens a pass are assumed." * is_assumed,
+    )
+
+
 def learning(figures: Figures) -> str:
     losses = {"loss, both ways": "{loss:.4f}", "causally": "{causal_loss:.4f}"}
     columns = {"recipe": "{recipe}", "rate": "{lr:g}", "steps": "{steps:,.0f}"}

@@ -84,9 +84,9 @@ def _add_drafter(run_dir: Path, steps: int, prompts: list[list[int]]) -> int:
     if status := subprocess.run(command, stdout=subprocess.DEVNULL).returncode:
         return status
     models = (load_model(run_dir), load_model(folder))
-    before, after = (generate(model, prompts, max_new_tokens=32) for model in models)
+    before, after = (generate(model, prompts, max_new_tokens=32, drafts=True) for model in models)
     same = sum(old == new for old, new in zip(before, after, strict=True))
-    rows = continue_prompts(models[1], prompts, 32, Sampler(temperature=0.7, seed=0))
+    rows = continue_prompts(models[1], prompts, 32, Sampler(temperature=0.7, seed=0), drafts=True)
     print(f"The model checks each guess: {same} of {len(prompts)} greedy texts are as before.")
     print(f"Sampling, it now writes {tokens_per_pass(rows):.2f} tokens a pass in place of one.")
     return 0

@@ -40,7 +40,7 @@ class Course:
     height: float = 1.0
     weight_decay_ramp: int = 0
     prefix_from: int = 0  # the first sample that may have a prefix
-    objective: dict[str, Any] = field(default_factory=dict)  # from that sample on, if it is not 0
+    objective: dict[str, Any] = field(default_factory=dict)  # if the weights may read otherwise
     skipped: Sequence[Sequence[int]] = ()  # each [first, end) of samples, by --iterations-to-skip
     milestone_interval: int | None = None
     earlier_milestones: Sequence[Sequence[int]] = ()  # each an interval, and its last step

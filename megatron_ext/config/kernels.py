@@ -40,7 +40,7 @@ BUILT_IN_KERNELS = {
     "triton": KernelFacts(
         repeats_keys=False, reads_streams=True, needs_ampere=True, plans_on_host=False
     ),
-    "softmax": KernelFacts(keeps_scores=True, plans_on_host=False),
+    "softmax": KernelFacts(keeps_scores=True, repeats_keys=False, plans_on_host=False),
     "tiled": KernelFacts(repeats_keys=False, has_dropout=False),
     "flex": KernelFacts(compiles_for_each_length=True, needs_ampere=True, has_dropout=False),
     "reference": KernelFacts(

@@ -43,15 +43,19 @@ def export_model(run: Path, output: Path, dtype: str = "fp32") -> dict[str, Any]
     converter = converter_for(manifest.shape, origin.family)
     tokenizer = read_tokenizer(folder) if has_tokenizer(folder) else None
     generation = generation_settings(manifest, tokenizer, is_imported=bool(found))
+    padding_side = "right" if manifest.shape.facts.divides_rows else "left"
     with new_folder(output) as draft:
         _write_configs(draft, converter, manifest, origin, generation, DTYPES[dtype])
         write_weight_files(draft, _tensors(folder, converter, DTYPES[dtype]), FILE_BYTES)
         differences = _check(folder, draft, converter, DTYPES[dtype])
         if tokenizer:
-            export_tokenizer(tokenizer, draft)
+            pad_token_id = export_tokenizer(tokenizer, draft, padding_side).pad_token_id
+            generating = json.loads((draft / GENERATION_FILE).read_text())
+            if generating.get("pad_token_id") is None:
+                _write_json(draft / GENERATION_FILE, generating | {"pad_token_id": pad_token_id})
         if generation:
             write_generate(draft, folder, manifest.shape, converter, DTYPES[dtype])
-        (draft / "README.md").write_text(model_card(manifest, converter, generation))
+        (draft / "README.md").write_text(model_card(manifest, converter, generation, origin))
     if dtype != "fp32":
         lost = share_rounded_away(folder, manifest, converter.shape, DTYPES[dtype])
         differences |= {} if lost is None else {"update_rounded_away": lost}
@@ -98,7 +102,11 @@ def _write_configs(
         generating["do_sample"] = False
     files[GENERATION_FILE] = with_end_token(generating, manifest.end_token_id)
     for name, content in files.items():
-        (folder / name).write_text(json.dumps(content, indent=2) + "\n")
+        _write_json(folder / name, content)
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
 
 
 def _tensors(folder: Path, converter: Converter, dtype: torch.dtype) -> Iterator[dict]:

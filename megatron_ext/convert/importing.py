@@ -27,7 +27,7 @@ from megatron_ext.convert.base import Converter, families
 from megatron_ext.convert.check import our_logits, require_same_logits, their_logits
 from megatron_ext.convert.generation import read_drafter, with_stored_drafter
 from megatron_ext.convert.layers import OneLayerModel, write_in_parts
-from megatron_ext.convert.model_card import OBJECTIVE_KEY
+from megatron_ext.convert.model_card import OBJECTIVE_KEY, read_license
 from megatron_ext.convert.weight_files import WeightFiles, find_file
 from megatron_ext.objectives.base import find_objective
 from megatron_ext.tokenizers import Tokenizer, has_tokenizer, read_tokenizer
@@ -106,13 +106,14 @@ def _has_own_head(files: WeightFiles, converter: Converter) -> bool:
 
 def _origin(source: str, config: Any) -> Origin:
     token_ids = {key: getattr(config, key, None) for key in TOKEN_KEYS}
-    path = find_file(source, GENERATION_FILE)
+    path, card = find_file(source, GENERATION_FILE), find_file(source, "README.md")
     try:
-        return Origin(
-            config.model_type, token_ids, dict(json.loads(path.read_bytes())) if path else None
-        )
+        generation = dict(json.loads(path.read_bytes())) if path else None
     except (ValueError, TypeError) as error:
         raise UsageError(f"{GENERATION_FILE} is damaged: {error}") from None
+    name = Path(source).resolve().name if Path(source).is_dir() else source
+    license_name = read_license(card) if card else None
+    return Origin(config.model_type, token_ids, generation, name, license_name)
 
 
 def _shards(converter: Converter, files: WeightFiles) -> Iterator[list[ShardedTensor]]:

@@ -45,15 +45,12 @@ FIXED: dict[str, Any] = {
 }
 BIAS = "block.0.layer.0.SelfAttention.relative_attention_bias"
 GATED = Weight("DenseReluDense.wi_0", "DenseReluDense.wi_1")
-CARD = """---
-library_name: transformers
-tags: [{family}, megatron-ext]
----
-
-# An encoder-decoder
+CARD = """# An encoder-decoder
 
 {parameters:,} parameters, written by megatron-ext. Objective: {objective}.
 `config.json` records it as `{key}`.
+
+{history}
 
 Open it with `AutoModelForSeq2SeqLM`. The encoder takes the prefix, the decoder the rest.
 T5's tokenizer ends each input with `</s>`. If the model was trained on other prefixes, it has a

@@ -41,6 +41,22 @@ def from_prompt_and_answer(values: Mapping[str, Any], prompt_key: str, answer_ke
     return _chat(values, [*history, *context, *_messages(answer, answer_key)])
 
 
+def question(values: Mapping[str, Any], key: str) -> str | Chat:
+    """Read a record as a prompt to be answered. A chat's own last answer is left out."""
+    has_chat_keys = any(values.get(name) for name in (*SHARED_KEYS, "history"))
+    if key in MESSAGES_KEYS:
+        chat = from_messages(values, key)
+    elif isinstance(values[key], str) and not has_chat_keys:
+        return with_input(values, key, "")
+    else:
+        chat = from_prompt_and_answer({**values, "": []}, key, "")
+    while chat.messages and chat.messages[-1]["role"] == "assistant":
+        chat.messages.pop()
+    if not chat.messages:
+        raise UsageError(f'"{key}" holds no question: repair or remove the record')
+    return chat
+
+
 def with_input(values: Mapping[str, Any], prompt_key: str, answer_key: str) -> str:
     """Return the prompt. Alpaca's `input` follows its `instruction` after a blank line."""
     given = values.get("input") if reads_input(prompt_key, answer_key) else None

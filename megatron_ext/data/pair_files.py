@@ -90,7 +90,7 @@ class PairRecords(PairFormat):
                     )
             pair = record.values[keys[0]], record.values[keys[1]]
             if "input" in record.values:
-                with _naming(record.place):
+                with naming(record.place):
                     pair = chats.with_input(record.values, *keys), pair[1]
             for text in pair:
                 record.check(text)
@@ -124,7 +124,7 @@ class ChatRecords(PairFormat):
 
     def read(self, file: Path, advance: Advance) -> Iterator[_PlacedChat | None]:
         for record, keys in self.records(file, (*chats.SHARED_KEYS, "history"), advance):
-            with _naming(record.place):
+            with naming(record.place):
                 if len(keys) == 1:
                     chat = chats.from_messages(record.values, *keys)
                 else:
@@ -165,7 +165,7 @@ def _encode_chats(
     keys, notes = set(), []
     for place, chat, _ in batch:
         said: list[str] = []
-        with _naming(place):
+        with naming(place):
             own = list(template.pairs(chat, said.append))
         pairs += own
         keys |= template.unread_keys(chat)
@@ -174,7 +174,7 @@ def _encode_chats(
 
 
 @contextlib.contextmanager
-def _naming(place: str) -> Iterator[None]:
+def naming(place: str) -> Iterator[None]:
     try:
         yield
     except UsageError as error:

@@ -43,10 +43,10 @@ class Record(NamedTuple):
             lines.check_unicode(text, self.place, self.source)
 
 
-def read_records(path: Path, keys: Collection[str], advance: Advance) -> Iterator[Record]:
+def read_records(path: Path, keys: Collection[str] | None, advance: Advance) -> Iterator[Record]:
     """Yield a file's records. Any file but a table is JSON.
 
-    Of a table only the columns in `keys` are read, and the others have the value `...`.
+    Given `keys`, only those columns of a table are read, and the others have the value `...`.
     """
     if is_table(path):
         rows = enumerate(read_rows(path, keys, advance), 1)

@@ -21,6 +21,7 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _SIGNATURES = {"Parquet": rb"PAR1([\x00-\x1f]|$)", "Arrow": rb"ARROW1\x00\x00|\xff\xff\xff\xff"}
 
 Advance = Callable[[int], object]
+Columns = Collection[str] | None  # None stands for all
 
 
 def table_format(path: Path) -> str | None:
@@ -30,7 +31,7 @@ def table_format(path: Path) -> str | None:
     return next((name for name, magic in _SIGNATURES.items() if re.match(magic, start)), None)
 
 
-def read_rows(path: Path, columns: Collection[str], advance: Advance) -> Iterator[dict[str, Any]]:
+def read_rows(path: Path, columns: Columns, advance: Advance) -> Iterator[dict[str, Any]]:
     """Yield each row as the JSON record that it stands for. Unread columns hold `...`."""
     arrow, kind = require("pyarrow", "parquet"), table_format(path)
     batches = _parquet_batches if kind == "Parquet" else _arrow_batches
@@ -67,16 +68,17 @@ def _converter(kind: Any) -> Callable[[Any], Any]:
     return lambda value: value
 
 
-def _parquet_batches(path: Path, columns: Collection[str], advance: Advance) -> Iterator[Any]:
+def _parquet_batches(path: Path, columns: Columns, advance: Advance) -> Iterator[Any]:
     parquet = require("pyarrow.parquet", "parquet")
     file = parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
     names = file.schema_arrow.names
-    for batch in file.iter_batches(_ROWS_AT_ONCE, columns=[x for x in names if x in columns]):
+    chosen = [name for name in names if name in (columns or names)]
+    for batch in file.iter_batches(_ROWS_AT_ONCE, columns=chosen):
         advance(path.stat().st_size * len(batch) // file.metadata.num_rows)
         yield names, batch
 
 
-def _arrow_batches(path: Path, columns: Collection[str], advance: Advance) -> Iterator[Any]:
+def _arrow_batches(path: Path, columns: Columns, advance: Advance) -> Iterator[Any]:
     """Read either of Arrow's formats: the datasets library writes streams, and Feather files."""
     ipc = require("pyarrow.ipc", "parquet")
     with path.open("rb") as file:
@@ -89,7 +91,7 @@ def _arrow_batches(path: Path, columns: Collection[str], advance: Advance) -> It
             size = 0
         names, position = reader.schema.names, 0
         for batch in batches:
-            chosen = batch.select([at for at, name in enumerate(names) if name in columns])
+            chosen = batch.select([at for at, x in enumerate(names) if x in (columns or names)])
             chosen.validate(full=True)  # Arrow trusts a file's offsets
             advance(size or file.tell() - position)
             position = file.tell()

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from megatron_ext.inference.stages import pipeline_head
+from megatron_ext.inference.stages import logits_of, pipeline_hidden
 from megatron_ext.masks import Batch, with_causal_prefix
 from megatron_ext.models.architecture import Architecture
 from megatron_ext.objectives.drafts import append_drafts, draw_anchors
@@ -28,13 +28,14 @@ def draft_sums(
         batch = batch._replace(spans=with_causal_prefix(batch.spans, 1))
     anchors = draw_anchors(batch, max(1, length // POSITIONS_PER_ANCHOR), seed, indices)
     batch = append_drafts(batch, anchors, depth)
-    logits_at = pipeline_head(model, batch.tokens, batch.position_ids, batch.spans)
+    hidden = pipeline_hidden(model, batch.tokens, batch.position_ids, batch.spans)
     sums, depths = torch.zeros(3, depth, dtype=torch.float64), torch.arange(depth)
     for some in (anchors >= 0).nonzero().split(ANCHORS_AT_ONCE):
         rows, numbers = some.T[..., None]
         drafts = length + numbers * depth + depths  # [anchors, depths]
         sources = (anchors[rows, numbers] + 1 + depths).clamp(max=length - 1)
-        logits, choices = logits_at(rows, drafts), logits_at(rows, sources).argmax(-1)
+        logits = logits_of(model, hidden[drafts, rows])
+        choices = logits_of(model, hidden[sources, rows]).argmax(-1)
         labels = batch.labels[rows, drafts].to(logits.device)
         losses = torch.nn.functional.cross_entropy(logits.mT, labels, reduction="none").cpu()
         is_scored = batch.loss_mask[rows, drafts] != 0

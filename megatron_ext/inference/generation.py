@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
-from megatron_ext.inference.decoding import PromptState, Until, cached_evaluation, training_mask
-from megatron_ext.inference.drafting import Lookup, decode_with_proposals
+from megatron_ext.inference.decoding import Decoding, PromptState, decode
 from megatron_ext.inference.sampling import Sampler
-from megatron_ext.inference.stages import broadcast_tokens, pipeline_forward
 from megatron_ext.masks import visible_length
 from megatron_ext.models.architecture import Architecture
 from megatron_ext.util.errors import UsageError
+
+# Up to this many positions, a pass takes a GPU the time of reading the weights, and no more.
+FREE_POSITIONS = 128
+COMPILED_FROM = 100  # new tokens
 
 
 def generate(
@@ -27,7 +30,7 @@ def generate(
     seed: int | None = None,
     vocab_size: int | None = None,
     until: Callable[[list[int]], bool] | None = None,
-    drafts: bool = True,
+    drafts: bool | None = None,
 ) -> list[list[int]]:
     """Return the continuation of each prompt. Greedy, unless a sampling option is given.
 
@@ -43,9 +46,9 @@ def generate(
     Only ids below `vocab_size` are drawn: give the tokenizer's, where the model's is larger.
     `until` is shown a continuation after each step, and ends it by returning true.
 
-    A model with drafts writes several tokens a pass, and shows `until` each of them. Greedy text
-    is that of plain decoding, which `drafts=False` asks for. Sampled text has the same
-    distribution, but a seed gives another sample of it.
+    With drafts a model writes several tokens a pass, and shows `until` each of them. They are used
+    where they pay, in small batches on a GPU, unless `drafts` says otherwise. Greedy text is that
+    of plain decoding. Sampled text has the same distribution, but a seed gives another sample.
     """
     sampler = Sampler(temperature, top_k, top_p, seed, vocab_size)
     rows = continue_prompts(model, prompts, max_new_tokens, sampler, until=until, drafts=drafts)
@@ -58,32 +61,27 @@ def continue_prompts(
     max_new_tokens: int,
     sampler: Sampler,
     *,
-    until: Until | None = None,
-    drafts: bool = True,
-    lookup: Lookup | None = None,
+    drafts: bool | None = None,
+    **options: Any,
 ) -> list[PromptState]:
     """Do the work of `generate`, and return each prompt's `continuation`, `passes` and `written`.
 
-    This is the internal entry for commands and benchmarks. With a `lookup`, its proposals are
-    verified in place of the model's drafts, and no draft position is computed. That works with any
-    decoder of block size 1.
+    This is the internal entry for commands and benchmarks. `options` are those of `Decoding`.
     """
-    if lookup and (model.objective.block_size > 1 or model.any_length):
-        raise UsageError("proposals can be verified only by a decoder with a block size of 1")
     if max_new_tokens < 0:
         raise UsageError(f"max_new_tokens must be 0 or more, not {max_new_tokens}")
     rows = []
     for number, prompt in enumerate(prompts, 1):
         try:
-            rows.append(_initial_state(model, _token_ids(model, prompt), max_new_tokens))
+            rows.append(initial_state(model, prompt, max_new_tokens))
         except UsageError as error:
             raise UsageError(f"prompt {number}: {error}" if len(prompts) > 1 else error) from None
-    if all(row.done for row in rows):
-        return rows
-    if lookup or (drafts and model.shape.draft_tokens):
-        decode_with_proposals(model, rows, sampler, until, lookup)
-    else:
-        _decode(model, rows, sampler, until)
+    depth = model.shape.draft_tokens
+    if drafts is None:
+        drafts = model.device.type == "cuda" and len(rows) * (depth + 1) ** 2 <= FREE_POSITIONS
+    options = {"compiles": max_new_tokens >= COMPILED_FROM} | options
+    if not all(row.done for row in rows):
+        decode(model, rows, Decoding(sampler, depth=depth if drafts else 0, **options))
     return rows
 
 
@@ -108,8 +106,9 @@ def _token_ids(model: Architecture, prompt: Sequence[int]) -> list[int]:
     return ids
 
 
-def _initial_state(model: Architecture, prompt: list[int], max_new_tokens: int) -> PromptState:
-    """Prepare a prompt for decoding: fill it up to a block, and find its prefix."""
+def initial_state(model: Architecture, ids: Sequence[int], max_new_tokens: int) -> PromptState:
+    """Prepare a prompt for decoding: frame it, fill it up to a block, and find its prefix."""
+    prompt = _token_ids(model, ids)
     objective, block = model.objective, model.objective.block_size
     visible = len(prompt)
     if objective.splitting_id in prompt:
@@ -133,33 +132,3 @@ def _initial_state(model: Architecture, prompt: list[int], max_new_tokens: int) 
         final_length=min(len(prompt) + max_new_tokens, model.max_sequence_length + 1),
         stop_ids={model.end_token_id, *objective.stop_ids, *further_ends},
     )
-
-
-def _decode(
-    model: Architecture, rows: list[PromptState], sample: Sampler, until: Until | None
-) -> None:
-    """Extend the rows in place. Left padding puts every row's newest block in the same columns."""
-    block = model.objective.block_size
-    width = max(row.first_read for row in rows)
-    steps = max(-(-(row.final_length - row.first_read) // block) for row in rows)
-    columns = width + block * (steps - 1)
-    position_ids, spans = training_mask(model, rows, width, columns)
-    inputs = [[0] * (width - row.first_read) + row.tokens[: row.first_read] for row in rows]
-    with cached_evaluation(model, columns):
-        for step in range(steps):
-            stop = width + block * step
-            new = slice(stop - len(inputs[0]), stop)
-            step_inputs = torch.tensor(inputs), position_ids[:, new], spans[:, new]
-            logits = pipeline_forward(model, *step_inputs, last_positions=block)
-            inputs = []
-            for row, predicted in zip(
-                rows, broadcast_tokens(model, sample(logits)).tolist(), strict=True
-            ):
-                start = row.first_read + block * step
-                if not row.done:
-                    row.passes += 1
-                    # The prompt may already fill the block's first positions.
-                    row.append(predicted[len(row.tokens) - start :], until)
-                inputs.append((row.tokens[start : start + block] + [0] * block)[:block])
-            if all(row.done for row in rows):
-                return

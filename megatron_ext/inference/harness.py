@@ -11,7 +11,12 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from megatron_ext.inference import generate
+import torch
+import torch.distributed as dist
+
+from megatron_ext.inference.decoding import PromptState
+from megatron_ext.inference.generation import continue_prompts
+from megatron_ext.inference.sampling import Sampler
 from megatron_ext.inference.scoring import QuestionAndAnswer, cut_prompt, score_answers
 from megatron_ext.models import load_model, load_tokenizer
 from megatron_ext.tokenizers.exporting import to_transformers
@@ -26,33 +31,87 @@ harness_utils: Any = require("lm_eval.utils", "eval")
 
 AUTO_BATCH_SIZE = 8
 _SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}  # with transformers' defaults
-_UNSUPPORTED = {"num_beams": 1, "repetition_penalty": 1, "min_p": 0, "min_new_tokens": 0}
-_SETTINGS = ("until", "max_gen_toks", "max_length", "do_sample", *_SAMPLING)
+_PENALTIES = {  # each with its processor in transformers, and the value at which it is off
+    "repetition_penalty": ("RepetitionPenaltyLogitsProcessor", 1),
+    "no_repeat_ngram_size": ("NoRepeatNGramLogitsProcessor", 0),
+}
+_SETTINGS = ("until", "max_gen_toks", "max_length", "do_sample", *_SAMPLING, *_PENALTIES)
+# These would change transformers' text, unless they have these values.
+_UNSUPPORTED = {
+    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("min_p", "top_h", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"), 0),
+    **dict.fromkeys(("min_length", "min_new_tokens", "encoder_no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "stop_strings")),
+    **dict.fromkeys(("sequence_bias", "forced_bos_token_id", "forced_eos_token_id")),
+    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config")),
+}
+# The `hf` model's arguments that say how it loads or computes, and change no result.
+_WITHOUT_EFFECT = (
+    "trust_remote_code", "use_fast_tokenizer", "logits_cache", "attn_implementation", "backend",
+    "softmax_dtype", "truncation", "low_cpu_mem_usage",
+)  # fmt: skip
 
 
 @require("lm_eval.api.registry", "eval").register_model("sagpt")
 class SemiAutoregressiveLM(Base):
-    """Presents a trained model to lm-eval.
+    """Presents a trained model to lm-eval, with the usual arguments of its `hf` model.
 
-    `options` are those of `load_model`, and the harness's `add_bos_token`.
+    Other `options` are those of `load_model`. Under torchrun, the replicas share a task.
     """
 
     def __init__(
-        self, path: str, batch_size: Any = 1, max_batch_size: Any = None, **options: Any
+        self,
+        path: str | None = None,
+        batch_size: Any = 1,
+        max_batch_size: Any = None,
+        *,
+        pretrained: str | None = None,
+        max_length: int | None = None,
+        add_bos_token: bool | None = None,
+        prefix_token_id: int | None = None,
+        think_end_token: str | None = None,
+        enable_thinking: bool | None = None,
+        chat_template_args: dict[str, Any] | None = None,
+        drafts: bool | None = None,
+        **options: Any,
     ) -> None:
         super().__init__()
+        if not (path := path or pretrained):
+            raise UsageError("name the model with --model_args pretrained=RUN")
         self.batch_size = _batch_size(batch_size, max_batch_size)
-        if str(options.get("device")) == "cuda:0":  # the harness's default, even with no GPU
-            del options["device"]
-        add_bos_token = options.pop("add_bos_token", None)
-        self.model, self.tokenizer = load_model(path, **options), load_tokenizer(path)
+        self.model, self.tokenizer = load_model(path, **_loading(options)), load_tokenizer(path)
+        self._replicas, self._device = self.model.pg_collection.dp, self.model.device
+        self._rank, self._world_size = self._replicas.rank(), self._replicas.size()
         self.max_length, self._name = self.model.max_sequence_length, str(Path(path).resolve())
+        if max_length and max_length > self.max_length:
+            raise UsageError(f"max_length={max_length} exceeds the model's {self.max_length}")
+        self.max_length = self.model.max_sequence_length = max_length or self.max_length
         if self.model.shape.decoder_start_token_id is not None:  # T5 encodes an answer by itself
             self.backend = "seq2seq"
         self._text = to_transformers(self.tokenizer)
         self._adds_special_tokens = add_bos_token is not False
         if add_bos_token and self._text.bos_token:
             self._text.add_bos_token = True
+        if isinstance(think_end_token, int):
+            think_end_token = self._text.decode(think_end_token)
+        self._prefix_id, self._think_end, self._drafts = prefix_token_id, think_end_token, drafts
+        thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
+        self._template_options = (chat_template_args or {}) | thinking
+
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        return torch.stack(self._from_replicas(tensor.cpu()))
+
+    def gather_object(self, obj: Any, dst: int = 0) -> list[Any] | None:
+        found = self._from_replicas(obj)
+        return found if self.rank == dst else None
+
+    def barrier(self) -> None:
+        self._from_replicas(None)
+
+    def _from_replicas(self, value: Any) -> list[Any]:
+        values = [None] * self.world_size
+        dist.all_gather_object(values, value, group=self._replicas)
+        return values
 
     @property
     def eot_token_id(self) -> int:
@@ -60,6 +119,8 @@ class SemiAutoregressiveLM(Base):
 
     @property
     def prefix_token_id(self) -> int:
+        if self._prefix_id is not None:
+            return self._prefix_id
         return self.eot_token_id if self._text.bos_token is None else self._text.bos_token_id
 
     @property
@@ -85,6 +146,7 @@ class SemiAutoregressiveLM(Base):
             tokenize=False,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=not add_generation_prompt,
+            **self._template_options,
         )
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
@@ -97,7 +159,8 @@ class SemiAutoregressiveLM(Base):
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         def continue_batch(batch: Sequence[tuple[str, dict[str, Any]]]) -> list[str]:
-            return self._continue([context for context, _ in batch], _read_settings(batch[0][1]))
+            settings = _read_settings(batch[0][1], self.model.origin)
+            return self._continue([context for context, _ in batch], settings)
 
         items = [request.args for request in requests]
         return self._in_batches(continue_batch, items, lambda item: len(item[0]), "gen_kwargs")
@@ -144,19 +207,55 @@ class SemiAutoregressiveLM(Base):
         objective, room = self.model.objective, self.max_length - most
         prompts = [cut_prompt(objective, self.tok_encode(context), room) for context in contexts]
         limits = [settings.get("max_length", len(ids) + most) - len(ids) for ids in prompts]
-        continuations = generate(
-            self.model,
-            prompts,
-            max_new_tokens=max(0, *limits),
-            vocab_size=self.tokenizer.vocab_size,
-            until=lambda ids: any(map(self._text.decode(ids).__contains__, stops)),
-            **_sampling(settings),
+
+        def has_stopped(ids: list[int]) -> bool:
+            text = self._text.decode(ids)
+            if self._think_end:  # a stop sequence inside the reasoning does not count
+                text = text.partition(self._think_end)[2]
+            return any(map(text.__contains__, stops))
+
+        sampler = Sampler(**_sampling(settings), vocab_size=self.tokenizer.vocab_size)
+        adjust = self._penalties(settings)
+        how = {"until": has_stopped, "adjust": adjust, "drafts": False if adjust else self._drafts}
+        rows = continue_prompts(self.model, prompts, max(0, *limits), sampler, **how)
+        answers = [row.continuation[: max(0, n)] for row, n in zip(rows, limits, strict=True)]
+        if (end := self.tokenizer.special_ids().get(self._think_end or "")) is not None:
+            answers = [x[len(x) - x[::-1].index(end) :] if end in x else x for x in answers]
+        texts = self._text.batch_decode(answers, skip_special_tokens=True)
+        return [model_utils.postprocess_generated_text(x, stops, self._think_end) for x in texts]
+
+    def _penalties(self, settings: dict[str, Any]) -> Any:
+        """Return what applies transformers' own processors to a row's logits, if any is on."""
+        transformers, start = require("transformers", "hf"), self.model.shape.decoder_start_token_id
+        asked = [x for x, (_, off) in _PENALTIES.items() if settings.get(x) not in (None, off)]
+        if asked and self.model.objective.block_size > 1:
+            raise UsageError(f"{asked[0]} cannot be used with a model that writes blocks")
+        processors = transformers.LogitsProcessorList(
+            getattr(transformers, _PENALTIES[name][0])(settings[name]) for name in asked
         )
-        texts = (
-            self._text.decode(ids[: max(0, limit)], skip_special_tokens=True)
-            for ids, limit in zip(continuations, limits, strict=True)
-        )
-        return [model_utils.postprocess_generated_text(text, stops, None) for text in texts]
+
+        def adjust(row: PromptState, logits: torch.Tensor) -> torch.Tensor:
+            seen = row.tokens if start is None else [start, *row.continuation]
+            return processors(torch.tensor([seen], device=logits.device), logits)
+
+        return adjust if asked else None
+
+
+def _loading(options: dict[str, Any]) -> dict[str, Any]:
+    """Translate the harness's arguments into those of `load_model`."""
+    usual = {"device": "cuda:0", "revision": "main", "parallelize": False, "dtype": "auto"}
+    if options.get("device") == "cuda":  # under torchrun, each rank has its own
+        usual["device"] = "cuda"
+    options = {
+        name: value
+        for name, value in options.items()
+        if name not in _WITHOUT_EFFECT and not (name in usual and str(value) == str(usual[name]))
+    }
+    if dtype := options.pop("dtype", None):
+        options["params_dtype"] = getattr(torch, str(dtype).removeprefix("torch."), None)
+        if options["params_dtype"] not in (torch.float32, torch.float16, torch.bfloat16):
+            raise UsageError(f"dtype must be float32, float16 or bfloat16, not {dtype}")
+    return options
 
 
 def _batch_size(size: Any, most: Any) -> int:
@@ -167,13 +266,21 @@ def _batch_size(size: Any, most: Any) -> int:
     return int(size)
 
 
-def _read_settings(given: dict[str, Any]) -> dict[str, Any]:
-    """Read a task's generation settings as the harness does, and refuse those with no effect."""
-    settings = model_utils.normalize_gen_kwargs(given)
+def _read_settings(given: dict[str, Any], origin: Any) -> dict[str, Any]:
+    """Read a task's generation settings over the model's own, and refuse those with no effect."""
+    stored = (origin and origin.generation_config) or {}
+    settings = {x: stored[x] for x in (*_SAMPLING, *_PENALTIES, *_UNSUPPORTED) if x in stored}
+    settings |= model_utils.normalize_gen_kwargs(given)
     for name, value in settings.items():
-        if name not in _SETTINGS and value not in (None, _UNSUPPORTED.get(name)):
+        is_idle = name in ("min_p", "top_h", "typical_p") and not settings["do_sample"]
+        if (
+            name not in _SETTINGS
+            and value not in (None, [], _UNSUPPORTED.get(name))
+            and not is_idle
+        ):
+            whose = "" if name in given else f" of the model's (--gen_kwargs {name}=None drops it)"
             raise UsageError(
-                f"the generation setting {name}={value} is not supported: "
+                f"the generation setting {name}={value}{whose} is not supported: "
                 f"use only {', '.join(_SETTINGS)}"
             )
     return settings

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from megatron_ext.models.architecture import Architecture
-from megatron_ext.ops.plan import send
 
 
 def pipeline_forward(
@@ -27,35 +25,27 @@ def pipeline_forward(
     return _from_last_stage(model, result)
 
 
-def pipeline_head(
+def pipeline_hidden(
     model: Architecture, tokens: torch.Tensor, *inputs: torch.Tensor
-) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
-    """Run a decoder's layers, and return a function that gives the logits of chosen positions.
-
-    The function takes row numbers and positions, which broadcast to one shape, and returns fp32
-    logits `[*shape, padded vocabulary]` on every rank. Both it and this call are collective.
-    """
+) -> torch.Tensor:
+    """Run a decoder's layers, and return the states `[s, b, h]` for `logits_of`. Collective."""
     if model.config.sequence_parallel:
         raise ValueError("drafts cannot be read from a model with sequence_parallel")
-    head: dict[str, Any] = {}
+    return _run_stage(model, tokens, *inputs, output_processor=_hidden_states)
 
-    def keep(hidden_states: torch.Tensor, **arguments: Any) -> torch.Tensor:
-        head.update(arguments)
-        return hidden_states
 
-    hidden = _run_stage(model, tokens, *inputs, output_processor=keep)  # [s, b, h]
+def _hidden_states(hidden_states: torch.Tensor, **_: Any) -> torch.Tensor:
+    return hidden_states
 
-    def logits_at(rows: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        places = positions * len(tokens) + rows
-        if not model.post_process:
-            return _from_last_stage(model, hidden.new_empty(*places.shape, model.vocab_size))
-        chosen = hidden.flatten(0, 1)[send(places.view(-1, 1), hidden.device)]
-        logits, _bias = head["output_layer"](
-            head["scale_logits"](chosen), head["output_weight"], runtime_gather_output=True
-        )
-        return _from_last_stage(model, logits.view(*places.shape, model.vocab_size))
 
-    return logits_at
+def logits_of(model: Any, hidden: torch.Tensor) -> torch.Tensor:
+    """Return fp32 logits `[m, n, padded vocabulary]` on every rank. Collective."""
+    if not model.post_process:
+        return _from_last_stage(model, hidden.new_empty(*hidden.shape[:2], model.vocab_size))
+    is_tied = model.share_embeddings_and_output_weights
+    weight = model.shared_embedding_or_output_weight() if is_tied else None
+    logits, _bias = model.output_layer(hidden, weight, runtime_gather_output=True)
+    return _from_last_stage(model, model._scale_logits(logits))
 
 
 def _run_stage(
@@ -93,6 +83,6 @@ def _from_last_stage(model: Architecture, result: torch.Tensor) -> torch.Tensor:
 def broadcast_tokens(model: Architecture, drawn: torch.Tensor) -> torch.Tensor:
     """Give all ranks of the model its first rank's sampled tokens, so that they stay in step."""
     if model.pg_collection.mp.size() > 1:
-        drawn = drawn.to(model.device).contiguous()
+        drawn = drawn.contiguous()
         dist.broadcast(drawn, group=model.pg_collection.mp, group_src=0)
     return drawn

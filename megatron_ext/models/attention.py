@@ -37,13 +37,13 @@ class CacheSlots(NamedTuple):
 
 
 class KeyValueCache:
-    """One layer's keys and values, `[capacity, b, heads, head_dim]`.
+    """One layer's keys and values, `[capacity, b, heads, head_dim]`, with room for `rows` rows.
 
     It is filled from the front, unless it has been given `slots`.
     """
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
+    def __init__(self, capacity: int, rows: int = 0) -> None:
+        self.capacity, self._rows = capacity, rows
         self.length = 0
         self.slots: CacheSlots | None = None
         self._store: torch.Tensor | None = None
@@ -51,7 +51,9 @@ class KeyValueCache:
     def extend(self, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         if self._store is None:
             # Kernels multiply hidden values by 0, so unwritten columns must be finite.
-            self._store = key.new_zeros(2, self.capacity, *key.shape[1:])
+            _, batch, heads, width = key.shape
+            by_head = key.new_zeros(2, max(batch, self._rows), heads, self.capacity, width)
+            self._store = by_head.permute(0, 3, 1, 2, 4)
         if self.slots is None:
             new = slice(self.length, self.length + len(key))
             self._store[0, new], self._store[1, new] = key, value
@@ -60,7 +62,12 @@ class KeyValueCache:
             columns, rows, self.length = self.slots
             self._store[0, columns, rows] = key[: len(columns)]
             self._store[1, columns, rows] = value[: len(columns)]
-        return self.held()
+        return tuple(each[:, : key.shape[1]] for each in self.held())  # type: ignore[return-value]
+
+    def cleared(self) -> KeyValueCache:
+        if self._store is not None:
+            self._store.zero_()
+        return self
 
     def held(self) -> tuple[torch.Tensor, torch.Tensor]:
         assert self._store is not None

@@ -100,7 +100,9 @@ class SemiAutoregressiveGPT(GPTModel, DecoderFacts, Architecture):
         """Return `[s, b, 1, rotary_dim]`. Stock Megatron counts from 0 and ignores the ids."""
         if self.position_embedding_type != "rope":
             return None
-        length = max(self.max_sequence_length, int(position_ids.max()) + 1)
+        length = self.max_sequence_length
+        if not (position_ids.is_cuda and torch.cuda.is_current_stream_capturing()):
+            length = max(length, int(position_ids.max()) + 1)
         table = self.rotary_pos_emb(length, packed_seq=True)  # not cut for context parallelism
         return table.to(self.device)[:, 0][send(position_ids.T.contiguous(), self.device)]
 

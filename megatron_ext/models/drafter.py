@@ -51,6 +51,8 @@ def add_drafter(model: Any) -> None:
 
 def mark_drafts(model: Any, tokens: Tensor, frozen_spans: Tensor) -> None:
     """Note which of this rank's positions are drafts, for the adapters of all layers."""
+    if attached(frozen_spans).get("drafts", tokens) is None:
+        return  # a CUDA graph's caller has said that there are none
     if tokens.is_cpu and not torch.is_grad_enabled() and not tokens.lt(0).any():
         return  # plain decoding then costs what it did without adapters
     is_draft = (tokens < 0).T[..., None]  # [s, b, 1]

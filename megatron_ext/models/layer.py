@@ -86,6 +86,14 @@ def use_fast_paths(model: torch.nn.Module, names: frozenset[str]) -> None:
             module.fast_paths = names
 
 
+def has_foreign_hook(module: Any) -> bool:
+    """Tell whether a user has hooked the module. A CUDA graph would pass over such a hook."""
+    kinds = (module._forward_pre_hooks, module._forward_hooks, module._backward_hooks)
+    hooks = (getattr(hook, "func", hook) for kind in kinds for hook in kind.values())
+    owners = (getattr(hook, "__module__", None) or "" for hook in hooks)
+    return any(not owner.startswith(("megatron.", "megatron_ext.")) for owner in owners)
+
+
 class _Linear(HasFastPaths):
     matmuls = PLAIN  # while it trains
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +16,8 @@ from megatron_ext.ops.plan import SpanPlan
 ALIGNMENT = 16  # elements. Triton compiles again for a stride that this does not divide.
 WIDEST_HEAD = 256
 TALLEST_TILE = 128
+SPLIT_KEYS = 512  # in decoding, a program reads this many keys of a long context
+BUSY_PROGRAMS = 256  # with more, a GPU is busy without that
 
 
 class LaunchConfig(NamedTuple):
@@ -57,10 +61,48 @@ def forward(
     from megatron_ext.ops import triton_kernels
 
     q, k, v = map(aligned, qkv)
+    if _splits_keys(q, k, v) and not dropout_p:
+        _forward_in_splits(q, k, v, out, statistics, plan, scale)
+        return
     tiles, matrices = _tiles(q)[0], (q, k, v, out)
     pointers = (*matrices, statistics, plan.spans, seed)
     programs = -(-q.shape[2] // tiles.queries) * q.shape[1]
     _launch(triton_kernels.forward, programs, tiles, pointers, matrices, scale, dropout_p)
+
+
+def _splits_keys(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Tell whether a few queries read a whole long cache, which would keep few programs busy."""
+    (rows, heads, queries, _), keys = q.shape, k.shape[2]
+    is_few = queries <= TALLEST_TILE and rows * heads <= BUSY_PROGRAMS
+    is_long = keys > 2 * SPLIT_KEYS and keys % SPLIT_KEYS == 0
+    return is_few and is_long and k.is_contiguous() and v.is_contiguous()
+
+
+def _forward_in_splits(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, statistics: Tensor, plan: SpanPlan, scale: float
+) -> None:
+    """Give each split of a head's keys a row of its own, with the queries of the whole group.
+
+    The splits' outputs then weigh as their sums of exponentials do (Dao et al. 2023).
+    """
+    from megatron_ext.ops import triton_kernels
+
+    (rows, groups, keys, width), queries = k.shape, q.shape[2]
+    sizes = (rows, groups, keys // SPLIT_KEYS, q.shape[1] // groups, queries)
+    copies = q.unflatten(1, (groups, 1, -1)).expand(*sizes, width).contiguous()
+    parts, lse = torch.empty_like(copies), statistics.new_empty(sizes)
+    qkv = [x.view(math.prod(sizes[:3]), 1, -1, width) for x in (copies, k, v)]
+    forward(qkv, parts.view_as(qkv[0]), lse, plan.derive(_split_plan, sizes), scale, 0.0, None)
+    merge, columns = triton_kernels.merge_splits, {"D": width, "W": padded_width(width)}
+    with torch.cuda.device_of(q):
+        grid = (rows * q.shape[1] * queries,)
+        merge[grid](parts, lse, out, statistics, out.stride()[:3], groups, *sizes[2:], **columns)
+
+
+def _split_plan(plan: SpanPlan, sizes: tuple[int, ...]) -> Any:
+    first = torch.arange(0, plan.keys, SPLIT_KEYS, dtype=torch.int32, device=plan.device)
+    spans = (plan.spans[:, None, None, None] - first[:, None, None, None]).clamp_(0, SPLIT_KEYS)
+    return SimpleNamespace(spans=spans.expand(*sizes, 2).contiguous())
 
 
 def backward(

@@ -148,6 +148,27 @@ def forward(Q, K, V, OUT, LSE, SPANS, SEED, q_strides, k_strides, v_strides, out
     tl.store(LSE + matrix.to(tl.int64) * queries + m, max_score + tl.log2(total), m < queries)
 
 
+@triton.jit(do_not_specialize=["groups", "splits", "group", "queries"])
+def merge_splits(PARTS, PARTS_LSE, OUT, LSE, out_strides, groups, splits, group, queries,
+                 D: tl.constexpr, W: tl.constexpr):  # fmt: skip
+    """Join one query's outputs for the splits of its keys, `[b, groups, splits, group, s, D]`."""
+    own, column = tl.program_id(0), tl.arange(0, W)
+    in_group, matrix = group * queries, tl.program_id(0) // queries
+    first = own // in_group * splits * in_group + own % in_group
+    out, total = tl.zeros([W], tl.float32), tl.zeros([], tl.float32)
+    most = tl.full([], -1e30, tl.float32)
+    for split in range(splits):
+        at = first + split * in_group
+        lse, part = tl.load(PARTS_LSE + at), tl.load(PARTS + at * D + column, column < D, 0.0)
+        grown = tl.maximum(most, lse)
+        shrink, share = tl.exp2(most - grown), tl.exp2(lse - grown)
+        out, total, most = out * shrink + part * share, total * shrink + share, grown
+    OUT = _matrix(OUT, out_strides, matrix // (groups * group), matrix % (groups * group))
+    OUT += own % queries * out_strides[2] + column
+    tl.store(OUT, (out / total).to(OUT.dtype.element_ty), column < D)
+    tl.store(LSE + own, most + tl.log2(total))
+
+
 @triton.jit
 def _nth_tile(step, low, inner_low, inner_high, CUT: tl.constexpr):
     """Return where a loop's next tile starts. The cut tiles lie on both sides of the whole ones."""

@@ -20,11 +20,14 @@ def softmax_attention(
 ) -> torch.Tensor:
     """Attend with torch's matmuls and the fused masked softmax."""
     # Scaling inside the matmul keeps fp16 scores from overflowing.
+    # The queries of a group of heads are one matrix, so that their keys need no copies.
+    by_group = (len(k) * k.shape[1], q.shape[1] // k.shape[1] * q.shape[2])
     scores = torch.baddbmm(
-        q.new_empty(()), q.flatten(0, 1), k.flatten(0, 1).mT, beta=0, alpha=scale
-    ).unflatten(0, q.shape[:2])
+        q.new_empty(()), q.reshape(*by_group, q.shape[3]), k.flatten(0, 1).mT, beta=0, alpha=scale
+    ).view(*q.shape[:3], k.shape[2])
     weights = fused_softmax(scores if bias is None else scores + bias.to(q.dtype), plan.spans, 1.0)
-    return F.dropout(weights, dropout_p) @ v
+    weights = F.dropout(weights, dropout_p).view(*by_group, k.shape[2])
+    return torch.bmm(weights, v.flatten(0, 1)).view(*q.shape[:3], v.shape[3])
 
 
 def reference_attention(

@@ -53,9 +53,16 @@ class ChatTemplate:
         self._spelling = re.compile("|".join(map(re.escape, sorted(guarded))) or "(?!)")
         self._opening = functools.lru_cache(64)(self._find_opening)
 
-    def prompt(self, messages: list[Message]) -> list[int]:
+    def prompt(self, messages: list[Message], *tools_and_options: Any) -> list[int]:
         """Encode a chat so far, up to where the assistant's answer begins."""
-        return self._encode(self._render(Chat(self._guarded(messages)), asks=True))
+        chat = self._prepared(Chat(messages, *tools_and_options), lambda _: None)
+        return self._encode(self._render(chat, asks=True))
+
+    def _prepared(self, chat: Chat, note: Note) -> Chat:
+        messages = self._guarded(list(map(self._with_arguments, chat.messages)))
+        chat = Chat(messages, self._guarded(chat.tools), chat.options)
+        self._check_chat(chat, note)
+        return chat
 
     def unread_keys(self, chat: Chat) -> set[str]:
         """Name the keys of its messages that mean nothing here or to the template."""
@@ -64,9 +71,7 @@ class ChatTemplate:
 
     def pairs(self, chat: Chat, note: Note) -> Iterator[tuple[list[int], list[int]]]:
         """Encode each of the assistant's turns as an answer, with all before it as the prompt."""
-        messages = self._guarded(list(map(self._with_arguments, chat.messages)))
-        chat = Chat(messages, self._guarded(chat.tools), chat.options)
-        self._check_chat(chat, note)
+        chat = self._prepared(chat, note)
         checked = 0  # the messages that are known to be in a prompt
         for at, message in enumerate(chat.messages):
             if message["role"] != "assistant" or not message.get("weight", 1):

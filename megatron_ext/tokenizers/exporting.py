@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,16 +25,19 @@ _CHECKED_SETTINGS = ("bos_token", "pad_token", "unk_token", "model_max_length", 
 _SAMPLED_ENTRIES = 2000
 
 
-def export_tokenizer(tokenizer: Tokenizer, folder: Path) -> Any:
+def export_tokenizer(tokenizer: Tokenizer, folder: Path, padding_side: str | None = None) -> Any:
     """Write a tokenizer, check it, and return it as `AutoTokenizer` loads it.
 
-    Write `config.json` first: the model's type can decide the tokenizer's class.
+    Write `config.json` first: the model's type can decide the tokenizer's class. Given a
+    `padding_side`, a tokenizer without a pad token pads there, with its end token.
     """
     tokenizer.save(folder)
     converted = convert(tokenizer)
-    wanted = pipeline(converted.model)
+    wanted, settings = pipeline(converted.model), dict(converted.settings)
+    if padding_side and not settings.get("pad_token"):
+        settings |= {"pad_token": settings["eos_token"], "padding_side": padding_side}
     for override in ({}, _PLAIN, _PINNED):
-        HuggingFaceTokenizer(converted.model, {**converted.settings, **override}).save(folder)
+        HuggingFaceTokenizer(converted.model, settings | override).save(folder)
         try:
             loaded = auto_tokenizer(folder)
         except Exception:  # a model's own class may reject another kind of vocabulary
@@ -43,7 +47,7 @@ def export_tokenizer(tokenizer: Tokenizer, folder: Path) -> Any:
         is_plain = type(loaded).__name__ == "TokenizersBackend"
         if is_plain or pipeline(loaded.backend_tokenizer.to_str().encode()) == wanted:
             break
-    check_exported(tokenizer, loaded)
+    check_exported(tokenizer, loaded, settings if tokenizer.settings else {})
     return loaded
 
 
@@ -53,9 +57,9 @@ def to_transformers(tokenizer: Tokenizer) -> Any:
         return export_tokenizer(tokenizer, Path(folder))
 
 
-def check_exported(tokenizer: Tokenizer, loaded: Any) -> None:
+def check_exported(tokenizer: Tokenizer, loaded: Any, settings: Mapping[str, Any]) -> None:
     """Refuse a tokenizer of transformers' whose ids or settings are not those of `tokenizer`."""
-    for name, ours, theirs in (*_ids(tokenizer, loaded), *_settings(tokenizer, loaded)):
+    for name, ours, theirs in (*_ids(tokenizer, loaded), *_settings(tokenizer, loaded, settings)):
         if ours != theirs:
             raise UsageError(
                 f"transformers cannot reproduce this tokenizer: for {name}, training used "
@@ -77,8 +81,8 @@ def _ids(tokenizer: Tokenizer, loaded: Any) -> list[tuple[str, Any, Any]]:
     ]
 
 
-def _settings(tokenizer: Tokenizer, loaded: Any) -> list[tuple[str, Any, Any]]:
-    settings = dict(tokenizer.settings)
+def _settings(tokenizer: Tokenizer, loaded: Any, wanted: Mapping[str, Any]) -> list[Any]:
+    settings = dict(wanted)
     if isinstance(templates := settings.get("chat_template"), list):
         settings["chat_template"] = {entry["name"]: entry["template"] for entry in templates}
     names = [name for name in (*_CHECKED_SETTINGS, "chat_template") if name in settings]

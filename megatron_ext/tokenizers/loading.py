@@ -21,7 +21,8 @@ TOKENIZER_FILES = (SENTENCEPIECE_FILE, *HUGGING_FACE_FILES)
 _BYTE_PAIR_FILES = ("vocab.json", "merges.txt")
 _MANIFESTS = ("corpus.json", "sagpt.json")
 # An export of a SentencePiece model has no other settings than these.
-_BARE_SETTINGS = {"tokenizer_class", "auto_map", "eos_token", "bos_token", "unk_token", "pad_token"}
+_BARE_SETTINGS = {"tokenizer_class", "auto_map", "eos_token", "bos_token", "unk_token"}
+_BARE_SETTINGS |= {"pad_token", "padding_side"}
 
 
 def read_tokenizer(path: Path, merges: Path | None = None) -> Tokenizer:

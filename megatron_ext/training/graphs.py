@@ -25,6 +25,7 @@ from torch.utils.checkpoint import checkpoint
 from megatron_ext.config.kernels import find_kernel
 from megatron_ext.masks import Batch
 from megatron_ext.models.context_parallel import context_shard
+from megatron_ext.models.layer import has_foreign_hook
 from megatron_ext.ops import plan
 from megatron_ext.ops.selfcheck import fault_of, find_difference
 from megatron_ext.training.processes.ranks import Ranks
@@ -264,7 +265,7 @@ class Graphs:
 
     def begin_step(self) -> None:
         layers = (layer for segment in self._segments for layer in segment.layers)
-        if any(_has_foreign_hook(module) for layer in layers for module in layer.modules()):
+        if any(has_foreign_hook(module) for layer in layers for module in layer.modules()):
             self.close("a callback has put a hook on the layers, so graphs are no longer used")
         for segment in self._segments:
             self._step.enter_context(segment.replaying())
@@ -291,12 +292,6 @@ def _recomputed_and_other_layers(block: Any) -> tuple[list[Sequence[Any]], list[
     if block.config.recompute_method == "uniform":
         return list(itertools.batched(layers, count)), []
     return [[layer] for layer in layers[:count]], layers[count:]
-
-
-def _has_foreign_hook(module: Any) -> bool:
-    kinds = (module._forward_pre_hooks, module._forward_hooks, module._backward_hooks)
-    hooks = (getattr(hook, "func", hook) for kind in kinds for hook in kind.values())
-    return any(not hook.__module__.startswith(("megatron.", "megatron_ext.")) for hook in hooks)
 
 
 class _Check:

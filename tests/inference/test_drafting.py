@@ -1,5 +1,6 @@
 """Decoding with drafts against plain decoding, and against passes with no cache."""
 
+import functools
 import itertools
 import random
 from collections import Counter
@@ -9,16 +10,17 @@ import pytest
 import torch
 from drafting_support import CONTEXT, DEPTH, drafting_model
 
-from megatron_ext.inference import acceptance, drafting, generate
-from megatron_ext.inference.drafting import Lookup
+from megatron_ext.inference import acceptance, decoding, generation
 from megatron_ext.inference.evaluation import evaluate
-from megatron_ext.inference.generation import continue_prompts, tokens_per_pass
+from megatron_ext.inference.generation import tokens_per_pass
 from megatron_ext.inference.sampling import Sampler
 from megatron_ext.objectives.drafts import append_drafts
 from megatron_ext.objectives.pairs import Pairs
 from megatron_ext.objectives.prefix import PrefixLM
 from megatron_ext.util.errors import UsageError
 
+generate = functools.partial(generation.generate, drafts=True)
+continue_prompts = functools.partial(generation.continue_prompts, drafts=True)
 OBJECTIVES = {
     "prefix": PrefixLM(),
     "causal": PrefixLM("none"),
@@ -50,15 +52,13 @@ PROMPTS = random_prompts(48)
 @pytest.fixture
 def accepted(monkeypatch):
     """How often each number of proposals was accepted, among rows that had some to verify."""
-    counts, advance = Counter(), drafting._advance
+    counts, advance = Counter(), decoding._advance
 
-    def counting(row, picks, proposals, until):
-        is_verifying = bool(proposals) and not row.done
-        count = advance(row, picks, proposals, until)
-        counts.update([count] if is_verifying else [])
-        return count
+    def counting(row, found, *rest):
+        counts.update([found[0] - 1] if len(found) > 2 and not row.done else [])
+        advance(row, found, *rest)
 
-    monkeypatch.setattr(drafting, "_advance", counting)
+    monkeypatch.setattr(decoding, "_advance", counting)
     return counts
 
 
@@ -132,20 +132,17 @@ def test_plain_decoding_writes_one_token_a_pass_and_computes_no_draft():
     assert min(lowest) >= 0
 
 
-def test_a_lookup_is_verified_on_a_model_without_drafts(accepted):
-    model, draw = drafting_model(draft_tokens=0), random.Random(0)
-    plain = generate(model, PROMPTS, max_new_tokens=99)
+def test_a_cpu_uses_drafts_only_when_asked():
+    model = drafting_model(device="cpu")
+    assert tokens_per_pass(generation.continue_prompts(model, PROMPTS[2:9], 9, Sampler())) == 1
+    assert tokens_per_pass(continue_prompts(model, PROMPTS[2:9], 9, Sampler())) > 1
 
-    def propose(tokens):
-        return tokens[-2:] * draw.randrange(3)
 
-    rows = continue_prompts(model, PROMPTS, 99, Sampler(), lookup=Lookup(propose, DEPTH))
-    assert [row.continuation for row in rows] == plain and set(accepted) == EVERY_DEPTH
-    [row] = continue_prompts(model, PROMPTS[2:3], 99, Sampler(), lookup=Lookup(lambda _: [], DEPTH))
-    assert row.continuation == plain[2] and row.passes == len(plain[2])
-    model.objective = PrefixLM(block_size=2)
-    with pytest.raises(UsageError, match="block size of 1"):
-        continue_prompts(model, PROMPTS, 9, Sampler(), lookup=Lookup(propose, DEPTH))
+def test_broken_logits_are_reported():
+    model = drafting_model()
+    model.output_layer.weight.data[2] = torch.nan
+    with pytest.raises(UsageError, match="not finite"):
+        generate(model, PROMPTS[:2], max_new_tokens=2, top_p=0.5)
 
 
 # The first token comes from the prompt's pass, so five reach every depth and the token after them.
@@ -172,11 +169,11 @@ def exact_distribution(model, temperature, top_k=TOKENS, top_p=1.0):
     return texts, odds.gather(-1, rows[:, -LENGTH:, None])[..., 0].prod(-1)
 
 
-def p_value(options, lookup=None):
+def p_value(options):
     """Pearson's test of the joint distribution of whole continuations. Rare ones share a cell."""
     model = drafting_model(num_layers=1, vocab_size=4, init_method_std=0.2)
     sampler = Sampler(**options, seed=0, vocab_size=TOKENS)
-    rows = continue_prompts(model, [PROMPT] * SAMPLES, LENGTH, sampler, lookup=lookup)
+    rows = continue_prompts(model, [PROMPT] * SAMPLES, LENGTH, sampler)
     counts = Counter(tuple(row.continuation) for row in rows)
     texts, odds = exact_distribution(model, **options)
     seen, expected = torch.tensor([counts[text] for text in texts]), odds * SAMPLES
@@ -193,11 +190,6 @@ def p_value(options, lookup=None):
 def test_sampled_text_has_the_models_distribution(name, accepted):
     assert p_value(SAMPLING[name]) > 1e-3
     assert min(accepted[count] for count in EVERY_DEPTH) > 50
-
-
-def test_sampled_text_has_it_under_a_lookup_too(accepted):
-    assert p_value(SAMPLING["temperature"], Lookup(lambda ids: ids[-DEPTH:], DEPTH)) > 1e-3
-    assert set(accepted) == EVERY_DEPTH
 
 
 @pytest.mark.parametrize(

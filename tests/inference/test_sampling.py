@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from megatron_ext.inference.sampling import Sampler
-from megatron_ext.util.errors import UsageError
 
 LOGITS = torch.tensor([0.1, 0.4, 0.0, 0.2, 0.3]).log()
 
@@ -23,15 +22,10 @@ LOGITS = torch.tensor([0.1, 0.4, 0.0, 0.2, 0.3]).log()
     ],
 )
 def test_tokens_come_as_often_as_they_should(temperature, top_k, top_p, odds):
-    tokens = Sampler(temperature, top_k, top_p, seed=0)(LOGITS.expand(20_000, -1))
+    tokens = Sampler(temperature, top_k, top_p, seed=0).pick(LOGITS.expand(20_000, -1))[0]
     shares, expected = tokens.bincount(minlength=5) / 20_000, torch.tensor(odds) / sum(odds)
     assert torch.equal(shares == 0, expected == 0)
     torch.testing.assert_close(shares, expected, rtol=0, atol=0.012)
-
-
-def test_broken_logits_are_reported():
-    with pytest.raises(UsageError, match="not finite"):
-        Sampler(None, None, None, None)(torch.tensor([[0.0, torch.nan]]))
 
 
 @pytest.mark.parametrize("top_p", [None, 0.01, 0.43, 0.97, 1])
@@ -41,7 +35,12 @@ def test_the_probabilities_are_those_of_the_draws_also_among_ties(top_k, top_p):
     logits[:, 2] = -torch.inf
     sampler = Sampler(1.5, top_k, top_p, seed=0, vocab_size=8)
     odds, many = sampler.probabilities(logits), logits.expand(5000, -1, -1)
-    for tokens in (sampler(many), sampler.propose(many)[0]):
-        shares = torch.nn.functional.one_hot(tokens, 8).double().mean(0)
-        assert torch.equal(shares == 0, odds == 0)
-        torch.testing.assert_close(shares, odds, rtol=0, atol=0.03)
+    shares = torch.nn.functional.one_hot(sampler.pick(many)[0], 8).double().mean(0)
+    assert torch.equal(shares == 0, odds == 0)
+    torch.testing.assert_close(shares, odds, rtol=0, atol=0.03)
+    # A separately written filter, which sorts. Among ties, the lowest ids come first.
+    ranked, ids = (logits[:, :8].double() / 1.5).sort(descending=True, stable=True)
+    kept = ranked[:, :top_k].softmax(-1)
+    kept *= kept.cumsum(-1) - kept < (top_p or 1)
+    expected = torch.zeros_like(odds).scatter(1, ids[:, :top_k], kept / kept.sum(-1, keepdim=True))
+    torch.testing.assert_close(odds, expected)

@@ -47,6 +47,13 @@ def test_whole_and_cut_tiles_with_grouped_queries_and_unequal_lengths(head_dim):
     assert find_fault_on("triton", values(150, 280, head_dim, heads=2), spans) is None
 
 
+def test_a_long_cache_is_read_in_splits_with_the_same_result(monkeypatch):
+    monkeypatch.setattr(flash, "SPLIT_KEYS", 32)
+    drawn = [torch.cat([x, -x.flip(2)]) for x in values(3, 128, 80, heads=4, key_heads=2)]
+    spans = torch.tensor([[[0, 128], [40, 41], [0, 0]], [[31, 97], [64, 96], [5, 33]]]).int()
+    assert flash._splits_keys(*drawn[:3]) and find_fault_on("triton", drawn, spans) is None
+
+
 @settings(seeded, max_examples=100)
 @given(st.integers(1, 90), st.integers(1, 90), st.integers(0, 99), st.booleans())
 def test_the_readers_of_a_tile_of_keys_are_bounded_safely(queries, keys, seed, moves_forward):
@@ -140,6 +147,11 @@ for dtype, head_dim, dropout in cases:
         built = triton.compile(source, GPUTarget("cuda", sm, 32), options)
         assert 0 < built.metadata.shared <= limit, (kernel, head_dim, built.metadata.shared)
         assert dtype == "fp32" or "mma" in built.asm["ptx"]
+
+types = ("*bf16", "*fp32", "*bf16", "*fp32", ("i32",) * 3, *["i32"] * 4, "constexpr", "constexpr")
+signature = dict(zip(kernels.merge_splits.arg_names, types))
+source = triton.compiler.ASTSource(kernels.merge_splits, signature, {"D": 80, "W": 128})
+triton.compile(source, GPUTarget("cuda", sm, 32))
 
 from megatron_ext.training.fp8 import TILE, _cast
 

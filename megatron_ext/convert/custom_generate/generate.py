@@ -1,7 +1,8 @@
 """Generate as this model was trained to: transformers runs this under `trust_remote_code=True`.
 
 It needs only torch, safetensors and transformers. `sagpt_generation` in config.json has its
-settings. A plain forward pass stays causal, so scoring a text never shows a token its label.
+settings. transformers' own loop picks the tokens, and this file supplies the logits. A plain
+forward pass stays causal, so scoring a text never shows a token its label.
 
 megatron-ext copies this file into an export, as `custom_generate/generate.py`.
 """
@@ -9,41 +10,67 @@ megatron-ext copies this file into an export, as `custom_generate/generate.py`.
 from __future__ import annotations
 
 import contextlib
+import copy
 import inspect
-from collections.abc import Iterator
-from functools import partial
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from functools import partial, wraps
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers import DynamicCache, GenerationMixin
+from transformers import DynamicCache, GenerationConfig, GenerationMixin, StoppingCriteriaList
+from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import cached_file
 
 DRAFTER_FILE = "custom_generate/drafter.safetensors"
-# With one of these, transformers' own loop runs, which writes one token a pass.
-ONE_AT_A_TIME = ("return_dict_in_generate", "assistant_model", "cache", "past_key_values")
+# These options never reach the model, or make no difference to its text.
+ALWAYS = """max_length max_new_tokens min_length min_new_tokens early_stopping max_time stop_strings
+    do_sample temperature top_k top_p min_p top_h typical_p epsilon_cutoff eta_cutoff length_penalty
+    repetition_penalty encoder_repetition_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size
+    bad_words_ids renormalize_logits forced_bos_token_id forced_eos_token_id remove_invalid_values
+    exponential_decay_length_penalty suppress_tokens begin_suppress_tokens sequence_bias
+    watermarking_config num_return_sequences output_scores output_logits return_dict_in_generate
+    pad_token_id bos_token_id eos_token_id decoder_start_token_id use_cache disable_compile
+    generation_config logits_processor stopping_criteria prefix_allowed_tokens_fn streamer
+    tokenizer trust_remote_code transformers_version"""
+# These need a model that writes one token a pass. All other options are refused.
+ONE_AT_A_TIME = """num_beams output_attentions output_hidden_states cache past_key_values
+    assistant_model assistant_tokenizer num_assistant_tokens num_assistant_tokens_schedule
+    assistant_confidence_threshold assistant_lookbehind target_lookbehind prompt_lookup_num_tokens
+    max_matching_ngram_size token_type_ids logits_to_keep synced_gpus"""
+NEUTRAL = {
+    "num_beams": 1,
+    "num_beam_groups": 1,
+    "guidance_scale": 1,
+    "cache_implementation": "dynamic",
+}
 
 
 def generate(inputs: Tensor | None = None, *args: Any, model: Any, **options: Any) -> Any:
-    """Take the arguments of `model.generate`, and `drafts=False` to write one token a pass."""
-    settings, drafts = model.config.sagpt_generation, options.pop("drafts", True)
+    """Take the arguments of `model.generate`, and `drafts`: by default for one row on a GPU."""
+    settings, drafts = model.config.sagpt_generation, options.pop("drafts", None)
     given = options.pop("input_ids", inputs)
     if given is None or args:
         raise ValueError("this model's generate takes input_ids, and all else by keyword")
-    ids, mask = _framed(given, options.pop("attention_mask", None), settings)
-    run = partial(GenerationMixin.generate, model, ids, attention_mask=mask, **options)
+    ids, mask = _framed(model, given, options.pop("attention_mask", None), options)
     if model.config.is_encoder_decoder:
-        return run()
-    is_plain = (_option("num_beams", model, options) or 1) == 1
-    is_plain &= all(_option(name, model, options) in (None, False) for name in ONE_AT_A_TIME)
-    if settings["block_size"] > 1 and not is_plain:
-        raise ValueError(f"a model that writes blocks takes no beams or {', '.join(ONE_AT_A_TIME)}")
-    if settings["block_size"] > 1 or (settings["draft_tokens"] and drafts and is_plain):
-        result = run(custom_generate=partial(_write_rows, mask, options.get("streamer")))
-    else:
-        with _reading_prompts(model, ids.shape[1]):
-            result = run()
+        return GenerationMixin.generate(model, ids, attention_mask=mask, **options)
+    needs_one_at_a_time = _check_options(model, options)
+    for name in ("max_length", "min_length"):  # they count the caller's prompt
+        if _option(name, model, options) and ids.shape != given.shape:
+            options[name] = max(0, _option(name, model, options) + ids.shape[1] - given.shape[1])
+    if drafts is None:  # elsewhere they cost more than they save
+        drafts = len(ids) == 1 and model.device.type == "cuda" and not needs_one_at_a_time
+    forward: Callable[..., Any] = partial(_reading_prompts, model, ids.shape[1])
+    if settings["block_size"] > 1 or (settings["draft_tokens"] and drafts):
+        if needs_one_at_a_time:
+            raise ValueError(f"{needs_one_at_a_time[0]} cannot be used with blocks or drafts")
+        forward = rows = _Rows(model, mask)
+        criteria = [*(options.get("stopping_criteria") or ()), rows.is_full]
+        options |= {"stopping_criteria": StoppingCriteriaList(criteria), "use_cache": False}
+    result = GenerationMixin.generate(_with(model, forward), ids, attention_mask=mask, **options)
     # The caller finds its own prompt before the new tokens, whatever framed it in between.
     sequences = result if isinstance(result, Tensor) else result.sequences
     prompts = given.repeat_interleave(len(sequences) // len(given), 0).to(sequences.device)
@@ -52,6 +79,43 @@ def generate(inputs: Tensor | None = None, *args: Any, model: Any, **options: An
         return sequences
     result.sequences = sequences
     return result
+
+
+def _check_options(model: Any, options: dict[str, Any]) -> list[str]:
+    """Refuse what could give another text, and list the options that need one token a pass."""
+    if model.config._attn_implementation not in ("eager", "sdpa"):
+        raise ValueError("this model's mask needs attn_implementation 'sdpa' or 'eager'")
+    usual, found = vars(GenerationConfig()), []
+    for name in {**usual, **options}:
+        value = _option(name, model, options)
+        is_neutral = not isinstance(value, Tensor) and value in (usual.get(name), NEUTRAL.get(name))
+        if (
+            value is None
+            or value is False
+            or is_neutral
+            or name[0] == "_"
+            or name in ALWAYS.split()
+        ):
+            continue
+        if name not in ONE_AT_A_TIME.split():
+            raise ValueError(f"this model's generate does not support {name}")
+        if name in ("cache", "past_key_values"):
+            has_prefix = model.config.sagpt_generation["longest_prefix"] > 1
+            if type(value) is not DynamicCache or (has_prefix and value.get_seq_length()):
+                raise ValueError(
+                    f"{name} must be an empty DynamicCache: this model reads a prompt in both "
+                    "directions, so the cache of an earlier turn does not hold for a longer one"
+                )
+        found.append(name)
+    return found
+
+
+def _with(model: Any, forward: Callable[..., Any]) -> Any:
+    """Return a shallow copy of the model with another forward pass, and without its hooks."""
+    twin = copy.copy(model)
+    vars(twin).update(_forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
+    twin.forward = wraps(model.forward)(lambda **inputs: forward(**inputs))
+    return twin
 
 
 def _option(name: str, model: Any, options: dict[str, Any]) -> Any:
@@ -65,11 +129,18 @@ def _cache_name(model: Any) -> str:
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
-def _framed(ids: Tensor, mask: Tensor | None, settings: dict[str, Any]) -> tuple[Tensor, Tensor]:
+def _framed(
+    model: Any, ids: Tensor, mask: Tensor | None, options: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
     """Put each prompt between the tokens of training, in place of those that the tokenizer adds."""
+    settings = model.config.sagpt_generation
     (before, after), (added_before, added_after) = settings["frame"], settings["tokenizer_frame"]
+    pad, ends = (_option(f"{name}_token_id", model, options) for name in ("pad", "eos"))
+    if mask is None:  # as transformers infers it
+        is_distinct = pad is not None and pad not in torch.as_tensor(-1 if ends is None else ends)
+        mask = ids != pad if is_distinct else torch.ones_like(ids)
     rows, framing = [], set(settings["framing_ids"])  # a prompt with one is framed already
-    for row, is_real in zip(ids, torch.ones_like(ids) if mask is None else mask, strict=True):
+    for row, is_real in zip(ids, mask, strict=True):
         text = row[is_real.bool()].tolist()
         if (before, after) != (added_before, added_after) and framing.isdisjoint(text):
             if text[: len(added_before)] == added_before:
@@ -79,7 +150,7 @@ def _framed(ids: Tensor, mask: Tensor | None, settings: dict[str, Any]) -> tuple
             text = [*before, *text, *after]
         rows.append([settings["end_token_id"]] * (settings["block_size"] - len(text)) + text)
     width = max(map(len, rows))
-    padded = [[0] * (width - len(row)) + row for row in rows]
+    padded = [[int(pad or 0)] * (width - len(row)) + row for row in rows]
     is_real = [[0] * (width - len(row)) + [1] * len(row) for row in rows]
     return ids.new_tensor(padded), ids.new_tensor(is_real)
 
@@ -101,61 +172,44 @@ def _additive(is_visible: Tensor, model: Any) -> Tensor:
     return torch.zeros_like(is_visible, dtype=model.dtype).masked_fill(~is_visible, hidden)[:, None]
 
 
-@contextlib.contextmanager
-def _reading_prompts(model: Any, width: int) -> Iterator[None]:
-    """Give the model the mask of training in each pass that reads a part of the prompts."""
-
-    def with_mask(_: Any, args: Any, options: dict[str, Any]) -> Any:
-        ids, real = options["input_ids"], options.get("attention_mask")
-        cache = options.get(_cache_name(model))
-        cached = int(cache.get_seq_length()) if cache is not None else 0
-        if cached >= width:
-            return None
-        if real is None:
-            real = ids.new_ones(len(ids), cached + ids.shape[1])
-        if not isinstance(real, Tensor) or real.dim() != 2:
-            raise ValueError("this model's generate needs the default, dynamic cache")
-        position = real.cumsum(1) - 1
-        prefix = _prefix(model.config.sagpt_generation, position[:, width - 1 : width] + 1)
-        ends = _visible(position[:, cached:], prefix, 1)
-        is_visible = (position[:, None] < ends[..., None]) & real[:, None].bool()
-        return args, options | {"attention_mask": _additive(is_visible, model)}
-
-    with model.register_forward_pre_hook(with_mask, with_kwargs=True):
-        yield
+def _reading_prompts(model: Any, width: int, **inputs: Any) -> Any:
+    """Run the model, under the mask of training if the pass reads a part of the prompts."""
+    ids, real, cache = (inputs.get(x) for x in ("input_ids", "attention_mask", _cache_name(model)))
+    cached = int(cache.get_seq_length()) if cache is not None else 0
+    if ids is None or cached >= width:
+        return model(**inputs)
+    if real is None:
+        real = ids.new_ones(len(ids), cached + ids.shape[1])
+    position = real.cumsum(1) - 1
+    prefix = _prefix(model.config.sagpt_generation, position[:, width - 1 : width] + 1)
+    ends = _visible(position[:, cached:], prefix, 1)
+    is_visible = (position[:, None] < ends[..., None]) & real[:, None].bool()
+    return model(**inputs | {"attention_mask": _additive(is_visible, model)})
 
 
-def _write_rows(
-    mask: Tensor,
-    streamer: Any,
-    model: Any,
-    input_ids: Tensor,
-    logits_processor: Any,
-    stopping_criteria: Any,
-    generation_config: Any,
-    **_: Any,
-) -> Tensor:
-    """Continue each prompt by itself, since each advances at its own pace."""
-    rows, repeats = [], len(input_ids) // len(mask)
-    for row, is_real in zip(input_ids, mask.repeat_interleave(repeats, 0), strict=True):
-        writing = _write(model, row[is_real.bool()])
-        logits = next(writing)
-        with contextlib.suppress(StopIteration):  # at the end of the context
-            while True:
-                scores = logits_processor(row[None], logits[None].float())
-                is_sampled = generation_config.do_sample
-                token = scores.softmax(-1).multinomial(1)[0] if is_sampled else scores.argmax(-1)
-                row = torch.cat([row, token])
-                if streamer:
-                    streamer.put(token.cpu())
-                if stopping_criteria(row[None], scores).all():
-                    break
-                logits = writing.send(token)
-        rows.append(row)
-    if streamer:
-        streamer.end()
-    pad = generation_config._pad_token_tensor
-    return torch.nn.utils.rnn.pad_sequence(rows, True, 0 if pad is None else int(pad))
+class _Rows:
+    """Stands for a forward pass. It gives each row's next logits from that row's own `_write`."""
+
+    def __init__(self, model: Any, mask: Tensor) -> None:
+        self._model, self._mask = model, mask.bool()
+        self._writers: list[Any] = []
+        self._logits: list[Tensor] = []
+
+    def __call__(self, input_ids: Tensor, **_: Any) -> Any:
+        if not self._writers:
+            self._mask = self._mask.repeat_interleave(len(input_ids) // len(self._mask), 0)
+            prompts = (row[real] for row, real in zip(input_ids, self._mask, strict=True))
+            self._writers = [_write(self._model, prompt) for prompt in prompts]
+            self._logits = list(map(next, self._writers))
+        else:
+            for index, writer in enumerate(self._writers):
+                with contextlib.suppress(StopIteration):  # the row has filled the context
+                    self._logits[index] = writer.send(input_ids[index, -1:])
+        return CausalLMOutputWithPast(logits=torch.stack(self._logits)[:, None])
+
+    def is_full(self, input_ids: Tensor, *_: Any, **__: Any) -> Tensor:
+        lengths = input_ids.shape[1] - (~self._mask).sum(1)
+        return lengths > self._model.config.max_position_embeddings
 
 
 def _write(model: Any, tokens: Tensor) -> Any:

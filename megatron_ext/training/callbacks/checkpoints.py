@@ -164,6 +164,9 @@ class Checkpoints(Callback):
             course=self._schedule.course,
         )
         objective = self._saving.manifest.objective
-        if self._schedule.course.is_causal_after(consumed):
+        if self._start and (shape := self._saving.manifest.shape).draft_adapter_rank:
+            frozen: Any = self._start.manifest.objective  # which goes on reading prompts its way
+            objective = replace(frozen, draft_tokens=shape.draft_tokens)
+        elif self._schedule.course.is_causal_after(consumed):
             objective = objective.causal() or objective
         return replace(self._saving.manifest, objective=objective, step=step, training=training)

@@ -61,7 +61,7 @@ def _after(
     order, read = stored.data_order, stored.mixture.get("rows_read", {})
     if not read and order["corpus"] == source.fingerprint and len(mixture.corpora) == 1:
         read = {mixture.corpora[0]: stored.consumed_samples}
-    old = (base.objective, order["split"], order["seq_length"], order["seed"])
+    old = (base.final_objective, order["split"], order["seq_length"], order["seed"])
     new = (objective, flags.split, flags.seq_length, flags.seed)
     kinds = [(x.reads_pairs, x.row_length(n), split, seed) for x, split, n, seed in (old, new)]
     first_rows, offsets = {}, dict(stored.mixture.get("epoch_offsets", {}))

@@ -35,7 +35,7 @@ def build_objective(
 def _prompting(source: Source | None, start: StartingPoint | None) -> dict[str, Any]:
     """Say how the data writes a prompt. A run keeps its way when `--reweight` adds other data."""
     if start and start.resumes:
-        stored = start.manifest.objective.record()
+        stored = start.manifest.final_objective.record()
         return {name: stored[name] for name in ("chat", "prompt_frame") if name in stored}
     return {"chat": source.kinds == {"chat"}, "prompt_frame": source.prompt_frame} if source else {}
 

@@ -19,6 +19,7 @@ from megatron_ext.config.layout import Layout
 from megatron_ext.config.presets import PRESETS, Preset, nearest_preset
 from megatron_ext.config.run import Run
 from megatron_ext.config.shape import SHAPE_OPTIONS, Shape
+from megatron_ext.data.corpus import corpus_names
 from megatron_ext.models.architecture import model_class
 from megatron_ext.objectives.base import Objective
 from megatron_ext.optimizers.base import missing_state, optimizer_kinds
@@ -227,8 +228,8 @@ def _late_recipe(flags: Flags, shape: Shape) -> dict[str, Any]:
 def _schedule(flags: Flags, start: StartingPoint | None, objective: Objective) -> Schedule:
     first_step, stored = (start.step, start.training) if start else (0, None)
     course = plan_course(flags, first_step, stored)
-    if course.prefix_from:
-        course = replace(course, objective=objective.record())
+    if course.prefix_from or flags.draft_adapter_rank:
+        course = replace(course, objective={"name": objective.name} | objective.record())
     usual_policy = "continue" if "check_for_nan_in_loss_and_grad" in flags.given else "stop"
     return Schedule(
         first_step,
@@ -256,6 +257,7 @@ def _saving(
             f"{start.folder} has no state for {missing}: --no-load-optim goes on with a fresh one"
         )
     order = {name: getattr(flags, name) for name in ("seed", "seq_length", "split")}
+    names = corpus_names([prefix for prefix, _ in source.training]) or [source.name]
     training = TrainingRecord(
         preset=flags.preset,
         data_order=order | {"corpus": source.fingerprint},
@@ -269,6 +271,7 @@ def _saving(
         settings=stored_form(flags),
         validation=validation_sets(source, folder),
         health=stored.health if stored else {},
+        corpus_names=list(dict.fromkeys([*(stored.corpus_names if stored else ()), *names])),
         fp8_maxima=stored.fp8_maxima if stored else [],
         lineage=start.lineage if start else Lineage(),
     )
