@@ -63,10 +63,10 @@ def opened(folder, **options):
 def our_rows(folder, length=8):
     model = load_model(folder)
     prompts = map(Prompting(model, load_tokenizer(folder)).encode, TEXTS)
-    return continue_prompts(model, list(prompts), length, Sampler())
+    return continue_prompts(model, list(prompts), length, Sampler(), drafts=True)
 
 
-def their_ids(model, tokenizer, texts=TEXTS, length=8, **options):
+def their_ids(model, tokenizer, /, texts=TEXTS, length=8, **options):
     inputs = tokenizer(texts, padding=True, return_tensors="pt")
     output = model.generate(**inputs, max_new_tokens=length, **options)
     output = getattr(output, "sequences", output)
@@ -85,16 +85,16 @@ def test_generate_and_pipeline_give_our_text(tmp_path, kind):
     model, tokenizer = opened(tmp_path / "out", trust_remote_code=True)
     passes = []
     with model.register_forward_hook(lambda *_: passes.append(1)):
-        assert their_ids(model, tokenizer) == wanted
+        assert their_ids(model, tokenizer, drafts=True) == wanted
     if options.get("draft_tokens"):  # equal passes show that the drafter has arrived whole
         assert len(passes) == sum(row.passes for row in rows) < 8 * len(rows)
-        assert their_ids(model, tokenizer, drafts=False) == wanted
+        assert their_ids(model, tokenizer) == wanted
     elif objective.block_size == 1:
         assert their_ids(model, tokenizer, use_cache=False, return_dict_in_generate=True) == wanted
         assert their_ids(model, tokenizer, num_beams=2)
     pipeline = transformers.pipeline("text-generation", tmp_path / "out", trust_remote_code=True)
-    (answer,) = pipeline(TEXTS[2], max_new_tokens=8, return_full_text=False)
-    assert answer["generated_text"] == tokenizer.decode(wanted[2])
+    answers = pipeline(TEXTS, max_new_tokens=8, return_full_text=False, batch_size=4)
+    assert [each["generated_text"] for (each,) in answers] == tokenizer.batch_decode(wanted)
     if kind != "adapter":  # that one reads causally anyway
         assert their_ids(*opened(tmp_path / "out")) != wanted
 
@@ -108,7 +108,8 @@ def test_drafts_stop_at_the_end_of_the_context_and_scoring_stays_causal(tmp_path
     folder = saved(tmp_path, *KINDS["drafts"])
     export_model(folder, tmp_path / "out")
     model, tokenizer = opened(tmp_path / "out", trust_remote_code=True)
-    assert their_ids(model, tokenizer, length=99) == [x.continuation for x in our_rows(folder, 99)]
+    wanted = [row.continuation for row in our_rows(folder, 99)]
+    assert their_ids(model, tokenizer, length=99, drafts=True) == wanted
     their_ids(model, tokenizer, drafts=False, do_sample=True)
     ids = torch.arange(10)[None]
     torch.testing.assert_close(model(ids).logits[:, :4], model(ids[:, :4]).logits)
@@ -118,13 +119,45 @@ def test_drafts_stop_at_the_end_of_the_context_and_scoring_stays_causal(tmp_path
         import_model(str(tmp_path / "out"), tmp_path / "back")
 
 
+def test_an_option_gives_the_text_without_drafts_or_is_refused_by_name(tmp_path):
+    export_model(saved(tmp_path, *KINDS["drafts"]), tmp_path / "out")
+    model, tokenizer = opened(tmp_path / "out", trust_remote_code=True)
+    plain = their_ids(model, tokenizer)
+    for option in (
+        {"prefix_allowed_tokens_fn": lambda row, ids: [100 + row]},
+        {"stop_strings": tokenizer.decode(plain[1][2:3]), "tokenizer": tokenizer},
+        {"repetition_penalty": 3.0},
+        {"no_repeat_ngram_size": 1},
+        {"encoder_no_repeat_ngram_size": 1, "sequence_bias": [[[tokenizer.encode("a")[0]], 9.0]]},
+        {"bad_words_ids": [plain[0][:2]]},
+        {"eos_token_id": plain[2][1]},
+        {"do_sample": True, "temperature": 3.0, "num_return_sequences": 1},
+    ):
+        found = []
+        for drafts in (False, True):
+            torch.manual_seed(0)
+            found.append(their_ids(model, tokenizer, drafts=drafts, **option))
+        assert found[0] == found[1] != plain, option
+    used = transformers.DynamicCache()
+    assert their_ids(model, tokenizer, past_key_values=used) == plain
+    for name, value, drafts in (
+        ("past_key_values", used, False),
+        ("cache_implementation", "static", False),
+        ("guidance_scale", 2.0, False),
+        ("prefill_chunk_size", 2, False),
+        ("num_beams", 2, True),
+    ):
+        with pytest.raises(ValueError, match=name):
+            their_ids(model, tokenizer, drafts=drafts, **{name: value})
+
+
 def test_a_causal_model_needs_no_code_and_a_stored_drafter_comes_in(tmp_path):
     export_model(saved(tmp_path, PrefixLM("none"), None, {}), tmp_path / "out")
     assert not (tmp_path / "out/custom_generate").exists()
     stored = Path(__file__).parents[1] / "fixtures" / "drafter"
     import_model(str(stored / "export"), tmp_path / "back")
     for folder in (stored / "model", tmp_path / "back"):
-        (row,) = continue_prompts(load_model(folder), [[1, 2, 3]], 16, Sampler())
+        (row,) = continue_prompts(load_model(folder), [[1, 2, 3]], 16, Sampler(), drafts=True)
         assert [row.continuation, row.passes] == json.loads((stored / "expected.json").read_text())
 
 
@@ -147,6 +180,7 @@ def imported(tmp_path_factory):
     text = model.float().generate(torch.tensor([ids]), max_new_tokens=4)[0, len(ids) :].tolist()
     model.generation_config.eos_token_id = [256, text[3]]
     model.save_pretrained(folder / "theirs")
+    (folder / "theirs/README.md").write_text("---\nlicense: apache-2.0\n---\n")
     import_model(str(folder / "theirs"), folder / "smol")
     records = [{"prompt": "the red", "completion": " stone"}] * 40
     (folder / "a.json").write_text(json.dumps(records))
@@ -186,8 +220,24 @@ def test_export_says_what_a_causal_reader_and_rounding_lose(imported, tmp_path, 
     shutil.rmtree(base)  # the run has its own copy of the model's settings
     out, err = command(capfd, "export", run, "--output", tmp_path / "b")
     assert "ignores the prefix" in out and not err
+    facts = "- Base model: `theirs`\n- Its licence: `apache-2.0`\n- Data: `pairs`\n- Step: 2,"
+    assert facts in (tmp_path / "b/README.md").read_text()
     ends = json.loads((tmp_path / "b/generation_config.json").read_text())["eos_token_id"]
     assert ends == load_model(run).origin.stop_ids and len(ends) == 2 and text
+
+
+def test_a_draft_adapter_prompts_as_its_model_does(imported, tmp_path):
+    """Running text has no start token of its own, and pairs have another mask."""
+    folder, _, _ = imported
+    flags = "--train-iters 1 --global-batch-size 1 --eval-iters 0 --pretrained-checkpoint"
+    train(tmp_path / "base", f"{flags} {folder}/smol", corpus=folder / "pairs", base="")
+    (tmp_path / "a.txt").write_text("the red stone, " * 40)
+    words = ["prepare", tmp_path / "a.txt", "--tokenizer", folder / "smol", "-o", tmp_path / "text"]
+    assert cli.main(list(map(str, words))) == 0
+    flags += f" {tmp_path}/base --draft-tokens 2 --draft-adapter-rank 2"
+    train(tmp_path / "adapter", flags, corpus=tmp_path / "text", base="")
+    base, adapted = (our_rows(tmp_path / name) for name in ("base", "adapter"))
+    assert [(x.tokens, x.prefix) for x in adapted] == [(x.tokens, x.prefix) for x in base]
 
 
 @slow

@@ -1,8 +1,13 @@
 """Our lm-eval model against the harness's own, on an export of the same causal weights."""
 
+import json
+
+import datasets
+import lm_eval
 import pytest
 import torch
 import transformers
+from launching import Job
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from tokenizer_kinds import LINES, write_gpt2, write_llama, write_sentencepiece
@@ -11,6 +16,7 @@ from megatron_ext.checkpoint.manifest import Manifest, write_manifest
 from megatron_ext.checkpoint.shards import model_shards
 from megatron_ext.checkpoint.tensors import write_tensors
 from megatron_ext.convert.exporting import export_model
+from megatron_ext.convert.importing import import_model
 from megatron_ext.inference.harness import SemiAutoregressiveLM
 from megatron_ext.masks import build_batch
 from megatron_ext.models import build_model
@@ -78,6 +84,42 @@ def test_generation_agrees(models):
     requests = [(context, each) for context in CONTEXTS for each in settings]
     ours, theirs = (ask(model, "generate_until", requests) for model in models)
     assert ours == theirs and any(ours)
+
+
+def test_a_stored_penalty_and_the_usual_arguments_act_as_in_the_hf_model(tmp_path):
+    store(tmp_path / "ours", KINDS["llama"](tmp_path), PrefixLM("none"))
+    export_model(tmp_path / "ours", tmp_path / "theirs")
+    requests, found = [(context, {"max_gen_toks": 9}) for context in CONTEXTS], []
+    for name, stored in (("plain", {}), ("penalty", {"repetition_penalty": 3.0})):
+        (tmp_path / "theirs/generation_config.json").write_text(json.dumps(stored))
+        import_model(str(tmp_path / "theirs"), tmp_path / name)
+        usual = "dtype=float32,max_length=24,trust_remote_code=False,add_bos_token=False,device=cpu"
+        ours = SemiAutoregressiveLM.create_from_arg_string(f"pretrained={tmp_path / name},{usual}")
+        theirs = HFLM.create_from_arg_string(f"pretrained={tmp_path / 'theirs'},{usual}")
+        found.append(ask(ours, "generate_until", requests))
+        assert found[-1] == ask(theirs, "generate_until", requests)
+    assert found[0] != found[1]
+
+
+def evaluate_task(path, output):
+    questions = [{"text": line} for line in LINES[:7]]
+    task = {"task": "lines", "output_type": "loglikelihood", "test_split": "test"}
+    task |= {"doc_to_text": "text", "doc_to_target": " the cat"}
+    task["custom_dataset"] = lambda **_: {"test": datasets.Dataset.from_list(questions)}
+    model, rows = SemiAutoregressiveLM(path), []
+    model.model.register_forward_hook(lambda *_: rows.append(1))
+    found = lm_eval.simple_evaluate(model, tasks=[task], bootstrap_iters=0)
+    if found:
+        output.write_text(json.dumps([found["results"]["lines"]["perplexity,none"], len(rows)]))
+
+
+@pytest.mark.slow
+def test_ranks_share_a_task(tmp_path):
+    path = store(tmp_path / "model", train_tokenizer(LINES, 330), PrefixLM())
+    for ranks in (1, 2):
+        Job(evaluate_task, path, tmp_path / str(ranks), ranks=ranks).wait().check()
+    (one, passes), two = (json.loads((tmp_path / name).read_text()) for name in "12")
+    assert passes == 7 and two == [pytest.approx(one), 4]
 
 
 def test_a_temperature_alone_samples_from_transformers_top_50(models):

@@ -143,7 +143,7 @@ def test_a_new_family_and_objective_evaluate_generate_and_convert(tmp_path, monk
     write_manifest(tmp_path / "run", Manifest(model.shape, model.objective, None))
     export_model(tmp_path / "run", tmp_path / "out")
     assert json.loads((tmp_path / "out" / "config.json").read_text())["model_type"] == "arcee"
-    assert "tags: [arcee," in (tmp_path / "out" / "README.md").read_text()
+    assert 'tags: ["arcee",' in (tmp_path / "out" / "README.md").read_text()
     import_model(str(tmp_path / "out"), tmp_path / "back")
     back = load_model(tmp_path / "back")
     assert (back.objective, back.shape) == (model.objective, model.shape)

@@ -11,6 +11,7 @@ from launching import assert_same_run, numbers, records, refusal, start, steps, 
 from simulating import train_on
 
 from megatron_ext import cli
+from megatron_ext.checkpoint.manifest import open_checkpoint
 from megatron_ext.inference import generate
 from megatron_ext.models import load_model
 from megatron_ext.models.drafter import is_drafter
@@ -125,7 +126,8 @@ def test_a_resume_is_exact(kinds, one_process, tmp_path, name):
     for stop in ("--exit-interval 1", ""):
         plain = "--sharding none --attention-kernel reference"
         train(tmp_path, f"{flags} {plain} {stop}", corpus=data, on_gpu=False)
-    assert load_model(tmp_path).objective.draft_labels == ("text" if name == "whole" else "model")
+    labels = open_checkpoint(tmp_path)[1].final_objective.draft_labels
+    assert labels == ("text" if name == "whole" else "model")
     assert numbers(tmp_path) == numbers(one_process(name))
     assert torch.equal(weights(tmp_path), weights(one_process(name)))
 

@@ -85,17 +85,14 @@ def _check_options(model: Any, options: dict[str, Any]) -> list[str]:
     """Refuse what could give another text, and list the options that need one token a pass."""
     if model.config._attn_implementation not in ("eager", "sdpa"):
         raise ValueError("this model's mask needs attn_implementation 'sdpa' or 'eager'")
-    usual, found = vars(GenerationConfig()), []
+    # From transformers 5 on, a new config holds None, and the defaults are filled in later.
+    defaults = getattr(GenerationConfig, "_get_default_generation_params", dict)()
+    usual, found = vars(GenerationConfig()) | defaults, []
     for name in {**usual, **options}:
         value = _option(name, model, options)
         is_neutral = not isinstance(value, Tensor) and value in (usual.get(name), NEUTRAL.get(name))
-        if (
-            value is None
-            or value is False
-            or is_neutral
-            or name[0] == "_"
-            or name in ALWAYS.split()
-        ):
+        is_off = value is None or value is False or is_neutral
+        if is_off or name[0] == "_" or name in ALWAYS.split():
             continue
         if name not in ONE_AT_A_TIME.split():
             raise ValueError(f"this model's generate does not support {name}")
