@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import os
 import shlex
 import sys
 import time
@@ -13,6 +14,7 @@ from typing import Any
 from megatron_ext.cli.output import Figures, add_json_flag, paragraphs, printable, report, table
 
 _VOCAB_SIZE = 32_000
+_NOTED_MULTIPLE = 1.2
 _SHOWN_CHARACTERS = 1200  # of a prompt, and of an answer
 
 
@@ -20,7 +22,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser = subparsers.add_parser(
         "prepare",
         help="turn text into a corpus to train on",
-        description="Tokenize text, JSON (plain, gzip or zstd), Parquet and Arrow into "
+        description="Tokenize text, JSON, CSV (also compressed), Parquet and Arrow into "
         "Megatron's DIR/corpus.bin and DIR/corpus.idx, with the tokenizer beside them.",
     )
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="a file, folder or pattern")
@@ -59,6 +61,11 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         metavar="KEY",
         help="the key or column that holds the text (default: %(default)s)",
     )
+    parser.add_argument(
+        "--no-start-token",
+        action="store_true",
+        help="leave out the token that the tokenizer puts before a text",
+    )
     pairs = parser.add_argument_group(
         "prompts and answers",
         "The files of OpenAI, ShareGPT, Alpaca and TRL need none of these.",
@@ -75,7 +82,10 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _prepare(args: argparse.Namespace) -> Figures:
+    from more_itertools import map_reduce
+
     from megatron_ext.checkpoint.folders import latest_checkpoint
+    from megatron_ext.data.data_sets import split_of
     from megatron_ext.data.inputs import find_files
     from megatron_ext.data.pair_files import NO_ANSWER, choose_format
     from megatron_ext.data.prepare import prepare
@@ -98,19 +108,31 @@ def _prepare(args: argparse.Namespace) -> Figures:
         sample_size=args.sample_size,
         split=args.split,
         json_key=args.json_key,
+        start_token=not args.no_start_token,
         pairs=pairs,
         workers=args.workers,
         progress=True,
     )
     corpus, ignored = result.corpus, result.ignored_files
-    if ignored:
-        _note(f"left out {len(ignored):,} file(s) of unknown extension, such as {ignored[0]}")
+    for what, files in map_reduce(ignored, ignored.get).items():
+        _note(f"left out {len(files):,} file(s) {what}, such as {files[0]}")
+    common = os.path.commonpath(map(os.path.abspath, result.files))
+    splits = {split_of(Path(os.path.relpath(file, common))): file for file in result.files}
+    if "train" in splits and (held_out := splits.get("test") or splits.get("validation")):
+        _note(f"the corpus has several splits, since {held_out} was named too")
     if not args.tokenizer and corpus.vocab_size < vocab_size:
         _note(f"the text fills only {corpus.vocab_size:,} of {vocab_size:,} vocabulary entries")
     figures = _remarks(pairs.remarks) if pairs else _keys_beside_text(first_file, args.json_key)
     unanswered = pairs.remarks.notes.get(NO_ANSWER, (0,))[0] if pairs else 0
     if pairs:
         figures["example"] = _first_pair(corpus)
+    if pairs and pairs.remarks.chat_tokens:
+        figures["token_multiple"] = multiple = corpus.tokens / pairs.remarks.chat_tokens
+        if multiple >= _NOTED_MULTIPLE:
+            _note(
+                f"each answer is a pair with all turns before it, so the corpus has {multiple:.1f} "
+                'times the tokens of its chats: "weight": 0 on an answer saves its pair'
+            )
     return dataclasses.asdict(corpus) | {
         **figures,
         "folder": str(corpus.folder),

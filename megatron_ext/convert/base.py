@@ -16,6 +16,15 @@ from megatron_ext.tokenizers import Tokenizer
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.registry import members
 
+ANY_FAMILY: dict[str, list[Any]] = {
+    "is_causal": [None, True],
+    "per_layer_config": [None, {}],
+    "kv_sharing_modes": [None],
+    "num_kv_shared_layers": [None, 0],
+    "transformers_weights": [None, "model.safetensors", "model.safetensors.index.json"],
+}
+LAYER_TYPES = ["full_attention", "sliding_attention"]
+
 
 class Weight:
     """A table entry: the transformers modules whose rows, stacked, make one Megatron tensor."""
@@ -139,7 +148,27 @@ def require_settings(config: dict[str, Any], supported: dict[str, list[Any]]) ->
     for key, values in supported.items():
         if key in config and config[key] not in values:
             known = " or ".join(str(value) for value in values if value is not None)
-            raise UsageError(f"{key}={config[key]} has no counterpart here, only {known}")
+            only = f", only {known}" if known else ""
+            raise UsageError(f"{key}={config[key]} has no counterpart here{only}")
+
+
+def require_full_attention(config: dict[str, Any], context: int) -> None:
+    """Refuse the settings of transformers' masks and caches that would hide or show other keys.
+
+    Every family obeys them, and the comparison of logits cannot see them: it brings its own mask.
+    """
+    require_settings(config, ANY_FAMILY)
+    kinds = config.get("layer_types") or ["sliding_attention"]
+    for kind in kinds:
+        require_settings({"layer_types": kind}, {"layer_types": LAYER_TYPES})
+    for key in ("sliding_window", "attention_chunk_size"):
+        # Qwen2 alone leaves its window unused where no layer is said to slide.
+        is_unused = config.get("use_sliding_window") and "sliding_attention" not in kinds
+        if (window := config.get(key)) and window < context and not is_unused:
+            fix = f"set max_position_embeddings to {window} in config.json to stay in one window"
+            if config.get("model_type") == "gpt2":  # its table of positions cannot shrink
+                fix = "take it out of config.json to let the model see all of its context"
+            raise UsageError(f"{key}={window} cannot be combined with a prefix: {fix}")
 
 
 def families() -> dict[str, type[Converter]]:

@@ -60,7 +60,6 @@ def _their_encoder_decoders_logits(config: Any, files: WeightFiles, shape: Shape
     model, batch = _one_layer_model(config), _probe(shape)
     for stack in (model.encoder, model.decoder):
         stack.embed_tokens = model.shared
-    _require_one_embedding(files)
     _fill(model, "", files)
     for stack, count in (("encoder", config.num_layers), ("decoder", config.num_decoder_layers)):
         layer = model.get_submodule(f"{stack}.block.0")
@@ -73,7 +72,7 @@ def _their_encoder_decoders_logits(config: Any, files: WeightFiles, shape: Shape
     return logits
 
 
-def _require_one_embedding(files: WeightFiles) -> None:
+def require_one_embedding(files: WeightFiles) -> None:
     """Refuse stacks whose embeddings differ. Files may hold the shared one under a stack's name."""
     for name in ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"):
         if files.stored_name(name) and not files.stored_name("shared.weight"):

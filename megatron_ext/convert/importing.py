@@ -23,8 +23,13 @@ from megatron_ext.checkpoint.origin import (
     write_origin,
 )
 from megatron_ext.config.shape import Shape
-from megatron_ext.convert.base import Converter, families
-from megatron_ext.convert.check import our_logits, require_same_logits, their_logits
+from megatron_ext.convert.base import Converter, families, require_full_attention
+from megatron_ext.convert.check import (
+    our_logits,
+    require_one_embedding,
+    require_same_logits,
+    their_logits,
+)
 from megatron_ext.convert.generation import read_drafter, with_stored_drafter
 from megatron_ext.convert.layers import OneLayerModel, write_in_parts
 from megatron_ext.convert.model_card import OBJECTIVE_KEY, read_license
@@ -84,8 +89,14 @@ def _open(source: str) -> tuple[Any, WeightFiles, Converter]:
         raise UsageError(f"it is a {config.model_type} model, not one of {', '.join(families())}")
     if getattr(config, "quantization_config", None):
         raise UsageError("it has a quantization_config: import the unquantized model")
+    if getattr(config, "rope_parameters", None):
+        config.standardize_rope_params()  # some keys beside them override theirs
     converter = family(family.to_shape(config.to_dict()))  # refuses before any download
+    require_full_attention(config.to_dict(), converter.shape.max_position_embeddings)
+    if find_file(source, "adapter_config.json"):
+        raise UsageError("it has a PEFT adapter: save the model after its merge_and_unload()")
     files = WeightFiles(source, converter.base_module)
+    require_one_embedding(files)
     if config.tie_word_embeddings and _has_own_head(files, converter):
         config.tie_word_embeddings = False  # as transformers does when it loads such files
         converter = family(family.to_shape(config.to_dict()))
@@ -108,12 +119,23 @@ def _origin(source: str, config: Any) -> Origin:
     token_ids = {key: getattr(config, key, None) for key in TOKEN_KEYS}
     path, card = find_file(source, GENERATION_FILE), find_file(source, "README.md")
     try:
-        generation = dict(json.loads(path.read_bytes())) if path else None
+        generation = dict(json.loads(path.read_bytes())) if path else _older_generation(source)
     except (ValueError, TypeError) as error:
         raise UsageError(f"{GENERATION_FILE} is damaged: {error}") from None
     name = Path(source).resolve().name if Path(source).is_dir() else source
     license_name = read_license(card) if card else None
     return Origin(config.model_type, token_ids, generation, name, license_name)
+
+
+def _older_generation(source: str) -> dict[str, Any] | None:
+    """Read the generation settings of a model that still has them in config.json."""
+    read = require("transformers", "hf").GenerationConfig
+    usual = read._get_default_generation_params()
+    stored = json.loads(Path(find_file(source, "config.json") or "").read_bytes())
+    own = {
+        k: stored[k] for k in usual if stored.get(k) not in (None, usual[k]) and k != "use_cache"
+    }
+    return own | {key: stored.get(key) for key in TOKEN_KEYS} if own else None
 
 
 def _shards(converter: Converter, files: WeightFiles) -> Iterator[list[ShardedTensor]]:

@@ -65,17 +65,6 @@ def llama_shape(config: dict[str, Any], add_bias_linear: bool = False, **fields:
     )
 
 
-def refuse_sliding_window(config: dict[str, Any]) -> None:
-    """Refuse a window that hides a key. One as long as the context hides none."""
-    window, context = config.get("sliding_window"), config["max_position_embeddings"]
-    in_use = "sliding_attention" in (config.get("layer_types") or ["sliding_attention"])
-    if window and in_use and window < context:
-        raise UsageError(
-            f"sliding_window={window} cannot be combined with the semi-autoregressive mask. To use "
-            f"the model within one window, set max_position_embeddings to {window} in config.json"
-        )
-
-
 class Llama(LlamaLike):
     name = "llama"
 

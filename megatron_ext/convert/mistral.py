@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from megatron_ext.config.shape import Shape
-from megatron_ext.convert.llama import LlamaLike, llama_shape, refuse_sliding_window
+from megatron_ext.convert.llama import LlamaLike, llama_shape
 
 
 class Mistral(LlamaLike):
@@ -16,5 +16,4 @@ class Mistral(LlamaLike):
 
     @staticmethod
     def to_shape(config: dict[str, Any]) -> Shape:
-        refuse_sliding_window(config)
         return llama_shape(config)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from megatron_ext.config.shape import Shape
 from megatron_ext.convert.base import Weight, require_settings
-from megatron_ext.convert.llama import LlamaLike, llama_shape, refuse_sliding_window
+from megatron_ext.convert.llama import LlamaLike, llama_shape
 
 
 class Qwen2(LlamaLike):
@@ -14,7 +14,6 @@ class Qwen2(LlamaLike):
 
     @staticmethod
     def to_shape(config: dict[str, Any]) -> Shape:
-        refuse_sliding_window(config)
         return llama_shape(config, add_qkv_bias=True)
 
 
@@ -27,6 +26,5 @@ class Qwen3(LlamaLike):
 
     @staticmethod
     def to_shape(config: dict[str, Any]) -> Shape:
-        refuse_sliding_window(config)
         require_settings(config, {"attention_bias": [False]})
         return llama_shape(config, qk_layernorm=True)

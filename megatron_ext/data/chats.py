@@ -115,7 +115,9 @@ def _message(given: Mapping[str, Any]) -> Message:
             'messages must each have a "role" and a "content", or a "from" and a "value", and this '
             f"one has {', '.join(map(json.dumps, given)) or 'no key'}: rename them"
         )
-    content = message.pop("content" if "content" in message else "value", "")
+    content = message.pop("content" if "content" in message else "value", None)
+    if content in (None, []) and ROLES.get(role.strip().lower()) == "user":
+        raise UsageError("the user's message is null: repair or remove the record")
     content = content or message.pop("refusal", "")
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
     if (spelt := role.strip().lower()) in _CALL_ROLES:

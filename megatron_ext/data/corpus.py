@@ -32,7 +32,7 @@ class Corpus:
     documents: int
     fingerprint: str  # a hash of the tokens, the document lengths and the tokenizer
     kind: str = "text"  # or "pairs", or "chat" for pairs made by a chat template
-    prompt_frame: Frame | None = None  # the tokens that each prompt of plain pairs was put between
+    prompt_frame: Frame | None = None  # the tokens before and after each plain prompt or text
 
     @property
     def has_pairs(self) -> bool:

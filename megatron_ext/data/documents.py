@@ -1,4 +1,4 @@
-"""This module reads the documents of one text, JSON, Parquet or Arrow file."""
+"""This module reads the documents of one file of text or of records."""
 
 from __future__ import annotations
 
@@ -11,15 +11,14 @@ from pathlib import Path
 from more_itertools import spy
 
 from megatron_ext.data import lines as reader
-from megatron_ext.data.json_arrays import first_character
-from megatron_ext.data.records import Record, is_table, read_records
+from megatron_ext.data.records import SHEETS, Record, extension, is_table, read_records
 from megatron_ext.data.tables import SUFFIXES
 from megatron_ext.util.errors import UsageError
 
 FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json", ".jsonlines"), "json"),
-    **dict.fromkeys(SUFFIXES, "table"),
+    **dict.fromkeys((*SUFFIXES, *SHEETS), "table"),
 }
 SPLITS = ("file", "paragraph", "line")
 NO_TEXT = (
@@ -27,15 +26,7 @@ NO_TEXT = (
     "--messages-key"
 )
 
-_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
-
 Lines = Iterator[tuple[int, str]]
-
-
-def extension(path: Path) -> str:
-    """Return the extension in lower case, looking past that of a compressor."""
-    name = Path(path.name.lower())
-    return Path(name.stem).suffix if name.suffix in _COMPRESSED else name.suffix
 
 
 def read_documents(
@@ -54,9 +45,9 @@ def read_documents(
 
 def has_records(path: Path, key: str) -> bool:
     """Tell records from text. JSON Lines under another name would train on its braces."""
-    if is_table(path) or FORMATS.get(extension(path)) == "json":
+    if is_table(path) or FORMATS.get(extension(path), "text") != "text":
         return True
-    if first_character(path) != "{":
+    if reader.first_character(path) != "{":
         return False
     try:
         return key in next(read_records(path, [key], lambda size: None)).values

@@ -8,38 +8,43 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from megatron_ext.data.corpus import FILES, has_manifest
-from megatron_ext.data.documents import FORMATS, extension
+from megatron_ext.data.data_sets import left_out
+from megatron_ext.data.documents import FORMATS
+from megatron_ext.data.records import extension
 from megatron_ext.util.errors import UsageError
 
 
-def find_files(inputs: Sequence[str | Path]) -> tuple[list[Path], list[Path]]:
-    """List the files to read, and the files of unknown kind that the folders also hold."""
+def find_files(inputs: Sequence[str | Path]) -> tuple[list[Path], dict[Path, str]]:
+    """List the files to read, and say what each of the folders' other files is."""
     files: list[Path] = []
-    ignored: list[Path] = []
+    ignored: dict[Path, str] = {}
     for name in inputs:
         before = len(files)
         for path in _matches(os.path.expanduser(name)):
             if path.is_dir():
-                for file in _walk(path):
-                    (files if extension(file) in FORMATS else ignored).append(file)
+                found = list(_walk(path))
+                others = {x: "of unknown extension" for x in found if extension(x) not in FORMATS}
+                others |= left_out(path, [file for file in found if file not in others])
+                files += [file for file in found if file not in others]
+                ignored |= others
             elif path.is_file():
                 files.append(path)
             else:
                 raise UsageError(f"{path} is a pipe, a device or a broken link: give a plain file")
+        if len(files) == before and (held_out := [x for x in ignored if "split" in ignored[x]]):
+            raise UsageError(f"{name} has no train split: name the files, such as {held_out[0]}")
         if len(files) == before and has_manifest(Path(name)):
             raise UsageError(f"{name} is a prepared corpus already: train on it with --corpus")
         if len(files) == before:
             raise UsageError(
-                f"{name} holds no text or JSON Lines file (.txt, .md, .rst, .jsonl, .json), nor "
-                "Parquet or Arrow: give files of other names one by one, or with a pattern"
+                f"{name} holds no text, JSON or CSV file (.txt, .md, .rst, .jsonl, .json, .csv, "
+                ".tsv), nor Parquet or Arrow: give files of other names one by one, or by a pattern"
             )
-    chosen = _distinct(files)
-    return list(chosen.values()), [f for key, f in _distinct(ignored).items() if key not in chosen]
-
-
-def _distinct(files: list[Path]) -> dict[Path, Path]:
-    """Drop repeats: a pattern such as `data/**` matches a file and each folder above it."""
-    return {file.resolve(): file for file in files}
+    # A pattern such as `data/**` matches a file and each folder above it.
+    chosen = {file.resolve(): file for file in files}
+    return list(chosen.values()), {
+        x: why for x, why in ignored.items() if x.resolve() not in chosen
+    }
 
 
 def _matches(name: str) -> list[Path]:

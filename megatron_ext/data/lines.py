@@ -1,83 +1,79 @@
-"""This module reads a file's lines, whatever its compression, Unicode encoding and line endings."""
+"""This module reads a file's text, whatever its compression, Unicode encoding and line endings."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import gzip
 import io
 import json
-import re
-import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import zstandard
-
 from megatron_ext.util.errors import UsageError
 
 DOCUMENT_LIMIT = 64_000_000  # characters; War and Peace has 3 million
-CHUNK_CHARACTERS = 1 << 16
 
-_LINES_PER_REPORT = 256
-_ZSTD_CHUNK = 1 << 12  # small, since the decompressor returns all that its input expands to
-_ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # a frame, or a skippable one
-_DAMAGE = (EOFError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError, UnicodeError)
-_UNSUPPORTED = {
-    rb"PAR1[\x00-\x1f]": "a Parquet file inside gzip or zstd: unpack it",
-    rb"ARROW1\x00\x00|\xff{4}": "an Arrow file inside gzip or zstd: unpack it",
-    rb"version https://git-lfs\.": "a Git LFS pointer: fetch its content with `git lfs pull`",
-    rb"MMIDIDX\x00\x00": "the index of a tokenized corpus: train on it with --data-path",
-    rb"SQLite format 3\x00|\x93NUMPY|\x89HDF|\x89PNG|\xff\xd8\xff|\xd0\xcf\x11\xe0": (
-        "a binary file, not text: export its text as JSON Lines"
-    ),
-    rb"\x04\x22\x4d\x18|7z\xbc\xaf": "compressed with lz4 or 7-Zip: unpack it, or use gzip or zstd",
-    rb"PK\x03\x04|.{257}ustar(\x00|  \x00)": "a zip or tar archive: unpack it",
-    rb"BZh\d1AY&SY|\xfd7zXZ": "compressed with bzip2 or xz: unpack it, or use gzip or zstd",
-    rb"%PDF-": "a PDF file: extract its text",
-}
+Advance = Callable[[int], object]  # is told of the bytes that have been read
 
 
-def read_lines(path: Path, advance: Callable[[int], object]) -> Iterator[tuple[int, str]]:
-    """Yield numbered lines, with any line ending as `\\n`. `advance` is told of the bytes read.
-
-    Bytes that are not UTF-8 arrive as surrogates, so that `check_unicode` can name their line.
-    """
-    number = position = 0
-    with _opened(path, lambda: number) as (file, text):
+def read_lines(path: Path, advance: Advance) -> Iterator[tuple[int, str]]:
+    """Yield numbered lines, with any line ending as `\\n`."""
+    with opened(path, advance) as text:
         lines = iter(functools.partial(text.readline, DOCUMENT_LIMIT + 1), "")
         for number, line in enumerate(lines, 1):
             if len(line) > DOCUMENT_LIMIT and line[-1] != "\n":
                 raise too_long(path, number, "break it into shorter lines")
-            if number % _LINES_PER_REPORT == 0:
-                advance(file.tell() - position)
-                position = file.tell()
             yield number, line
-        advance(file.tell() - position)
 
 
-def read_chunks(path: Path, advance: Callable[[int], object]) -> Iterator[str]:
-    """Yield the text that `read_lines` would, in parts of a fixed size."""
-    lines = position = 0
-    with _opened(path, lambda: lines) as (file, text):
-        while chunk := text.read(CHUNK_CHARACTERS):
-            advance(file.tell() - position)
-            lines, position = lines + chunk.count("\n"), file.tell()
-            yield chunk
+def first_character(path: Path) -> str:
+    """Return a file's first character that is not white space, if it has one."""
+    with opened(path, lambda size: None) as text:
+        return next((x for x in iter(lambda: text.read(1), "") if x.strip("\ufeff").strip()), "")
 
 
 @contextlib.contextmanager
-def _opened(path: Path, count_lines: Callable[[], int]) -> Iterator[tuple[Any, io.TextIOWrapper]]:
-    """Open a file as bytes and as text, and name any damage that reading it meets."""
-    try:
-        encoding = _encoding(path)
-        with path.open("rb") as file:
-            yield file, io.TextIOWrapper(_decompressed(file), encoding, errors="surrogateescape")
-    except _DAMAGE as error:
+def opened(path: Path, advance: Advance) -> Iterator[io.TextIOWrapper]:
+    """Open a text file. Stray bytes arrive as surrogates, so that `check_unicode` names a line."""
+    from xopen import xopen
+
+    with path.open("rb", buffering=0) as file:
+        counted: Any = _CountedReads(file, advance)
+        try:
+            stream: Any = xopen(io.BufferedReader(counted), "rb", threads=0)
+            head = stream.peek(1024)[:1024]
+            encoding = json.detect_encoding(head)
+            _require_text(path, head.decode(encoding, "replace"))
+            yield io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+        except (UsageError, MemoryError):
+            raise
+        except Exception as error:  # each decompressor has its own
+            raise UsageError(f"{path} is truncated or damaged ({error}): copy it again") from None
+
+
+class _CountedReads(io.RawIOBase):
+    def __init__(self, file: io.FileIO, advance: Advance) -> None:
+        self._file, self._advance = file, advance
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._advance(size := self._file.readinto(buffer) or 0)
+        return size
+
+
+def _require_text(path: Path, head: str) -> None:
+    if path.suffix in (".bin", ".idx") and path.with_suffix(".idx").is_file():
+        raise UsageError(f"{path} is tokenized already: train on it with --data-path")
+    if head.startswith("version https://git-lfs."):
+        raise UsageError(f"{path} is a Git LFS pointer: fetch its content with `git lfs pull`")
+    if "\0" in head or head.startswith("%PDF-"):
         raise UsageError(
-            f"{path} is truncated or damaged after line {count_lines()} ({error}): copy it again"
-        ) from None
+            f"{path} is a PDF or has zero bytes, as an archive, a workbook or a compressed table "
+            "does: unpack it, or export its text"
+        )
 
 
 def check_unicode(text: str, place: str, source: str) -> None:
@@ -104,47 +100,3 @@ def too_long(path: Path, number: int, fix: str) -> UsageError:
         f"{path}, line {number}: the document passes the limit of {DOCUMENT_LIMIT:,} characters: "
         + fix
     )
-
-
-def _encoding(path: Path) -> str:
-    """Name the text's Unicode encoding, and refuse a file that is not text."""
-    with path.open("rb") as file:
-        head = _decompressed(file).read(1024)
-    for signature, problem in _UNSUPPORTED.items():
-        if re.match(signature, head, re.DOTALL):
-            raise UsageError(f"{path} is {problem}")
-    if path.suffix == ".bin" and path.with_suffix(".idx").is_file():
-        raise UsageError(f"{path} is tokenized already: train on it with --data-path")
-    guess = json.detect_encoding(head)
-    # Without a byte-order mark, one stray zero byte must not turn UTF-8 into UTF-16.
-    return "utf-8" if guess.endswith(("-le", "-be")) and 8 * head.count(0) < len(head) else guess
-
-
-def _decompressed(file: io.BufferedReader) -> io.BufferedReader | gzip.GzipFile:
-    if file.peek(2).startswith(b"\x1f\x8b"):
-        return gzip.GzipFile(fileobj=file)
-    return io.BufferedReader(_ZstdReader(file)) if _ZSTD.match(file.peek(4)) else file
-
-
-class _ZstdReader(io.RawIOBase):
-    """This reader decompresses zstd. zstandard's own takes a truncated file for a complete one."""
-
-    def __init__(self, file: io.BufferedReader) -> None:
-        self._file, self._output = file, io.BytesIO()
-        self._zstd = zstandard.ZstdDecompressor(max_window_size=1 << 31)  # for `zstd --long`
-        self._frame = self._zstd.decompressobj()
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not (size := self._output.readinto(buffer)):
-            chunk = self._frame.unused_data or self._file.read(_ZSTD_CHUNK)
-            if self._frame.eof:
-                if not chunk:
-                    break
-                self._frame = self._zstd.decompressobj()
-            elif not chunk:
-                raise EOFError("the compressed data ends early")
-            self._output = io.BytesIO(self._frame.decompress(chunk))
-        return size

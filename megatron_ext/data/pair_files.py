@@ -15,8 +15,8 @@ import numpy as np
 from megatron_ext.data import chats
 from megatron_ext.data.corpus import Corpus
 from megatron_ext.data.indexed import Block, token_dtype
+from megatron_ext.data.lines import Advance
 from megatron_ext.data.records import Record, read_records
-from megatron_ext.data.tables import Advance
 from megatron_ext.data.writer import encode_on_threads, write_blocks
 from megatron_ext.tokenizers import Tokenizer
 from megatron_ext.tokenizers.chat import Chat, ChatTemplate
@@ -25,6 +25,7 @@ from megatron_ext.util.errors import UsageError
 PAIR_KEYS = (("prompt", "completion"), ("instruction", "output"))  # TRL's and Alpaca's
 SHAPES = (*((key,) for key in chats.MESSAGES_KEYS), *PAIR_KEYS)
 NO_ANSWER = "a chat has no answer to learn, and is skipped"
+BAD_ANSWER = 'a record has "label": false, which marks a bad answer, and is skipped'
 MOST_REMARKS = 100  # of each kind, since every record may bring a key or a role of its own
 _SHAPE_KEYS = [key for keys in SHAPES for key in keys]
 _FIXES = {  # for a missing key, by the number of keys in the shape
@@ -40,6 +41,7 @@ class Remarks:
 
     unread_keys: dict[str, None] = field(default_factory=dict)
     notes: dict[str, tuple[int, str]] = field(default_factory=dict)  # a count, and the first place
+    chat_tokens: int = 0  # if each chat were read once, up to its last answer
 
     def skip_keys(self, keys: Iterable[str]) -> None:
         if len(self.unread_keys) < MOST_REMARKS:
@@ -64,13 +66,18 @@ class PairFormat:
     ) -> Iterator[tuple[Record, tuple[str, ...]]]:
         """Yield each record with the keys of its shape, and remark on those that are not read."""
         keys = self.keys or SHAPES[0]  # a record of no shape is held to that of the one before
-        wanted = {*(self.keys or _SHAPE_KEYS), "input", *more_keys}
+        wanted = {*(self.keys or _SHAPE_KEYS), "input", "label", *more_keys}
         for record in read_records(file, wanted, advance):
             keys = self.keys or _shape_of(record) or keys
             for key, fix in zip(keys, _FIXES[len(keys)], strict=True):
                 record.get(key, fix)
+            verdict = "label" not in keys and str(record.values.get("label")).strip().lower()
+            if verdict == "false":  # as in TRL's unpaired preferences
+                self.remarks.note(record.place, BAD_ANSWER)
+                continue
             if len(record.values) > len(keys):
                 read = {*keys, *more_keys} - ({"history"} if len(keys) == 1 else set())
+                read |= {"label"} if verdict == "true" else set()
                 read |= {"input"} if len(keys) == 2 and chats.reads_input(*keys) else set()
                 given = (key for key, value in record.values.items() if value not in _EMPTY)
                 self.remarks.skip_keys(key for key in given if key not in read)
@@ -143,7 +150,8 @@ class ChatRecords(PairFormat):
             has_pairs = False
             batches = encode_on_threads(items, encode, workers, lambda each: each.characters)
             with contextlib.closing(batches):
-                for block, keys, notes in batches:  # in order, whatever the number of workers
+                for block, keys, notes, once in batches:  # in order, whatever the workers
+                    self.remarks.chat_tokens += once
                     self.remarks.skip_keys(f"{key} (of a message)" for key in sorted(keys))
                     for place, text in notes:
                         self.remarks.note(place, text)
@@ -159,18 +167,19 @@ class ChatRecords(PairFormat):
 
 def _encode_chats(
     template: ChatTemplate, tokenizer: Tokenizer, batch: Sequence[_PlacedChat]
-) -> tuple[Block | None, set[str], list[tuple[str, str]]]:
-    """Return the pairs, the messages' unread keys, and each note with its place."""
+) -> tuple[Block | None, set[str], list[tuple[str, str]], int]:
+    """Return the pairs, the unread keys, each note with its place, and the chats' own tokens."""
     pairs: list[tuple[list[int], list[int]]] = []
-    keys, notes = set(), []
+    keys, notes, once = set(), [], 0
     for place, chat, _ in batch:
         said: list[str] = []
         with naming(place):
             own = list(template.pairs(chat, said.append))
         pairs += own
+        once += sum(map(len, own[-1])) + 1 if own else 0
         keys |= template.unread_keys(chat)
         notes += [(place, text) for text in said] + ([] if own else [(place, NO_ANSWER)])
-    return _block(pairs, tokenizer) if pairs else None, keys, notes
+    return _block(pairs, tokenizer) if pairs else None, keys, notes, once
 
 
 @contextlib.contextmanager

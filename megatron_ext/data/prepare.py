@@ -1,4 +1,4 @@
-"""`prepare` turns text, JSON, Parquet and Arrow files into a corpus."""
+"""`prepare` turns files of text or of records into a corpus."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from typing import Any, Protocol
 from tqdm import tqdm
 
 from megatron_ext.data.corpus import Corpus
-from megatron_ext.data.documents import SPLITS, read_documents
+from megatron_ext.data.documents import SPLITS, has_records, read_documents
 from megatron_ext.data.inputs import find_files
 from megatron_ext.data.writer import check_output, corpus_output, write_corpus
 from megatron_ext.tokenizers import Tokenizer
@@ -30,7 +30,7 @@ _LOG_SECONDS = 30
 class Prepared:
     corpus: Corpus
     files: list[Path]
-    ignored_files: list[Path]
+    ignored_files: dict[Path, str]  # with what each is
     empty_documents: int
 
 
@@ -53,6 +53,7 @@ class Text:
 
     split: str
     json_key: str
+    start_token: bool
 
     def read(self, file: Path, advance: Callable[[int], object]) -> Iterator[str | None]:
         texts = read_documents(file, self.split, self.json_key, advance)
@@ -62,7 +63,9 @@ class Text:
         return items
 
     def write(self, items: Iterable[str], tokenizer: Tokenizer, to: Path, workers: int) -> Corpus:
-        return write_corpus(items, tokenizer, to, workers)
+        # Where the end token is also the start token, the document before supplies it.
+        start = [each for each in tokenizer.frame()[0] if each != tokenizer.eod_id]
+        return write_corpus(items, tokenizer, to, workers, start if self.start_token else ())
 
 
 def prepare(
@@ -74,6 +77,7 @@ def prepare(
     sample_size: int = 10_000_000,
     split: str = "file",
     json_key: str = "text",
+    start_token: bool = True,
     pairs: Format | None = None,
     workers: int | None = None,
     progress: bool = False,
@@ -83,7 +87,12 @@ def prepare(
         workers = len(os.sched_getaffinity(0))  # Slurm gives a job only some of the cores
     _check_options(vocab_size, sample_size, split, workers)
     files, ignored = find_files(inputs)
-    content, empty, kept = pairs or Text(split, json_key), 0, 0
+    if not (pairs or json_key == "text" or any(has_records(x, json_key) for x in files)):
+        raise UsageError(
+            f"--json-key {json_key} cannot apply, since {files[0]} is read as plain text: drop it, "
+            "or give the file the extension of its format, such as .csv or .jsonl"
+        )
+    content, empty, kept = pairs or Text(split, json_key, start_token), 0, 0
 
     def items(task: str) -> Generator[Any]:
         nonlocal empty, kept

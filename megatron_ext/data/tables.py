@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from megatron_ext.data.lines import Advance
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.extras import require
 
@@ -20,7 +21,6 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 # Text may begin with Parquet's four letters, but not with a control character after them.
 _SIGNATURES = {"Parquet": rb"PAR1([\x00-\x1f]|$)", "Arrow": rb"ARROW1\x00\x00|\xff\xff\xff\xff"}
 
-Advance = Callable[[int], object]
 Columns = Collection[str] | None  # None stands for all
 
 

@@ -12,6 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from more_itertools import constrained_batches
 
 from megatron_ext.data.checksums import write_checksums
@@ -67,14 +68,24 @@ def check_output(folder: Path, tokenizer: Tokenizer | None) -> None:
         )
 
 
-def write_corpus(texts: Iterable[str], tokenizer: Tokenizer, folder: Path, workers: int) -> Corpus:
-    """Write a corpus of text, inside `corpus_output`."""
+def write_corpus(
+    texts: Iterable[str],
+    tokenizer: Tokenizer,
+    folder: Path,
+    workers: int,
+    start: Sequence[int] = (),
+) -> Corpus:
+    """Write a corpus of text, inside `corpus_output`. Each document begins with `start`."""
     dtype = token_dtype(tokenizer.vocab_size)
 
     def encode(batch: Sequence[str]) -> Block:
-        return pack(tokenizer.encode_batch(batch), tokenizer.eod_id, dtype)
+        documents = tokenizer.encode_batch(batch)
+        if start:
+            documents = [np.insert(ids, 0, start) if len(ids) else ids for ids in documents]
+        return pack(documents, tokenizer.eod_id, dtype)
 
-    return write_blocks(encode_on_threads(texts, encode, workers), tokenizer, folder, "text")
+    frame = [list(start), []] if start else None
+    return write_blocks(encode_on_threads(texts, encode, workers), tokenizer, folder, "text", frame)
 
 
 def write_blocks(

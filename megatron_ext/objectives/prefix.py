@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 
 from megatron_ext.masks import Batch, PrefixLengths, build_batch, document_ids
-from megatron_ext.objectives.base import Objective, option, sample_random
+from megatron_ext.objectives.base import Objective, option, sample_random, stored
 from megatron_ext.objectives.drafts import Drafting
 from megatron_ext.util.errors import UsageError
 
@@ -37,6 +37,8 @@ class PrefixLM(Drafting):
     reset_attention_mask: bool = option("--reset-attention-mask", False)
     reset_position_ids: bool = option("--reset-position-ids", False)
     eod_mask_loss: bool = option("--eod-mask-loss", False)
+    # Its first part holds the start token of the corpus's documents, if they have one.
+    prompt_frame: Sequence[list[int]] | None = stored("prompt_frame", None)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -65,6 +67,10 @@ class PrefixLM(Drafting):
         numbered = zip(rows, indices, strict=True)
         batch = self.batch(rows, [self.draw_prefixes(row, seed, index) for row, index in numbered])
         return self.with_drafts(batch, seed, indices)
+
+    def prompt(self, ids: list[int]) -> list[int]:
+        start = self.prompt_frame[0] if self.prompt_frame else []
+        return ids if ids[: len(start)] == start else [*start, *ids]
 
     def causal(self) -> Objective:
         return replace(self, prefix_length="none", causal_fraction=0.0)

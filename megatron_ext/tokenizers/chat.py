@@ -122,6 +122,8 @@ class ChatTemplate:
                 message["role"] = "system"
             if message["role"] not in _KNOWN_ROLES:
                 note(f"the role {message['role']!r} is unknown, so its message is not learned")
+            if message["role"] in ("user", "tool") and not message["content"].strip():
+                note(f"a message of the role {message['role']!r} is empty, and is kept")
         if any(_BREAK in message["content"] for message in chat.messages):
             note("a chat spells a special token, which stays text")
 
@@ -154,10 +156,12 @@ class ChatTemplate:
         inline, content = split_reasoning(message["content"])
         if _squeezed(reasoning or inline).lower() not in _squeezed(text).lower():
             note("the chat template cannot write an answer's reasoning, which is left out")
-        if _squeezed(content) not in _squeezed(text) and not self._writes(chat, at, asks=False):
-            beside = "beside its tool call, which alone is learned" if calls else "at all"
-            note(f"the chat template does not write an answer's text {beside}")
-            return text if calls else None
+        if _squeezed(content) not in _squeezed(text):
+            if not self._writes(chat, at, asks=False):
+                beside = "beside its tool call, which alone is learned" if calls else "at all"
+                note(f"the chat template does not write an answer's text {beside}")
+                return text if calls else None
+            note("the chat template changes an answer, or leaves out a part such as its reasoning")
         if not (content.strip() or calls or reasoning or inline):
             note("an answer is empty, and is not learned")
             return None

@@ -43,7 +43,7 @@ def test_a_saved_data_set_gives_its_rows_once_and_its_splits_apart(tmp_path):
         for name in ("dataset_info.json", "state.json", "cache-1f.arrow", "data-00000.arrow"):
             (tmp_path / split / name).touch()
     for given in (tmp_path / "train", tmp_path / "train" / "*"):
-        assert find_files([given]) == ([tmp_path / "train" / "data-00000.arrow"], [])
+        assert find_files([given]) == ([tmp_path / "train" / "data-00000.arrow"], {})
     with pytest.raises(UsageError, match="several splits"):
         find_files([tmp_path])
 
@@ -54,7 +54,7 @@ def test_a_saved_data_set_gives_its_rows_once_and_its_splits_apart(tmp_path):
         ("a.jsonl", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.parquet", b"<html>Not found</html>", "does not start as a Parquet"),
         ("corpus.idx", b"MMIDIDX\0\0\1", "--data-path"),
-        ("a.npy", b"\x93NUMPY\1\0", "a binary file"),
+        ("a.npy", b"\x93NUMPY\1\0", "has zero bytes"),
     ],
 )
 def test_other_files_are_refused_as_what_they_are(tmp_path, name, content, message):

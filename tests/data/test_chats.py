@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_ext import cli
-from megatron_ext.data import json_arrays, lines
 from megatron_ext.data.corpus import read_corpus
+from megatron_ext.data.records import read_records
 from megatron_ext.tokenizers import read_tokenizer
 from megatron_ext.tokenizers.hugging_face import auto_tokenizer
 from megatron_ext.tokenizers.special import decode_with
@@ -130,6 +130,30 @@ def test_only_what_a_record_means_as_an_answer_is_learned(prepare):
         [answering(wrong, say("user", "No"), right), as_trl | {"completion": [right]}]
     )
     assert pairs == [(f"{ASKED}6<stop><turn>user:No<stop><turn>assistant:", "9")] * 2
+
+
+def test_a_null_question_and_a_bad_answer_are_not_learned(prepare, tmp_path, capfd):
+    good = answering(say("assistant", "A"))
+    null = {"conversations": [{"from": "human", "value": None}, {"from": "gpt", "value": "B"}]}
+    assert 'line 2: message 1 of "conversations": the user\'s message is null' in prepare(
+        [good, null]
+    )
+    (tmp_path / "a.csv").write_text("prompt,completion,label\nQ,B,False\nQ,A,True\n")
+    chats = [answering(say("assistant", "B"), label=False), good | {"label": True}]
+    capfd.readouterr()
+    for records in (chats, tmp_path / "a.csv"):
+        pairs, figures = prepare(records)
+        assert [answer for _, answer in pairs] == ["A"] and not figures["unread_keys"]
+        assert '"label": false' in figures["notes"][0]["note"]
+
+
+def test_stripped_reasoning_in_other_tags_and_repeated_turns_are_announced(prepare):
+    record = answering(say("assistant", "<thought>B</thought>A"))
+    pairs, figures = prepare([record], STRIPS.replace("think", "thought"))
+    assert pairs == [(ASKED, "A")] and "such as its reasoning" in figures["notes"][0]["note"]
+    assert figures["token_multiple"] == 1
+    turns = [say("user", "Q"), say("assistant", "A")] * 8
+    assert prepare([{"messages": turns}])[1]["token_multiple"] == 4.5
 
 
 def test_tools_and_calls_are_written_as_transformers_writes_them(prepare, tmp_path):
@@ -271,17 +295,11 @@ VALUES = st.recursive(
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
-@given(
-    st.lists(st.fixed_dictionaries({"a": VALUES})), st.sampled_from([None, 1]), st.integers(1, 9)
-)
-def test_an_array_is_read_whole_in_chunks_of_any_size(tmp_path_factory, items, indent, size):
+@given(st.lists(st.fixed_dictionaries({"a": VALUES})), st.sampled_from([None, 1]))
+def test_an_array_is_read_whole(tmp_path_factory, items, indent):
     file, text = tmp_path_factory.getbasetemp() / "array.json", json.dumps(items, indent=indent)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lines, "CHUNK_CHARACTERS", size)
-        file.write_text(f"{text}\n{text}")
-        assert [item for item, _ in json_arrays.read_items(file, lambda _: None)] == items * 2
-        file.write_text(text[:-1])
-        with pytest.raises(
-            UsageError, match=f"line {text.count('\n') + 1}: not a valid JSON array"
-        ):
-            list(json_arrays.read_items(file, lambda _: None))
+    file.write_text(f"{text}\n{text}")
+    assert [each.values for each in read_records(file, None, lambda _: None)] == items * 2
+    file.write_text(text[:-1])
+    with pytest.raises(UsageError, match=f"after record {len(items)}: not a valid JSON array"):
+        list(read_records(file, None, lambda _: None))

@@ -1,10 +1,12 @@
+import csv
 import gzip
+import io
 import json
 import lzma
 import random
 
 import pytest
-import zstandard
+from backports import zstd
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -25,7 +27,7 @@ forms = st.fixed_dictionaries(
         "before": st.sampled_from(["", "\n", " \n\n"]),
         "after": st.sampled_from(["", "\n", "\n\n \n"]),
         "compress": st.sampled_from(
-            [bytes, gzip.compress, *map(in_two_frames, [gzip.compress, zstandard.compress])]
+            [bytes, lzma.compress, *map(in_two_frames, [gzip.compress, zstd.compress])]
         ),
     }
 )
@@ -72,6 +74,38 @@ def test_text_splits_the_same_in_any_form(folder, groups, form):
     assert list(read_documents(file, "line")) == [line for group in groups for line in group]
 
 
+@seeded
+@given(
+    st.lists(st.lists(line_texts, min_size=1, max_size=2).map("\n".join), max_size=4),
+    forms,
+    st.sampled_from(["a.csv", "a.TSV", "a.csv.gz"]),
+    st.sampled_from(",;\t"),
+)
+def test_a_sheet_gives_its_column_in_any_form(folder, texts, form, name, separator):
+    sheet = io.StringIO()
+    rows = [("", "body", "id"), *((n, text, n) for n, text in enumerate(texts))]
+    csv.writer(sheet, delimiter=separator, lineterminator="\n").writerows(rows)
+    file = save(folder / name, sheet.getvalue(), **form)
+    assert list(read_documents(file, json_key="body")) == texts
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"text\none, two\n", "line 2: 2 cells under the 1 columns"),
+        (b"id,text\n1,a\n2\n", "line 3: 1 cells"),
+        (b'id\ttext\n1\t"Yes," she said\n', "line 2: a quoted cell"),
+        (b'id,text\n1,"a\n2,b\n', "line 2: a quoted cell"),
+        (b"id,body\n1,a\n", 'no column "text" .found: id, body'),
+        (b"text,text\na,b\n", "two columns named text"),
+        (b"text\ncaf\xe9\n", "line 2: byte 0xE9"),
+    ],
+)
+def test_a_broken_sheet_is_named(tmp_path, data, message):
+    with pytest.raises(UsageError, match=message):
+        read(tmp_path, "a.csv", data)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 def test_a_byte_order_mark_is_not_needed(tmp_path, encoding):
     assert read(tmp_path, "a.txt", "Café ☕\n".encode(encoding)) == ["Café ☕"]
@@ -102,7 +136,7 @@ def test_text_in_a_legacy_encoding_is_named(tmp_path):
         read(tmp_path, "a.txt", "one\ncafé\n".encode("cp1252"))
 
 
-@pytest.mark.parametrize("compress", [gzip.compress, zstandard.compress], ids=["gzip", "zstd"])
+@pytest.mark.parametrize("compress", [gzip.compress, zstd.compress], ids=["gzip", "zstd"])
 @pytest.mark.parametrize("kept", [8, 50_000, -1])
 def test_truncated_compression_is_noticed(tmp_path, compress, kept):
     text = random.Random(0).randbytes(200_000).hex("\n", 20)
@@ -113,7 +147,12 @@ def test_truncated_compression_is_noticed(tmp_path, compress, kept):
 
 
 @pytest.mark.parametrize(
-    ("data", "name"), [(b"PAR1\x15\x04", "damaged Parquet"), (lzma.compress(b"text"), "xz")]
+    ("data", "name"),
+    [
+        (b"PAR1\x15\x04", "damaged Parquet"),
+        (b"PK\x03\x04\x14\x00\x00\x00", "archive"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+    ],
 )
 def test_other_formats_are_refused_by_name(tmp_path, data, name):
     with pytest.raises(UsageError, match=f"is .*{name}"):

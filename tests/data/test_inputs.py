@@ -32,6 +32,26 @@ def test_inputs_keep_their_order_and_each_file_is_read_once():
 
 
 @pytest.mark.parametrize(
+    ("read", "others"),
+    [
+        ("data/train-00000-of-00001.parquet", "data/holdout-00000-of-00001.parquet README.md"),
+        ("train.jsonl", "dev.jsonl test.jsonl dataset_infos.json scores.json"),
+        ("en/train/test_1.txt fr/train/a.txt", "en/val/a.txt fr/eval2/a.txt LICENSE.txt"),
+        ("Train.csv", "Test.csv metadata.csv"),
+        ("data.jsonl", "data_test.jsonl"),
+        ("test.jsonl", "README.md"),
+        ("README.md The_Test.txt contest.txt the_train_home.txt", ""),
+    ],
+)
+def test_a_data_set_gives_only_its_training_files(read, others):
+    for name in f"{read} {others}".split():
+        Path("set", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("set", name).touch()
+    found = [sorted(str(x.relative_to("set")) for x in files) for files in find_files(["set"])]
+    assert found == [read.split(), sorted(others.split())]
+
+
+@pytest.mark.parametrize(
     ("name", "message"),
     [("in/*.csv", "no file or folder"), ("empty", "holds no text"), ("pipe", "is a pipe")],
 )

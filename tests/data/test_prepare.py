@@ -2,8 +2,11 @@ import json
 import tracemalloc
 from pathlib import Path
 
+import numpy as np
 import pytest
+from byte_tokenizer import write_byte_tokenizer
 
+from megatron_ext import cli
 from megatron_ext.data.corpus import read_corpus
 from megatron_ext.data.prepare import draw_sample, prepare
 from megatron_ext.tokenizers import read_tokenizer
@@ -137,3 +140,15 @@ def test_a_truncated_or_missing_file_is_named(earlier, name):
 def test_a_missing_corpus_says_how_to_make_one(tmp_path):
     with pytest.raises(UsageError, match=r"no corpus folder.*sagpt prepare"):
         read_corpus(tmp_path / "absent")
+
+
+def test_running_text_gets_the_tokenizers_start_token_and_takes_no_key(tmp_path, capsys):
+    (tmp_path / "a.txt").write_text("ab\ncd")
+    tokenizer = write_byte_tokenizer(tmp_path / "bytes", frame="<start> $A")
+    words = ["prepare", f"{tmp_path}/a.txt", f"--tokenizer={tokenizer}", f"-o{tmp_path}/out"]
+    for flags, start in (([], [259]), (["--no-start-token"], [])):
+        assert cli.main([*words, "--split=line", *flags]) == 0
+        tokens = np.fromfile(tmp_path / "out/corpus.bin", np.uint16).tolist()
+        assert tokens == [*start, 64, 65, 256, *start, 66, 67, 256]
+    assert cli.main([*words, "--json-key=body"]) == 2
+    assert "--json-key body cannot apply" in capsys.readouterr().err

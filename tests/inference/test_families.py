@@ -7,8 +7,9 @@ import shutil
 import pytest
 import torch
 import transformers
+from byte_tokenizer import write_byte_tokenizer
 from comparing import TEXT, assert_same_model
-from launching import Job, train
+from launching import Job, refusal, train
 from safetensors.torch import load_file, save_file
 
 from megatron_ext import cli
@@ -17,7 +18,7 @@ from megatron_ext.convert.base import Weight
 from megatron_ext.convert.exporting import export_model
 from megatron_ext.convert.importing import import_model
 from megatron_ext.inference import generate
-from megatron_ext.models import load_model, load_tokenizer
+from megatron_ext.models import build_model, load_model, load_tokenizer, save_model
 from megatron_ext.util.errors import UsageError
 
 IDS = [(7 * i * i + 3) % 300 for i in range(40)]
@@ -157,6 +158,12 @@ def test_a_lost_rotary_scaling_fails_the_check(models, tmp_path, monkeypatch):
             | {"layer_types": None},
             "sliding_window=8",
         ),
+        ("llama3", {"sliding_window": 4096}, "sliding_window=4096"),
+        ("llama3", {"attention_chunk_size": 64}, "attention_chunk_size=64"),
+        ("llama3", {"is_causal": False}, "is_causal=False"),
+        ("llama3", {"original_max_position_embeddings": 4096}, "position_embeddings=4096"),
+        ("llama3", {"per_layer_config": {"1": {"rms_norm_eps": 1e-7}}}, "per_layer_config"),
+        ("qwen2", {"layer_types": ["chunked_attention"] * 2}, "layer_types=chunked_attention"),
         ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0}}, "rope_type=yarn"),
         ("llama3", {"rope_scaling": LLAMA3 | {"low_freq_factor": 2.0}}, "low_freq_factor=2.0"),
         ("qwen2", {"rope_parameters": {"rope_type": "default", "rope_theta": None}}, "theta=None"),
@@ -170,9 +177,39 @@ def test_a_lost_rotary_scaling_fails_the_check(models, tmp_path, monkeypatch):
 )
 def test_what_has_no_counterpart_is_refused_by_name(models, tmp_path, name, changes, message):
     edit_config(shutil.copytree(models / name, tmp_path / "source"), **changes)
-    with pytest.raises(UsageError, match=re.escape(message)):
+    with pytest.raises(UsageError, match=re.escape(message)) as refused:
         import_model(str(tmp_path / "source"), tmp_path / "in")
     assert not (tmp_path / "in").exists()
+    if advice := re.search(r"set (\w+) to (\d+) in config.json", str(refused.value)):
+        edit_config(tmp_path / "source", **{advice[1]: int(advice[2])})
+        import_model(str(tmp_path / "source"), tmp_path / "in")
+
+
+def test_generation_settings_in_config_json_are_kept(models, tmp_path):
+    edit_config(shutil.copytree(models / "qwen2", tmp_path / "source"), repetition_penalty=1.5)
+    (tmp_path / "source/generation_config.json").unlink()
+    import_model(str(tmp_path / "source"), tmp_path / "in")
+    export_model(tmp_path / "in", tmp_path / "out")
+    for name in ("source", "out"):
+        assert open_model(tmp_path / name).generation_config.repetition_penalty == 1.5
+
+
+def test_a_tokenizer_may_be_wider_than_its_model(tmp_path):
+    """Its last token, the start token, has no row. Data that has it needs the advised size."""
+    model = build_model("tiny", vocab_size=259, num_layers=1, hidden_size=32, seq_length=16)
+    save_model(model, tmp_path / "model")
+    tokenizer = write_byte_tokenizer(tmp_path / "bytes", frame="<start> $A")
+    (tmp_path / "a.txt").write_text("the red stone " * 9)
+    words = ["prepare", f"{tmp_path}/a.txt", f"--tokenizer={tokenizer}", f"-o{tmp_path}/c"]
+    flags = f"--pretrained-checkpoint {tmp_path}/model --train-iters 1 --global-batch-size 2"
+    options = {"corpus": tmp_path / "c", "base": "--split 1,0,0"}
+    assert cli.main([*words, "--no-start-token"]) == 0
+    train(tmp_path / "same", flags, **options)
+    assert cli.main(words) == 0
+    assert "--vocab-size 260" in refusal(tmp_path / "grown", flags, **options)
+    train(tmp_path / "grown", f"{flags} --vocab-size 260", **options)
+    assert [load_model(tmp_path / x).shape.vocab_size for x in ("same", "grown")] == [259, 260]
+    assert load_model(tmp_path / "grown").objective.prompt([5]) == [259, 5]
 
 
 def test_an_incomplete_download_is_named(models, tmp_path):

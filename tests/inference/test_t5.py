@@ -133,6 +133,18 @@ def test_each_activation_is_that_of_transformers(function, is_gated):
     assert gated == is_gated and (ours(x) - ACT2FN[function](x)).abs().max() < 1e-6
 
 
+@pytest.mark.parametrize("stack", ["encoder", "decoder"])
+def test_the_one_embedding_may_have_a_stacks_name(models, tmp_path, stack):
+    source = shutil.copytree(models / "v1.1", tmp_path / "source")
+    tensors = load_file(source / "model.safetensors")
+    tensors[f"{stack}.embed_tokens.weight"] = embedding = tensors.pop("shared.weight").clone()
+    save_file({k: v.clone() for k, v in tensors.items()}, source / "model.safetensors")
+    import_model(str(source), tmp_path / "in")
+    weights = load_model(tmp_path / "in").state_dict()
+    assert weights["embedding.word_embeddings.weight"][: len(embedding)].equal(embedding)
+    assert weights["output_layer.weight"][: len(embedding)].equal(tensors["lm_head.weight"])
+
+
 def test_what_has_no_counterpart_is_refused_by_name(models, tmp_path):
     source = shutil.copytree(models / "v1.1", tmp_path / "source")
     tensors = load_file(source / "model.safetensors")

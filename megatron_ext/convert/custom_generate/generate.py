@@ -86,7 +86,7 @@ def _check_options(model: Any, options: dict[str, Any]) -> list[str]:
     if model.config._attn_implementation not in ("eager", "sdpa"):
         raise ValueError("this model's mask needs attn_implementation 'sdpa' or 'eager'")
     # From transformers 5 on, a new config holds None, and the defaults are filled in later.
-    defaults = getattr(GenerationConfig, "_get_default_generation_params", dict)()
+    defaults: Any = getattr(GenerationConfig, "_get_default_generation_params", dict)()
     usual, found = vars(GenerationConfig()) | defaults, []
     for name in {**usual, **options}:
         value = _option(name, model, options)

@@ -85,7 +85,8 @@ def _with_special_tokens(
         missing = [name for name in dict.fromkeys(names) if name not in ids]
         ids |= {name: source.vocab_size + at for at, name in enumerate(missing)}
     size = max(source.vocab_size, max(ids.values()) + 1)
-    return replace(source, special_ids=ids, vocab_size=size, added_rows=size - source.vocab_size)
+    added_rows = source.added_rows + size - source.vocab_size
+    return replace(source, special_ids=ids, vocab_size=size, added_rows=added_rows)
 
 
 def _steps_for_epochs(

@@ -52,7 +52,7 @@ def resolve_source(
 ) -> Source:
     """Find the data, and fit it to the objective, on one rank."""
     source = find_source(flags, folder.path, start)
-    flags, shape, layout = _fill(flags, start, source.vocab_size, ranks)
+    flags, shape, layout = _fill(flags, with_added_tokens(start, source), source.vocab_size, ranks)
     flags = flags.filled({}, source.flags)
     try:
         return fit_source(source, flags, start)

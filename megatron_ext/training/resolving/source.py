@@ -53,7 +53,7 @@ class Source:
     kinds: set[str]  # of the training corpora
     prompt_frame: Frame | None  # of the first of them that has one
     special_ids: dict[str, int] = field(default_factory=dict)  # that the objective needs
-    added_rows: int = 0  # the part of `vocab_size` that was added for them
+    added_rows: int = 0  # the part of `vocab_size` that was added for them, or by --vocab-size
 
     def tokenizer(self) -> Tokenizer | None:
         if not self.tokenizer_paths:
@@ -104,6 +104,7 @@ def find_source(flags: Flags, run_dir: Path, start: StartingPoint | None) -> Sou
         weights=weights,
         kinds=kinds,
         prompt_frame=next((x.prompt_frame for x in corpora if x and x.prompt_frame), None),
+        added_rows=max(0, vocab_size - start.manifest.shape.vocab_size) if start else 0,
     )
 
 
@@ -207,7 +208,9 @@ def _vocabulary(
             "the data has no tokenizer beside it: give --tokenizer-model or --vocab-size"
         )
     size = size or needed
-    if size < needed:
+    # A model may lack its tokenizer's last tokens, such as a pad token. The data's ids are checked.
+    is_the_models = start and size >= start.manifest.shape.vocab_size and (eod_id or 0) < size
+    if size < needed and not is_the_models:
         raise UsageError(
             f"the data has token ids beyond the vocabulary of {size}: use --vocab-size {needed}"
         )
