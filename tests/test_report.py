@@ -160,7 +160,7 @@ def test_losses_over_different_targets_get_a_warning(tmp_path, capsys):
 def test_scored_tokens_are_summed_over_the_steps(tmp_path):
     lines = [{"step": s, "loss": 1.0, "target_tokens": n} for s, n in ((1, 5), (2, 7), (4, 10))]
     run = make_run(tmp_path / "a", [*lines, {"step": 3, "valid_loss": 1.0}], ((0, {}), (2, {})))
-    (drawn,) = (each.by_scored_tokens() for each in read_runs([run]))
+    (drawn,) = (each.along("scored-tokens") for each in read_runs([run]))
     assert drawn.curves["loss"].steps.tolist() == [5, 12, 32]
     assert drawn.curves["valid_loss"].steps.tolist() == [22]
     assert [start.step for start in drawn.starts] == [0, 12]

@@ -11,8 +11,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from megatron_ext.util import metrics
 from megatron_ext.util.errors import UsageError
-from megatron_ext.util.events import read_events
+from megatron_ext.util.events import read_events, whole_records
 from megatron_ext.util.files import DRAFT_SUFFIX, draft_name, write_atomically
 
 MANIFEST = "sagpt.json"
@@ -43,6 +44,17 @@ def saved_steps(root: Path) -> list[int]:
 def healthy_step(root: Path, trusted_step: int) -> int | None:
     """Return the newest checkpoint's step among those up to `trusted_step`, which are healthy."""
     return max((step for step in saved_steps(root) if step <= trusted_step), default=None)
+
+
+def best_checkpoint(root: Path, metrics_file: Path) -> tuple[int, float] | tuple[None, None]:
+    """Return the step and the loss of the checkpoint that validated best, if any was validated."""
+    steps, found = saved_steps(root), []
+    with contextlib.suppress(FileNotFoundError), metrics_file.open("rb") as file:
+        lines = (line for line in file if b'"valid_loss"' in line)  # of perhaps a million
+        for record in whole_records(metrics_file, lines, metrics.FORMAT_VERSION):
+            if record.get("step") in steps and isinstance(record.get("valid_loss"), float):
+                found.append((record["step"], record["valid_loss"]))
+    return min(reversed(found), key=lambda each: each[1], default=(None, None))
 
 
 def latest_checkpoint(root: Path) -> Path | None:

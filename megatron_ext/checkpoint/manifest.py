@@ -54,7 +54,7 @@ _SHAPE = (
 _TRAINING = (
     "preset", "data_order", "corpus", "global_batch_size", "consumed_samples", "scheduled_samples",
     "optimizer", "updates", "loss_scaler", "choices", "settings", "mixture", "validation",
-    "health", "fp8_maxima", "corpus_names",
+    "health", "fp8_maxima", "corpus_names", "fine_tuning",
 )  # fmt: skip
 _LINEAGE = ("origin", "origin_step", "back_to", "origin_from_here")
 
@@ -88,6 +88,7 @@ class TrainingRecord:
     health: dict[str, Any] = field(default_factory=dict)  # recent losses, and the rollbacks
     corpus_names: list[str] = field(default_factory=list)  # of all that it has trained on
     fp8_maxima: list[float] = field(default_factory=list)  # from which the next scales follow
+    fine_tuning: dict[str, Any] = field(default_factory=dict)  # the defaults that were chosen
     lineage: Lineage = field(default_factory=Lineage)
     course: Course | None = None  # from format version 3 on
 

@@ -107,3 +107,21 @@ def model_shards(model: Any) -> list[ShardedTensor]:
         for name, parameter in model.named_parameters()
         for shard in cut_shards(model.placements[name], parameter, 0, model.shape.vocab_size)
     ]
+
+
+def adapter_place(block: ShardedTensor, name: str, rank: int) -> ShardedTensor:
+    """Return the place of what the matrix `NAME.down` or `NAME.up` adds to a block of a weight."""
+
+    def changed(values: tuple[int, ...], value: int) -> tuple[int, ...]:
+        at = len(values) - 2 + name.endswith(".up")  # the layer's index may come first
+        return (*values[:at], value, *values[at + 1 :])
+
+    return replace(
+        block,
+        key=f"{block.key.removesuffix('.weight')}.{name}",
+        data=None,
+        local_shape=changed(block.local_shape, rank),
+        global_shape=changed(block.global_shape, rank),
+        global_offset=changed(block.global_offset, 0),
+        axis_fragmentations=None,
+    )

@@ -21,6 +21,7 @@ from torch.distributed.checkpoint.default_planner import create_default_global_s
 from megatron_ext.checkpoint.checksums import DamageError, check_shard, hash_shard, read_index
 from megatron_ext.checkpoint.coverage import require_coverage
 from megatron_ext.checkpoint.folders import mark_suspect
+from megatron_ext.checkpoint.lora import find_base, read_merged
 from megatron_ext.checkpoint.manifest import way_back
 from megatron_ext.checkpoint.stock import StockCheckpoint, is_stock
 from megatron_ext.patches import checkpoint_path
@@ -62,6 +63,8 @@ def read_tensors(folder: Path, shards: list[ShardedTensor], *, marks_damage: boo
         stock = StockCheckpoint(folder)
         _read(folder, [stock.as_stored(shard) for shard in shards], marks_damage=False)
         stock.restore_gains(shards)
+    elif base := find_base(folder):
+        read_merged(folder, base, shards, partial(_read, marks_damage=marks_damage), read_tensors)
     else:
         _read(folder, shards, marks_damage)
 

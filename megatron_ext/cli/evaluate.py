@@ -7,6 +7,7 @@ from pathlib import Path
 
 from megatron_ext.cli.loading import add_model_flags, load
 from megatron_ext.cli.output import (
+    Cell,
     Figures,
     add_json_flag,
     figure_table,
@@ -18,6 +19,9 @@ from megatron_ext.cli.output import (
 from megatron_ext.util.errors import UsageError
 
 _READINGS = {"prefix": "both ways", "causal": "causally"}
+_COMPARED = {name: f"loss, {label}" for name, label in _READINGS.items()}
+_COMPARED |= {"as_trained": "loss, each read as trained", "exact_match": "exact match"}
+_FEWEST_DOCUMENTS = 10  # for a standard error to mean much
 _COMMON = ("objective", "target_tokens", "pairs_left_out")  # to all runs
 
 
@@ -42,6 +46,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     add("--batch-size", "--micro-batch-size", type=int, default=8, metavar="N", help="default: 8")
     add("--max-tokens", type=int, metavar="N", help="read only the first N tokens of each corpus")
     add("--seed", type=int, default=0, help="of the prefixes (default: 0)")
+    add("--generate", action="store_true", help="also answer the pairs: exact match, and chrF")
     add_json_flag(parser)
 
 
@@ -67,6 +72,7 @@ def _evaluate(args: argparse.Namespace) -> Figures:
         args.corpus,
         seq_length=args.seq_length,
         max_tokens=args.max_tokens,
+        generates=args.generate,
         batch_size=args.batch_size,
         prefix_length=args.prefix_length and parse_prefix_length(args.prefix_length),
         seed=args.seed,
@@ -84,11 +90,44 @@ def _describe(figures: Figures) -> str:
         head += f"; {left_out:,} pairs are longer than a row and left out"
     runs = figures.get("runs", [figures])
     if "runs" in figures or "corpora" in figures:
-        return paragraphs(head, _comparison(runs), *map(_drafts, runs))
+        return paragraphs(
+            head, _comparison(runs), _answers(runs), _differences(runs), *map(_drafts, runs)
+        )
     rows = [["prefix read", "loss", "perplexity"]]
     for name, label in _READINGS.items():
         rows.append([label, f"{figures[name]['loss']:.4f}", f"{figures[name]['perplexity']:.2f}"])
-    return paragraphs(head, table(rows), _drafts(figures))
+    return paragraphs(head, table(rows), _answers(runs), _drafts(figures))
+
+
+def _answers(runs: list[Figures]) -> str:
+    rows = [{"run": each.get("run")} | each["answers"] for each in runs if "answers" in each]
+    columns = {"run": "{run}", "answers": "{pairs:,}", "exact match": "{exact_match:.1%}"}
+    return figure_table(columns | {"chrF": "{chrf:.1f}"}, rows)
+
+
+def _differences(runs: list[Figures]) -> str:
+    rows = [
+        {"run": each["run"], "figure": _COMPARED[name], **found}
+        for each in runs[1:]
+        for name, found in each["difference"].items()
+    ]
+    columns: dict[str, Cell] = {
+        "run": "{run}",
+        f"against {printable(runs[0].get('run', ''))}": "{figure}",
+        "difference": "{mean:+.4f}",
+        "standard error": "{standard_error:.4f}",
+        "documents": "{documents:,}",
+        "verdict": _verdict,
+    }
+    return figure_table(columns, rows, left=2)
+
+
+def _verdict(row: Figures) -> str:
+    if row["documents"] < _FEWEST_DOCUMENTS:
+        return "too few documents"
+    if abs(row["mean"]) <= 2 * row["standard_error"]:
+        return "may be chance"
+    return "better" if (row["mean"] < 0) == row["figure"].startswith("loss") else "worse"
 
 
 def _drafts(run: Figures) -> str:

@@ -44,13 +44,14 @@ SETTLED = (
     "vocab_multiple",
     "draft_anchors",
     "fp8",
+    "lora",
 )
 
 
 def ask(cluster: Cluster, flags: Flags) -> tuple[Question, Flags]:
     """Return the question, and the flags with its dtype and what `--model` adds to them."""
     model, flags = _model(flags)
-    dtype = flags.dtype or (flags.precision if flags.fp16 or flags.bf16 else None)
+    dtype = flags.dtype or (flags.precision if flags.chosen("fp16", "bf16", "fp32") else None)
     bare = Question(cluster, **model, dtype=dtype, attention_kernel=flags.attention_kernel)
     flags = flags.filled({}, {name: bare.precision == name for name in ("fp16", "bf16")})
     run = describe_run(flags, bare.shape, bare.length, Layout(1, 1, 1), offered_paths(cluster))

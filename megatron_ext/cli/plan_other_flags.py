@@ -15,6 +15,7 @@ from megatron_ext.config.run import Run
 from megatron_ext.util.errors import UsageError
 
 LAUNCHER_FLAGS = ("--script", "--max-crashes")
+PASSED_ON = ("--prefix-from", "--fp8-format", "--lora-rank", "--lora-alpha", "--fp32")
 # These bear on neither the memory nor the time of a step.
 COSTLESS = (
     *LAUNCHER_FLAGS, "--run-dir", "--seed", "--corpus", "--data-path", "--train-data-path",
@@ -32,7 +33,7 @@ COSTLESS = (
     "--log-throughput", "--tensorboard-dir", "--tensorboard-log-interval", "--wandb-project",
     "--wandb-exp-name", "--wandb-entity", "--wandb-save-dir", "--distributed-backend",
     "--distributed-timeout-minutes", "--async-save", "--on-divergence", "--spike-patience",
-    "--notify", "--draft-weight",
+    "--notify", "--draft-weight", "--valid-corpus",
 )  # fmt: skip
 # These do bear on them. Each group stands under what the figures assume in its place.
 NOT_MODELLED = {
@@ -78,7 +79,7 @@ WITHOUT_A_VALUE = (
 )  # fmt: skip
 WITH_SEVERAL_VALUES = (
     "--corpus", "--data-path", "--train-data-path", "--valid-data-path", "--test-data-path",
-    "--rampup-batch-size",
+    "--rampup-batch-size", "--valid-corpus",
 )  # fmt: skip
 
 
@@ -105,10 +106,10 @@ def add_listed_flags(parser: argparse.ArgumentParser) -> None:
 def listed_words(flags: Flags) -> Iterator[str]:
     """Yield the listed flags that were given, with their values, for a job file to pass on."""
     for name, flag in flags.given.items():
-        if flag in (*LISTED, "--prefix-from", "--fp8-format"):  # no plan chooses or spells these
+        if flag in (*LISTED, *PASSED_ON):
             value = flags.values[name]
             yield flag
-            yield from value if isinstance(value, list) else [str(value)]
+            yield from value if isinstance(value, list) else [] if value is True else [str(value)]
 
 
 def judge_listed_flags(flags: Flags) -> dict[str, str]:

@@ -19,7 +19,8 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     add = parser.add_argument
     add("folders", nargs="+", type=Path, metavar="RUN", help="a run folder")
     add("--output", type=Path, default="report.html", metavar="FILE", help="default: report.html")
-    add("--x-axis", choices=("step", "scored-tokens"), default="step", help="default: step")
+    axes = ("step", "scored-tokens", "operations", "time")
+    add("--x-axis", choices=axes, default="step", help="default: step; time is that of the steps")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -44,6 +44,7 @@ def _describe(status: Figures) -> str:
         "time left": lambda known: _duration(known["seconds_left"]),
         "last checkpoint": "{last_checkpoint[path]}",
         "last healthy": _healthy,
+        "best": "{best_checkpoint[path]}, validation loss {best_checkpoint[valid_loss]:.4f}",
     }
     rows = [[name, text] for name, cell in cells.items() if (text := format_cell(cell, status))]
     events = [

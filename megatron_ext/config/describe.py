@@ -10,6 +10,7 @@ from megatron_ext.config.course import PREFIX_FROM
 from megatron_ext.config.fast_paths import SWITCHES, asked_paths
 from megatron_ext.config.flags import Flags
 from megatron_ext.config.layout import Layout
+from megatron_ext.config.lora import Lora
 from megatron_ext.config.optimizers import find_optimizer
 from megatron_ext.config.presets import Preset
 from megatron_ext.config.run import Run
@@ -52,6 +53,22 @@ def choose_sharding(flags: Flags) -> str:
     return "optimizer" if "optimizer" in possible else possible[0]
 
 
+def parallel_layout(flags: Flags, ranks: int) -> Layout:
+    """Return the layout as far as it depends on neither the model nor the batch."""
+    return Layout(
+        world_size=ranks,
+        micro_batch_size=flags.micro_batch_size or 1,
+        global_batch_size=flags.global_batch_size or 0,
+        tp=flags.tensor_model_parallel_size,
+        cp=flags.context_parallel_size,
+        pp=flags.pipeline_model_parallel_size,
+        chunks=flags.num_virtual_stages_per_pipeline_rank or 1,
+        sharding=choose_sharding(flags),
+        sequence_parallel=flags.sequence_parallel,
+        even_stages=not flags.chosen(*UNEVEN_STAGE_FLAGS),
+    )
+
+
 def describe_layout(
     flags: Flags, ranks: int, preset: Preset, shape: Shape, stored_rows: int = 0
 ) -> Layout:
@@ -59,25 +76,11 @@ def describe_layout(
 
     The global batch size is the flag's, or else `stored_rows`, or else the preset's, rounded up.
     """
-    pp, chunks = flags.pipeline_model_parallel_size, flags.num_virtual_stages_per_pipeline_rank or 1
+    layout = parallel_layout(flags, ranks)
     if layers := flags.num_layers_per_virtual_pipeline_stage:
-        chunks = max(1, shape.num_layers // pp // layers)
-    layout = Layout(
-        world_size=ranks,
-        micro_batch_size=flags.micro_batch_size or 1,
-        global_batch_size=flags.global_batch_size or stored_rows,
-        tp=flags.tensor_model_parallel_size,
-        cp=flags.context_parallel_size,
-        pp=pp,
-        chunks=chunks,
-        sharding=choose_sharding(flags),
-        sequence_parallel=flags.sequence_parallel,
-        even_stages=not flags.chosen(*UNEVEN_STAGE_FLAGS),
-    )
-    if layout.global_batch_size:
-        return layout
-    rows = preset.global_batch_size + -preset.global_batch_size % layout.batch_multiple
-    return replace(layout, global_batch_size=rows)
+        layout = replace(layout, chunks=max(1, shape.num_layers // layout.pp // layers))
+    usual = preset.global_batch_size + -preset.global_batch_size % layout.batch_multiple
+    return replace(layout, global_batch_size=flags.global_batch_size or stored_rows or usual)
 
 
 def usual_prefix_from(flags: Flags, shape: Shape) -> float:
@@ -118,6 +121,7 @@ def describe_run(
         draft_anchors=flags.draft_anchors,
         fp8=flags.fp8,
         prefix_from=flags.prefix_from or 0.0,
+        lora=Lora(flags.lora_rank, flags.lora_alpha) if flags.lora_rank else None,
     )
 
 

@@ -13,6 +13,7 @@ from megatron_ext.config.course import PREFIX_FROM
 from megatron_ext.config.fast_paths import FAST_PATHS
 from megatron_ext.config.gradients import FP32_SUMS_FROM
 from megatron_ext.config.layout import SHARDINGS
+from megatron_ext.config.lora import LORA_ALPHA
 from megatron_ext.config.presets import PRESETS
 from megatron_ext.config.run import ENGINES
 
@@ -101,7 +102,7 @@ OWN_FLAGS: FlagTable = {
         **NUMBER,
         "metavar": "F",
         "help": f"train causally for the first share F of the run (default: {PREFIX_FROM} for new "
-        "weights if no flag names a prefix, and otherwise 0)",
+        "weights if no flag names a prefix, which also makes the schedule WSD; otherwise 0)",
     },
     "--draft-tokens": {
         **COUNT,
@@ -120,6 +121,18 @@ OWN_FLAGS: FlagTable = {
         "metavar": "R",
         "help": "freeze the model, and learn only to draft, in adapters of rank R",
     },
+    "--lora-rank": {
+        **COUNT,
+        "metavar": "R",
+        "help": "freeze --pretrained-checkpoint, and learn low-rank matrices of rank R beside it",
+    },
+    "--lora-alpha": {
+        **NUMBER,
+        "default": LORA_ALPHA,
+        "metavar": "A",
+        "help": f"their product is scaled by A / R (default: {LORA_ALPHA:g})",
+    },
+    "--fp32": {**SWITCH, "help": "the default, except under LoRA on a GPU and in the planner"},
     "--sharding": {"choices": SHARDINGS, "default": "optimizer", "help": "default: optimizer"},
     "--engine": {"choices": ENGINES, "default": "megatron", "help": "default: megatron"},
     "--attention-kernel": {"default": "auto", "help": "default: auto"},

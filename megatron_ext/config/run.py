@@ -8,6 +8,7 @@ from typing import Any
 
 from megatron_ext.config.drafts import anchor_count
 from megatron_ext.config.layout import Layout
+from megatron_ext.config.lora import Lora
 from megatron_ext.config.optimizers import find_optimizer
 from megatron_ext.config.shape import Shape
 
@@ -44,6 +45,20 @@ class Run:
     draft_anchors: int | None = None  # of a row, if the shape has drafts; None takes the default
     fp8: str | None = None  # the format of the layers' matmuls
     prefix_from: float = 0.0  # the share of the run that has no prefixes
+    lora: Lora | None = None
+
+    @property
+    def adapter_rank(self) -> int:
+        """The rank of its adapters, which is above 0 where the model is frozen."""
+        return self.lora.rank if self.lora else self.shape.draft_adapter_rank
+
+    @property
+    def learned_parameters(self) -> int:
+        shape = self.shape
+        if not self.lora:
+            return shape.drafter_parameters if self.adapter_rank else shape.parameter_count()
+        embeddings = shape.embedding_parameters() if self.lora.trains_embeddings else 0
+        return shape.adapter_parameters(self.lora.rank) + shape.drafter_parameters + embeddings
 
     @property
     def draft_positions(self) -> int:
@@ -72,8 +87,8 @@ class Run:
     def checkpoint_bytes(self) -> int:
         """The size of a checkpoint: fp32 weights, and the optimizer's state of those that learn."""
         shape, optimizer = self.shape, find_optimizer(self.optimizer)
-        count = shape.parameter_count()
-        learned = shape.drafter_parameters if shape.draft_adapter_rank else count
+        learned = self.learned_parameters
+        count = learned if self.lora else shape.parameter_count()
         embeddings = max(0, count - shape.num_layers * shape.layer_parameters)
         state = learned * (optimizer.state_bytes(self.optimizer_options) or 0)
         return 4 * count + state + embeddings * optimizer.embedding_bytes

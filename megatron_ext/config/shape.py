@@ -210,20 +210,29 @@ class Shape:
 
     @property
     def drafter_parameters(self) -> int:
-        """Count the mask token's embeddings, and the adapters of each layer's four matmuls."""
-        attention = self._qkv_width + self.num_attention_heads * self.kv_channels
-        sides = 4 * self.hidden_size + attention + self._fc1_width + self.ffn_hidden_size
-        adapters = self.num_layers * self.draft_adapter_rank * sides
+        """Count the mask token's embeddings, and the drafter's adapters."""
+        adapters = self.adapter_parameters(self.draft_adapter_rank)
         return self.draft_tokens * self.hidden_size + adapters
 
-    def parameter_count(self, vocab_rows: int | None = None) -> int:
-        """Count the weights, tied embeddings once. `vocab_rows` counts a padded vocabulary."""
+    def adapter_parameters(self, rank: int) -> int:
+        """Count the weights of low-rank adapters on all matmuls of the layers."""
+        attention = self._qkv_width + self.num_attention_heads * self.kv_channels
+        sides = 4 * self.hidden_size + attention + self._fc1_width + self.ffn_hidden_size
+        crossing = sum(stack.layers for stack in self.stacks if stack.has_cross_attention)
+        return rank * (self.num_layers * sides + crossing * (3 * self.hidden_size + attention))
+
+    def embedding_parameters(self, vocab_rows: int | None = None) -> int:
+        """Count the embeddings and the output layer. `vocab_rows` counts a padded vocabulary."""
         rows = vocab_rows or self.vocab_size
         if self.untie_embeddings_and_output_weights:
             rows *= 2
         if self.position_embedding_type == "learned_absolute":
             rows += self.max_position_embeddings
-        count = rows * self.hidden_size + self.facts.extra_parameters(self)
+        return rows * self.hidden_size
+
+    def parameter_count(self, vocab_rows: int | None = None) -> int:
+        """Count the weights, tied embeddings once. `vocab_rows` counts a padded vocabulary."""
+        count = self.embedding_parameters(vocab_rows) + self.facts.extra_parameters(self)
         count += self.drafter_parameters
         for stack in self.stacks:
             count += stack.layers * (self.layer_parameters + self.added_parameters(stack))

@@ -12,14 +12,15 @@ from megatron_ext.data.corpus import PROMPTS_FILE, corpus_at
 from megatron_ext.data.packing import Packing, pack_pairs
 from megatron_ext.data.reader import CheckedDataset
 from megatron_ext.data.rows import SPLIT_WORDS, Rows
+from megatron_ext.data.splits import RANDOM, documents_at
 from megatron_ext.objectives.documents import Documents
 from megatron_ext.util.errors import UsageError
 
 
 class PairReader:
-    """This reader gives a range of the documents of a corpus of pairs, numbered from 0."""
+    """This reader gives some of the documents of a corpus of pairs, numbered from 0."""
 
-    def __init__(self, dataset: CheckedDataset, documents: range) -> None:
+    def __init__(self, dataset: CheckedDataset, documents: range | np.ndarray) -> None:
         corpus = corpus_at(dataset.path_prefix)
         if not (corpus and corpus.has_pairs):
             raise UsageError(
@@ -32,12 +33,25 @@ class PairReader:
 
     def sizes(self) -> np.ndarray:
         """Count the positions that each pair takes. Its end token is only a label."""
-        return self._dataset.lengths(self._documents.start, self._documents.stop) - 1
+        if isinstance(self._documents, range):
+            return self._dataset.lengths(self._documents.start, self._documents.stop) - 1
+        return self._dataset.lengths(0, len(self._dataset))[self._documents] - 1
 
     def documents(self, packing: Packing, index: int) -> np.ndarray:
         """Return the numbers that a row's pairs have in the corpus."""
         pairs = packing.order[packing.bounds[index] : packing.bounds[index + 1]]
-        return pairs + self._documents.start
+        return self.numbers(pairs)
+
+    def numbers(self, pairs: np.ndarray) -> np.ndarray:
+        """Return the numbers that these pairs have in the corpus."""
+        chosen = self._documents
+        return pairs + chosen.start if isinstance(chosen, range) else chosen[pairs]
+
+    def prompt_and_answer(self, pair: int) -> tuple[list[int], list[int]]:
+        """Return a pair's ids, without its end token."""
+        number = self.numbers(np.array([pair]))
+        ids, cut = self._dataset.gather(number)[0].tolist(), self._prompts[number[0]]
+        return ids[:cut], ids[cut:-1]
 
     def row(self, packing: Packing, index: int) -> Documents:
         documents = self.documents(packing, index)
@@ -49,9 +63,11 @@ class PairRows(Rows):
 
     def _build_document_sample_shuffle_indices(self) -> tuple[Any, ...]:
         """Pack the pairs or open their packing, in place of Megatron's index."""
-        self._reader = PairReader(self.dataset, self._documents)
+        documents = documents_at(self._documents, self.dataset_path, self.config.split)
+        self._reader = PairReader(self.dataset, documents)
         length, seed = self.config.sequence_length, self.config.random_seed
         name = hashlib.sha256(repr((self.dataset_path, self._documents, length, seed)).encode())
+        name.update(b"" if documents is self._documents else RANDOM.encode())
         folder = self.config.path_to_cache
         path = folder and Path(folder, f"{name.hexdigest()[:32]}-pairs.npy")
         if path and path.exists():

@@ -38,8 +38,6 @@ from megatron_ext.util.errors import UsageError, describe
 from megatron_ext.util.events import Events
 from megatron_ext.util.heartbeat import Heartbeat
 
-STEPS_AHEAD = 8  # more than a dry run takes, so that the loop never ends by itself
-
 
 class AloneRanks(Ranks):
     """A job of which only this rank exists. The others agree with it in everything."""
@@ -113,7 +111,7 @@ def _measure(settings: Settings, job: Job, gpu: SimulatedGpu, position: int) -> 
     layout = job.layout
     # Ranks count through TP, then CP, then PP. The last CP rank has the most scored positions.
     ranks = AloneRanks(layout.tp * (layout.cp * (position + 1) - 1), job)
-    steps = MeasuringSteps(gpu, settings, position)
+    steps = MeasuringSteps(gpu, new_run := _as_a_new_run(settings), position)
     _skip_what_needs_values(steps, job)
     calls = ("beat", "suspend", "expect_steps", "expect_slow_work", "note_step")
     watchdog: Any = SimpleNamespace(**dict.fromkeys(calls, _do_nothing))
@@ -121,7 +119,6 @@ def _measure(settings: Settings, job: Job, gpu: SimulatedGpu, position: int) -> 
     heartbeat = Heartbeat(settings.folder.path, events.warn)  # never started
     with steps.progress_line(), output_to(settings.folder.log) as console:
         vars(console).update(say=_do_nothing, progress=_do_nothing)
-        new_run = _as_a_new_run(settings)
         run_engine(new_run, ranks, console, events, heartbeat, watchdog, [], [steps])
     if gpu.faults:
         raise RuntimeError(gpu.faults[0])
@@ -138,9 +135,7 @@ def _as_a_new_run(settings: Settings) -> Settings:
     in_this_process = {"num_workers": 0, "pin_memory": False, "persistent_workers": False}
     flags = flags.filled({}, in_this_process | {"eval_iters": min(1, flags.eval_iters)})
     flags = replace(flags, given={**flags.given, **{name: name for name in in_this_process}})
-    course = settings.schedule.course
-    budget = max(course.samples_after(STEPS_AHEAD), course.budget)
-    course = replace(course, budget=budget, skipped=())
+    course = replace(settings.schedule.course, skipped=())
     schedule = replace(settings.schedule, first_step=0, course=course)
     # A background save takes the same GPU memory. Its copy on the host is counted, and not made.
     at_once = replace(settings.saving, in_background=False)

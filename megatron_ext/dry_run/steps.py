@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -96,7 +96,11 @@ class MeasuringSteps(Callback):
         self._gpu.memory.rename_use("gathered layers", "optimizer")  # the master weights' shards
         self._use = "activations"  # of the CUDA graphs, which are captured next
         self._config = config = global_vars.get_run_config()
-        config.train.train_iters = max(config.train.train_iters, len(self._counts) + 1)
+        # The summary has described the real run, which may be shorter than these steps.
+        schedule = self._settings.schedule
+        budget = max(schedule.course.samples_after(len(self._counts) + 1), schedule.course.budget)
+        schedule.course = replace(schedule.course, budget=budget)
+        config.train.train_iters = schedule.last_step
         config.validation.eval_interval = config.checkpoint.save_interval = len(self._counts)
         config.train.exit_interval = len(self._counts)
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from megatron_ext.data.packing import pack_pairs
+from megatron_ext.data.packing import Packing, pack_pairs
 from megatron_ext.data.pair_rows import PairReader
 from megatron_ext.inference.acceptance import draft_figures, draft_sums, pooled_drafts
 from megatron_ext.inference.stages import pipeline_forward
@@ -32,21 +32,25 @@ def evaluate(
     prefix_length: int | str | None = None,
     seed: int = 0,
     objective: Objective | None = None,
+    clusters: np.ndarray | None = None,
 ) -> dict[str, Any]:
     """Score tokens in consecutive rows, or pairs, under `objective` or else the model's own.
 
-    Row `i`'s sample depends on `seed` and `i` alone.
+    Row `i`'s sample depends on `seed` and `i` alone. Given `HeldOut.clusters`, the result also has
+    `by_document`: each one's targets, and its summed losses both ways and causally, `[3, n]`.
     """
     objective = (objective or model.objective).for_evaluation(prefix_length)
     least, most = objective.min_length, model.max_sequence_length
     if batch_size < 1 or not least <= seq_length <= most:
         raise UsageError(f"the batch size must be positive, and the length from {least} to {most}")
     replicas = model.pg_collection.dp
-    sums = torch.zeros(3, dtype=torch.float64, device=model.device)  # targets, then the two losses
+    documents = 1 if clusters is None else len(clusters)
+    sums = torch.zeros(3, documents, dtype=torch.float64, device=model.device)
     drafts = sums.new_zeros(3, model.shape.draft_tokens)
     if isinstance(data, PairReader):
-        batches = _pair_batches(data, seq_length, batch_size)
-        counts = {"pairs_left_out": int((data.sizes() > seq_length).sum())}
+        packing = pack_pairs(sizes := data.sizes(), seq_length, seed=0)
+        batches = _pair_batches(data, packing, seq_length, batch_size)
+        counts = {"pairs_left_out": int((sizes > seq_length).sum())}
         nothing = f"no pair fits a row of {seq_length}: raise --seq-length or --max-tokens"
     else:
         batches, counts = _batches(data, objective, seq_length, batch_size), {}
@@ -54,15 +58,28 @@ def evaluate(
     for first, length, rows in itertools.islice(batches, replicas.rank(), None, replicas.size()):
         indices = range(first, first + len(rows))
         batch = objective.samples(rows, length, seed, indices)
-        sums[0] += batch.loss_mask.count_nonzero().item()
-        sums[1] += _total_loss(model, batch, batch.spans)
-        sums[2] += _total_loss(model, batch, with_causal_prefix(batch.spans, objective.block_size))
+        causal_spans = with_causal_prefix(batch.spans, objective.block_size)
+        values = [
+            batch.loss_mask != 0,
+            *(_losses(model, batch, x) for x in (batch.spans, causal_spans)),
+        ]
+        owners = np.zeros(batch.tokens.shape, np.int64)
+        if clusters is not None and isinstance(data, PairReader):
+            for row, index in zip(owners, indices, strict=True):
+                pairs = packing.order[packing.bounds[index] : packing.bounds[index + 1]]
+                row[: sizes[pairs].sum()] = clusters[pairs].repeat(sizes[pairs])
+        elif clusters is not None:  # a row that was rearranged counts for its first document
+            places = np.array(indices)[:, None] * (objective.row_length(seq_length) - 1)
+            places = places + 1 + np.arange(length) * objective.continues_text
+            owners = clusters.searchsorted(places, "right")
+        flat = torch.stack([each.to(sums).flatten() for each in values])
+        sums.index_add_(1, torch.from_numpy(owners).flatten().to(model.device), flat)
         if drafts.numel():
             drafts += draft_sums(model, batch, seed, indices).to(drafts)
     if replicas.size() > 1:
         for each in filter(torch.numel, (sums, drafts)):
             dist.all_reduce(each, group=replicas)
-    targets, both_ways, causal = sums.tolist()
+    targets, both_ways, causal = sums.sum(1).tolist()
     if not targets:
         raise UsageError(nothing)
     return {
@@ -72,6 +89,7 @@ def evaluate(
         "prefix": _figures(both_ways / targets),
         "causal": _figures(causal / targets),
         **draft_figures(drafts),
+        **({} if clusters is None else {"by_document": sums.cpu().numpy()}),
     }
 
 
@@ -94,14 +112,14 @@ def _figures(loss: float) -> dict[str, float]:
     return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
 
 
-def _total_loss(model: Architecture, batch: Batch, spans: torch.Tensor) -> torch.Tensor:
+def _losses(model: Architecture, batch: Batch, spans: torch.Tensor) -> torch.Tensor:
     targets = {"labels": batch.labels, "loss_mask": batch.loss_mask}
-    losses = pipeline_forward(model, batch.tokens, batch.position_ids, spans, **targets)
-    return losses.sum(dtype=torch.float64)
+    return pipeline_forward(model, batch.tokens, batch.position_ids, spans, **targets)
 
 
-def _pair_batches(pairs: PairReader, length: int, size: int) -> Iterator[tuple[int, int, Any]]:
-    packing = pack_pairs(pairs.sizes(), length, seed=0)
+def _pair_batches(
+    pairs: PairReader, packing: Packing, length: int, size: int
+) -> Iterator[tuple[int, int, Any]]:
     rows = range(len(packing.bounds) - 1)
     for first in rows[::size]:
         yield first, length, [pairs.row(packing, index) for index in rows[first : first + size]]

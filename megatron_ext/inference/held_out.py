@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from megatron.core.datasets.blended_megatron_dataset_config import parse_and_normalize_split
 
 from megatron_ext.checkpoint.folders import find_checkpoint
 from megatron_ext.checkpoint.manifest import TrainingRecord, read_manifest
@@ -17,6 +16,7 @@ from megatron_ext.data.inspect import blend_fingerprint, check_tokens, fingerpri
 from megatron_ext.data.integrity import check_corpus, unchecked_warning
 from megatron_ext.data.pair_rows import PairReader
 from megatron_ext.data.reader import CheckedDataset
+from megatron_ext.data.splits import documents_at, pair_groups, share_of
 from megatron_ext.tokenizers import has_tokenizer, require_same_tokenizer
 from megatron_ext.util.errors import UsageError
 
@@ -24,18 +24,31 @@ from megatron_ext.util.errors import UsageError
 class HeldOut(NamedTuple):
     name: str
     corpus: Corpus
-    documents: range
+    documents: range | np.ndarray  # the latter of a random split
 
     def read(self, limit: int | None = None) -> np.ndarray | PairReader:
         """Check and map the first `limit` tokens, or open the pairs that lie wholly within them."""
         dataset, documents = CheckedDataset(self.corpus.prefix), self.documents
-        start, stop = dataset.token_range(documents.start, documents.stop)
+        if self.corpus.has_pairs:
+            ends = (PairReader(dataset, documents).sizes() + 1).cumsum(dtype=np.int64)
+            pairs = PairReader(dataset, documents[: ends.searchsorted(limit or ends[-1], "right")])
+            if not isinstance(documents, range):
+                return pairs  # they lie apart, and each is checked as it is read
+        start, stop = dataset.token_range(documents[0], documents[-1] + 1)
         stop = stop if limit is None else min(stop, start + limit)
         dataset.check_token_range(start, stop)
         if self.corpus.has_pairs:
-            ends = dataset.lengths(documents.start, documents.stop).cumsum(dtype=np.int64)
-            return PairReader(dataset, documents[: ends.searchsorted(stop - start, "right")])
+            return pairs
         return np.memmap(f"{self.corpus.prefix}.bin", dataset.index.dtype, mode="r")[start:stop]
+
+    def clusters(self) -> np.ndarray:
+        """Number each pair's chat from 0. For text, give the place at which each document ends."""
+        if self.corpus.has_pairs:
+            return np.unique(pair_groups(self.corpus.prefix)[self.documents], return_inverse=True)[
+                1
+            ]
+        dataset = CheckedDataset(self.corpus.prefix)  # which must outlive the view of its lengths
+        return dataset.lengths(self.documents[0], self.documents[-1] + 1).cumsum(dtype=np.int64)
 
 
 def held_out_sets(runs: Sequence[Path], corpora: Sequence[Path]) -> list[HeldOut]:
@@ -45,7 +58,7 @@ def held_out_sets(runs: Sequence[Path], corpora: Sequence[Path]) -> list[HeldOut
     """
     folders = [find_checkpoint(run) for run in runs]
     manifests = [read_manifest(folder) for folder in folders]
-    low, share = 0.0, 1.0
+    split = None
     opened = [_checked(corpus) for corpus in dict.fromkeys(corpora)]
     if not opened:
         at = next((at for at, manifest in enumerate(manifests) if manifest.training), 0)
@@ -53,8 +66,7 @@ def held_out_sets(runs: Sequence[Path], corpora: Sequence[Path]) -> list[HeldOut
         opened = _own_corpora(runs[at], folders[at].parent, training) if training else []
         if not (training and opened):
             raise UsageError(f"{runs[at]} names no prepared corpus to validate on: give --corpus")
-        if split := training.data_order["split"]:
-            low, share, _ = parse_and_normalize_split(split)
+        split = training.data_order["split"]
     sets = []
     for name, corpus in zip(corpus_names([each.prefix for each in opened]), opened, strict=True):
         for folder in folders:
@@ -62,12 +74,11 @@ def held_out_sets(runs: Sequence[Path], corpora: Sequence[Path]) -> list[HeldOut
                 [path for path in (corpus.folder, folder) if has_tokenizer(path)]
             )
         check_tokens(corpus.prefix, min(each.shape.vocab_size for each in manifests), None)
-        documents = range(*(round(bound * corpus.documents) for bound in (low, low + share)))
-        if not documents:
+        if not (places := share_of(split, 1, corpus.documents)):
             raise UsageError(
                 f"the validation share of {corpus.folder} holds no document: give --corpus"
             )
-        sets.append(HeldOut(name, corpus, documents))
+        sets.append(HeldOut(name, corpus, documents_at(places, corpus.prefix, split)))
     return sets
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
@@ -22,8 +23,10 @@ def initialize(shards: Iterable[ShardedTensor], config: TransformerConfig, seed:
     """Fill the shards from the distributions that Megatron's configuration names."""
     with torch.random.fork_rng(devices=[]):
         for shard in shards:
-            if shard.key.endswith(".adapter.up"):  # so that an adapter starts by adding nothing
+            if shard.key.endswith((".adapter.up", ".lora.up")):  # it starts by adding nothing
                 shard.data.zero_()
+            elif shard.key.endswith(".lora.down"):  # as PEFT draws it
+                _draw(shard, partial(torch.nn.init.kaiming_uniform_, a=5**0.5), seed)
             elif shard.data.dim() == 2:
                 _draw(shard, _distribution(shard.key, config), seed)
             else:

@@ -110,22 +110,23 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         """Compute the gradients. As in Megatron, each collective overlaps an independent matmul."""
         (x, weight), options = ctx.saved_tensors, ctx.options
-        x = options.activation(x).to(grad.dtype) if ctx.recomputes else x
-        own_shape, pending = x.shape, None
-        if options.sequence_parallel:
+        learns, own_shape, pending = ctx.needs_input_grad[1], x.shape, None
+        x = options.activation(x).to(grad.dtype) if ctx.recomputes and learns else x
+        if options.sequence_parallel and learns:
             x, pending = _all_gather(x, options.group)
         positions, grad = grad.shape[:-1], grad.reshape(-1, grad.shape[-1])
         whole, flipped_grad = options.matmuls.input_gradient(grad, weight)
         x_grad = whole = whole.view(*positions, weight.shape[1])
         if pending is not None:
             pending.wait()
+        if options.sequence_parallel:
             x_grad = whole.new_empty(own_shape)
             pending = dist.reduce_scatter_tensor(x_grad, whole, group=options.group, async_op=True)
         elif options.group is not None:
             pending = dist.all_reduce(x_grad, group=options.group, async_op=True)
 
         weight_grad = None
-        if ctx.needs_input_grad[1]:
+        if learns:
             target = WeightGradient(ctx.weight if options.in_place else weight, options.in_place)
             options.matmuls.weight_gradient(target, flipped_grad, x)
             weight_grad = target.finish()

@@ -225,10 +225,11 @@ class Job(Run):
 
     def learned_share(self, stage: PipelineStage) -> float:
         """Return the share of those that have gradients and optimizer state."""
-        is_frozen = self.shape.draft_adapter_rank
-        return self._adapter_parameters(stage) / self.parameters(stage) if is_frozen else 1
+        embeddings = stage.embeddings if self.lora and self.lora.trains_embeddings else 0
+        learned = self._adapter_parameters(stage) + embeddings
+        return learned / self.parameters(stage) if self.adapter_rank else 1
 
     def _adapter_parameters(self, stage: PipelineStage) -> float:
         """Count them on one rank, which has its shard of one matrix and all of the other."""
         sides = sum(self.widths) + 4 * self.shape.hidden_size
-        return stage.layers * self.shape.draft_adapter_rank * sides
+        return stage.layers * self.adapter_rank * sides

@@ -11,6 +11,7 @@ from megatron_ext.config.course import PREFIX_FROM
 from megatron_ext.config.gradients import needs_fp32_sums
 from megatron_ext.config.kernels import find_kernel
 from megatron_ext.config.layout import SHARDINGS, Layout
+from megatron_ext.config.lora import Lora
 from megatron_ext.config.optimizers import find_optimizer
 from megatron_ext.config.presets import find_preset
 from megatron_ext.config.run import DTYPE_BYTES, ENGINES, RECOMPUTATIONS, Run
@@ -66,6 +67,7 @@ class Question:
     vocab_multiple: int = Run.vocab_multiple
     draft_anchors: int | None = None
     fp8: str | None = None
+    lora: Lora | None = None
     prefix_from: float | None = None  # by default as in the trainer
 
     def __post_init__(self) -> None:
@@ -92,6 +94,7 @@ class Question:
             vocab_multiple=self.vocab_multiple,
             draft_anchors=self.draft_anchors,
             fp8=self.fp8,
+            lora=self.lora,
             prefix_from=self.causal_share,
         )
         return Job.on(self.cluster, run)

@@ -21,7 +21,7 @@ PROCESS_BYTES = 4 * GIB  # assumed of host memory for each rank, with CUDA and i
 # Assumed: a job ends unsaved when a node fails, once a year each, and at least once a week.
 NODE_LIFE, LONGEST_LIFE = 365 * 86400, 7 * 86400
 KEPT, MILESTONES = 3, 10
-SPARED = 2  # by pruning: the newest healthy checkpoint, and the next to be judged
+SPARED = 3  # by pruning: the best, the newest healthy one, and the next to be judged
 
 
 class SavePlan(NamedTuple):

@@ -143,7 +143,7 @@ def _layer(job: Job, stack: Stack, work: Work) -> MicroBatchTime:
         dense *= MISALIGNED
     dense /= FP8_SPEEDUP if job.fp8 else 1
     attention, softmax = _attention(job, attention_passes + job.is_banded)
-    if shape.draft_adapter_rank:  # a frozen weight needs no gradient
+    if job.adapter_rank:  # a frozen weight needs no gradient
         dense *= (passes - 1) / passes
     matmuls, size = passes * dense + pairs * attention, share * branches / 2
     streaming = pairs * softmax + _streaming(job, _element_wise_bytes(job, passes * size))

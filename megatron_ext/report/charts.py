@@ -95,7 +95,9 @@ def to_svg(figure: Figure) -> str:
 
 
 def label_steps(axes: Axes, limits: Span, axis: str, ticks: int = 7) -> None:
-    axes.set(xlim=limits, xlabel=axis.replace("-", " "))
+    axes.set(
+        xlim=limits, xlabel="seconds of training" if axis == "time" else axis.replace("-", " ")
+    )
     axes.xaxis.set_major_locator(ticker.MaxNLocator(ticks, integer=True, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(_tick)
 

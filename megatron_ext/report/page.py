@@ -157,9 +157,9 @@ def _curves(runs: Sequence[LoggedRun], labels: list[str], axis: str) -> str:
         )
     if max(lengths.values()) > 2 * charts.BINS:
         note += " A long curve shows local medians, and its extremes in a paler line."
+    runs = [run.along(axis) for run in runs]
     if axis != "step":
-        runs = [run.by_scored_tokens() for run in runs]
-        note += " Scored tokens are exact where every step was logged, and estimated otherwise."
+        note += " The axis is exact where every step was logged, and estimated otherwise."
     key = "".join(f"<span>{label}</span>" for label in labels)
     figures = "".join(
         f"<figure><figcaption>{escape(title)}</figcaption>"
@@ -186,7 +186,7 @@ def _layers(runs: Sequence[LoggedRun], labels: list[str], axis: str) -> str:
         " with several shows their max. Red is not finite, white was not logged, and grey steps"
         " were skipped.</p>"
     ]
-    drawn = runs if axis == "step" else [run.by_scored_tokens() for run in runs]
+    drawn = [run.along(axis) for run in runs]
     for index, (run, on_axis, label) in enumerate(zip(runs, drawn, labels, strict=True)):
         if on_axis.layers:
             maps = _maps(on_axis.layers, on_axis, charts.last_step(drawn), axis, f"run {index}")

@@ -7,6 +7,7 @@ import os
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,8 @@ from megatron_ext.util.errors import UsageError
 from megatron_ext.util.files import read_versioned
 
 FIGURES = ("loss", "valid_loss", "grad_norm", "loss_scale", "tokens_per_second", "lr")
-TARGETS = "target_tokens"
+# The figure of each step that an axis sums. Time is that of the tokens, at the step's speed.
+AXES = {"scored-tokens": "target_tokens", "operations": "operations", "time": "tokens"}
 PARTS = ("loss/", "valid_loss/")  # by denoiser or corpus
 STARTS = "run.json"
 RUN_FILES = (metrics.FILE, STARTS, "train.log")
@@ -58,20 +60,25 @@ class LoggedRun:
     layers: LayerHistory | None = None
     abandoned: list[LayerHistory] = field(default_factory=list)  # always by step
 
-    def scored_tokens(self, steps: np.ndarray) -> np.ndarray:
-        """Count the targets up to each step. Steps that were not logged count as the next one."""
-        logged = self.curves.get(TARGETS, Curve(np.zeros(0), np.zeros(0))).finite
-        if not len(logged.steps):
+    def summed(self, axis: str, steps: np.ndarray) -> np.ndarray:
+        """Sum an axis up to each step. Steps that were not logged count as the next one."""
+        logged, speed = self.curves[AXES[axis]], self.curves["tokens_per_second"]
+        if axis == "time" and len(logged.steps):
+            seconds = logged.values / np.interp(logged.steps, speed.steps, speed.values)
+            logged = Curve(logged.steps, seconds)
+        if not len((logged := logged.finite).steps):
             if not np.any(steps):
                 return steps
-            raise UsageError(f"{self.name} has logged no {TARGETS}: use --x-axis step")
+            raise UsageError(f"{self.name} has logged no {AXES[axis]}: use --x-axis step")
         totals = (np.diff(logged.steps, prepend=0) * logged.values).cumsum()
         beyond = np.maximum(0, steps - logged.steps[-1]) * logged.values[-1]
         return np.interp(steps, [0, *logged.steps], [0, *totals]) + beyond
 
-    def by_scored_tokens(self) -> LoggedRun:
-        """Return the same run with scored tokens in place of steps."""
-        count = self.scored_tokens
+    def along(self, axis: str) -> LoggedRun:
+        """Return the same run with this axis in place of steps."""
+        if axis == "step":
+            return self
+        count = partial(self.summed, axis)
         curves = {name: Curve(count(c.steps), c.values) for name, c in self.curves.items()}
         starts = [replace(each, step=int(count(np.array(each.step)))) for each in self.starts]
         incidents = [each.rescaled(count) for each in self.incidents]
@@ -112,7 +119,7 @@ def _name(folder: Path, folders: list[Path]) -> str:
 def _curves(folder: Path) -> dict[str, Curve]:
     """Read the metrics into packed arrays: a million dictionaries would take a gigabyte."""
     path = folder / metrics.FILE
-    columns = {name: (array("d"), array("d")) for name in (*FIGURES, TARGETS)}
+    columns = {name: (array("d"), array("d")) for name in (*FIGURES, *AXES.values())}
     for record in metrics.iter_metrics(path):
         for name, value in record.items():
             if name not in columns and name.startswith(PARTS):

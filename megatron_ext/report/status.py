@@ -51,6 +51,7 @@ def read_status(run_dir: Path) -> dict[str, Any]:
     has_pace = state == "running" and known.seconds_per_step and _has_started(known, history)
     steps_left = max(0, (progress["last_step"] or 0) - (progress["step"] or 0))
     healthy = _healthy_step(root, newest, known)
+    best, best_loss = folders.best_checkpoint(root, run_dir / metrics.FILE)
     return {
         "run": str(run_dir.resolve()),
         "state": state,
@@ -61,6 +62,7 @@ def read_status(run_dir: Path) -> dict[str, Any]:
         "seconds_since_step": known.step_time and max(0, time.time() - known.step_time),
         "last_checkpoint": _checkpoint(root, newest),
         "last_healthy_checkpoint": _checkpoint(root, healthy),
+        "best_checkpoint": _checkpoint(root, best, valid_loss=best_loss),
         "host": known.host or None,
         "job": known.job,
         "events": history[-RECENT_EVENTS:],
@@ -203,10 +205,10 @@ def _healthy_step(root: Path, newest: int | None, beat: Beat) -> int | None:
     return folders.healthy_step(root, max(trusted)) if trusted else None
 
 
-def _checkpoint(root: Path, step: int | None) -> dict[str, Any] | None:
+def _checkpoint(root: Path, step: int | None, **figures: Any) -> dict[str, Any] | None:
     if step is None:
         return None
-    return {"step": step, "path": str(folders.step_folder(root, step).resolve())}
+    return {"step": step, "path": str(folders.step_folder(root, step).resolve()), **figures}
 
 
 def _ago(moment: float) -> str:

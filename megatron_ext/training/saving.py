@@ -11,6 +11,7 @@ import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
 
 from megatron_ext.checkpoint import folders
+from megatron_ext.checkpoint.lora import write_lora
 from megatron_ext.checkpoint.manifest import Manifest, write_manifest
 from megatron_ext.checkpoint.origin import write_origin
 from megatron_ext.checkpoint.tensors import write_tensors
@@ -70,13 +71,15 @@ class CheckpointWriter:
             if self._tokenizer:
                 self._tokenizer.save(draft)
             write_origin(draft, self._saving.imported)
+            write_lora(draft, self._saving.base)
             write_manifest(draft, manifest)
         folders.mark_latest(self._folder.checkpoints, manifest.step)
 
     def _prune(self, save: Save) -> None:
         root, saving = self._folder.checkpoints, self._saving
         assert saving.keep
-        spared = {folders.healthy_step(root, save.trusted_step)}
+        best, _ = folders.best_checkpoint(root, self._folder.metrics)
+        spared = {folders.healthy_step(root, save.trusted_step), best}
         if not save.is_final:  # frequent saves would delete each checkpoint before it is judged
             spared.add(min(step for step in folders.saved_steps(root) if step > save.trusted_step))
         course = save.manifest.training and save.manifest.training.course

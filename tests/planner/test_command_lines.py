@@ -75,9 +75,8 @@ def assert_the_trainers_run(plan, name, nodes, words):
     memory = (cluster.capacity, cluster.gpu_memory_gib * GIB)
     gpu = DeviceFacts(torch.device("cuda"), name, capability, *memory)
     flags = read_command_line(words)
-    vocab_size = PRESETS[flags.preset or "tiny"].vocab_size
-    flags, shape, layout = resolve._fill(flags, None, vocab_size, nodes * cluster.gpus_per_node)
-    resolved = (flags.filled(resolve._late_recipe(flags, shape), {}), shape, layout)
+    flags = flags.filled({"vocab_size": PRESETS[flags.preset or "tiny"].vocab_size}, {})
+    resolved = resolve._fill(flags, None, None, nodes * cluster.gpus_per_node)
     with mock.patch.object(torch.cuda, "get_device_capability", return_value=capability):
         _, run, choices = resolve._on_the_device(*resolved, None, gpu)
     predicted = Run(**{each.name: getattr(job, each.name) for each in dataclasses.fields(Run)})

@@ -46,9 +46,8 @@ NUMBERS = ("rotary_percent", "rope_scaling_factor", "layernorm_epsilon")
 def trainers_shape(words, ranks=1):
     flags, mistakes = parse_flags(words)
     assert not [*mistakes, *find_mistakes(flags), *resolve.mistakes_of_a_new_run(flags, ranks)]
-    return resolve._fill(flags, None, flags.vocab_size or PRESETS[flags.preset].vocab_size, ranks)[
-        1
-    ]
+    flags = flags.filled({"vocab_size": PRESETS[flags.preset].vocab_size}, {})
+    return resolve._fill(flags, None, None, ranks)[1]
 
 
 def assert_trainable(found):

@@ -96,10 +96,12 @@ def test_the_budget_counts_the_sums_that_a_micro_batch_would_switch_on():
 
 
 def test_a_run_is_refused_if_its_fp32_sums_alone_do_not_fit():
+    words = ["--preset=gpt3-2.7b", "--vocab-size=50257", "--fp16", "--fast-paths=all"]
+
     def fitted(gib, *more):
-        flags = read_command_line(["--preset", "gpt3-2.7b", "--fp16", "--fast-paths", "all", *more])
+        flags = read_command_line([*words, *more])
         gpu = DeviceFacts(torch.device("cpu"), "V100", (7, 0), gib * 2**30, 32 * 2**30)
-        flags, _, _ = resolve._on_the_device(*resolve._fill(flags, None, 50257, 4), None, gpu)
+        flags, _, _ = resolve._on_the_device(*resolve._fill(flags, None, None, 4), None, gpu)
         return flags.micro_batch_size, flags.accumulate_allreduce_grads_in_fp32
 
     with pytest.raises(UsageError, match=f"fp32 sums do not fit.*--sharding full.*{DECLINE}"):

@@ -12,6 +12,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.num_microbatches_calculator import update_num_microbatches
 from megatron.core.utils import get_model_config
 from megatron.training.callbacks import Callback, CallbackContext
+from more_itertools import partition
 
 from megatron_ext.checkpoint import folders
 from megatron_ext.checkpoint.manifest import Manifest, TrainingRecord, open_checkpoint
@@ -70,6 +71,8 @@ class Checkpoints(Callback):
         self._new_scaler = self.state.loss_scaler()
         if start := self._start:  # once, since no rollback has anything to undo in them
             read, saves = partial(self._read, start), self._schedule.trains
+            if base := self._saving.base:
+                read, saves = partial(read_tensors, base.folder), False
             self._ranks.together(lambda: self.state.frozen.load(read, saves))
         self._load(self._start, self._training, self._saving.loads_optimizer)
         if self._start and self._start.resumes:
@@ -107,12 +110,8 @@ class Checkpoints(Callback):
         self, start: StartingPoint | None, stored: TrainingRecord, loads_optimizer: bool
     ) -> None:
         state, context = self.state, self._context
-        new, shards = state.weights(), []
-        if start and keeps_drafter(start.manifest.shape, self._saving.manifest.shape):
-            new, shards = [], new
-        elif start:
-            shards = [shard for shard in new if not is_drafter(shard.key)]
-            new = [shard for shard in new if is_drafter(shard.key)]
+        is_new = partial(self._is_new, start)
+        shards, new = map(list, partition(is_new, state.weights()))
         initialize(new, get_model_config(context.model[0]), stored.data_order["seed"])
         if start:
             shards += state.optimizer.state() if loads_optimizer else ()
@@ -126,6 +125,13 @@ class Checkpoints(Callback):
             state.optimizer.set_update_count(stored.updates)
         if context.scheduler is not None:
             steer(context.scheduler, self._schedule.course, stored.scheduled_samples)
+
+    def _is_new(self, start: StartingPoint | None, shard: ShardedTensor) -> bool:
+        """Tell whether the starting weights lack this shard."""
+        if start is None or (".lora." in shard.key and not start.resumes):
+            return True
+        is_kept = keeps_drafter(start.manifest.shape, self._saving.manifest.shape)
+        return is_drafter(shard.key) and not is_kept
 
     def _read(self, start: StartingPoint, shards: list[ShardedTensor]) -> None:
         """Fill the shards from the checkpoint, whose model may have fewer tokens or positions."""

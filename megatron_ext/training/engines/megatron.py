@@ -22,7 +22,9 @@ from megatron_ext import patches
 from megatron_ext.checkpoint.optimizer_state import MegatronState, TrainingState
 from megatron_ext.config.fast_paths import SWITCHES
 from megatron_ext.config.flags import Flags
+from megatron_ext.config.lora import Lora
 from megatron_ext.config.shape import Shape
+from megatron_ext.models.adapters import add_lora
 from megatron_ext.models.architecture import model_class
 from megatron_ext.models.build import activation_fields
 from megatron_ext.optimizers.base import optimizer_kinds
@@ -81,6 +83,7 @@ FROM_THE_META_DEVICE = {"init_model_with_meta_device": True, "use_cpu_initializa
 class ModelConfig(GPTModelConfig):
     builder: ClassVar[str] = f"{__name__}.ModelBuilder"
     shape: Shape | None = None
+    lora: Lora | None = None
 
 
 class ModelBuilder(GPTModelBuilder):
@@ -88,6 +91,8 @@ class ModelBuilder(GPTModelBuilder):
         config = self._model_config
         sizes = (config.transformer, config.shape, "auto", config.make_vocab_size_divisible_by)
         model = model_class(config.shape)(*sizes, pg_collection=pg_collection, **stage)
+        if config.lora:
+            add_lora(model, config.lora)
         for parameter in model.parameters():
             parameter.data.zero_()  # the vocabulary's padding is never filled
         return model
@@ -118,6 +123,7 @@ class MegatronEngine:
         self.config = _configure(
             settings.flags.filled(defaults | more_defaults, decided), settings.run.shape
         )
+        self.config.model.lora = settings.run.lora
 
     def train(self, datasets: Any, callbacks: CallbackManager, skipped: Container[int]) -> None:
         def take_over_gradients(context: CallbackContext) -> None:

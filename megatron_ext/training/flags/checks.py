@@ -15,6 +15,7 @@ from megatron.core.datasets.blended_megatron_dataset_config import parse_and_nor
 from megatron_ext.config.describe import choose_sharding
 from megatron_ext.config.flags import Flags
 from megatron_ext.config.optimizers import MUON_COEFFICIENTS
+from megatron_ext.data.splits import RANDOM
 from megatron_ext.objectives.base import objective_flags
 from megatron_ext.optimizers.base import optimizer_kinds
 from megatron_ext.training.flags.parser import own_parser
@@ -23,7 +24,7 @@ from megatron_ext.training.flags.support import classify, matches
 
 def _is_split(text: str) -> bool:
     """Tell whether Megatron reads these shares as they are meant. It skips all else in them."""
-    if re.search(r"[^\W\d]|(^|[^\d])-", text):  # a letter, or a negative number
+    if re.search(r"[^\W\d]|(^|[^\d])-", text.removeprefix(RANDOM)):  # a letter, or a minus sign
         return False
     try:
         return parse_and_normalize_split(text)[0] > 0
@@ -44,7 +45,7 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         vocab_size distributed_timeout_.* make_vocab_size_divisible_by lr_decay_(iters|samples)
         recompute_num_layers loss_scale_window hysteresis rotary_base num_dataset_builder_threads
         ddp_(num_buckets|bucket_size) (en|de)coder_num_layers max_steps lr_wsd_decay_(iters|samples)
-        muon_num_ns_steps""",
+        muon_num_ns_steps lora_rank""",
     ),
     (
         "be finite and at least 0",
@@ -59,7 +60,8 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         "be finite and above 0",
         lambda value: 0 < value < math.inf,
         """(embedding_)?init_method_std layernorm_epsilon (initial|min)_loss_scale
-        rope_scaling_factor rotary_seq_len_interpolation_factor epochs muon_extra_scale_factor""",
+        rope_scaling_factor rotary_seq_len_interpolation_factor epochs muon_extra_scale_factor
+        lora_alpha""",
     ),
     (
         "lie in [0, 1)",
@@ -87,7 +89,8 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
 ]
 # At most one flag of each group may be given.
 EXCLUSIVE = [
-    ("fp16", "bf16"),
+    ("fp16", "bf16", "fp32"),
+    ("valid_corpus", "valid_data_path", "split"),
     ("train_iters", "train_samples", "epochs"),
     ("step_batch_size_schedule", "global_batch_size"),
     ("step_batch_size_schedule", "rampup_batch_size"),
@@ -139,6 +142,7 @@ DEPENDENT: list[tuple[str, Callable[[Flags], bool], str]] = [
     ("--fp16", lambda flags: flags.fp16, "(initial|min)_loss_scale loss_scale_window hysteresis"),
     *((f"--optimizer {name}", partial(_uses, name), f"{name}_.*") for name in optimizer_kinds()),
     ("--lr-decay-style WSD", lambda flags: flags.lr_decay_style == "WSD", "lr_wsd_.*"),
+    ("--lora-rank", lambda flags: flags.lora_rank, "lora_alpha"),
     ("--decoupled-lr", lambda flags: flags.decoupled_lr is not None, "decoupled_min_lr"),
     ("--wandb-project", lambda flags: flags.wandb_project, "wandb_(?!project).*"),
     ("tensor parallelism", lambda flags: flags.tensor_model_parallel_size > 1, "sequence_parallel"),

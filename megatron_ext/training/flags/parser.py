@@ -54,6 +54,7 @@ def own_parser() -> FlagParser:
         metavar="DIR",
         help="from `sagpt prepare`, or a mixture such as 0.7 A 0.3 B (default: built in)",
     )
+    add("--valid-corpus", nargs="+", metavar="DIR", help="validate on these, and not on a --split")
     add("--run-dir", type=Path, metavar="DIR", help="resumed if used again (default: runs/PRESET)")
     members = {"--architecture": architectures(), "--attention-kernel": ("auto", *kernel_names())}
     add_flags(parser, OWN_FLAGS, members)
@@ -69,7 +70,7 @@ def own_parser() -> FlagParser:
         "--keep-checkpoints",
         type=int,
         metavar="N",
-        help="delete all but the last N and the multiples of --save-retain-interval",
+        help="delete all but the last N, the best, and the multiples of --save-retain-interval",
     )
     add(
         "--on-divergence",

@@ -26,6 +26,9 @@ class DeviceFacts(NamedTuple):
         return self.capability is not None
 
 
+NO_GPU = DeviceFacts(torch.device("cpu"))
+
+
 def describe_device(ranks: Ranks, device: torch.device) -> DeviceFacts:
     """Return this GPU's name and the least free memory of any rank. Collective."""
     if device.type != "cuda":

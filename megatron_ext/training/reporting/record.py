@@ -131,6 +131,8 @@ class Recorder:
             **totals.parts("loss"),
             **figures,
             "target_tokens": totals.targets,
+            "tokens": tokens,
+            "operations": totals.flops,
             "tokens_per_second": tokens / seconds,
             "tflops_per_rank": totals.flops / seconds / self._ranks.size / 1e12,
         }

@@ -15,6 +15,7 @@ from megatron_ext.training.processes.ranks import Ranks
 from megatron_ext.training.resolving.changes import describe_changes, describe_defaults
 from megatron_ext.training.resolving.course import describe_course
 from megatron_ext.training.resolving.drafting import describe_drafts
+from megatron_ext.training.resolving.fine_tuning import describe_fine_tuning, describe_lora
 from megatron_ext.training.resolving.lengthening import describe_lengthening
 from megatron_ext.training.resolving.precision import describe_sums
 from megatron_ext.training.resolving.settings import Settings
@@ -47,7 +48,9 @@ def summarize(
     return {
         "model": f"{name}: {model_class(shape).parameter_count(shape):,} parameters, "
         f"{layers} layers of width {shape.hidden_size}, vocabulary {shape.vocab_size}",
-        **({"preset": recipe} if name != flags.preset else {}),
+        **({"preset": recipe} if name != flags.preset and not settings.source.fine_tuning else {}),
+        **describe_fine_tuning(settings.source.fine_tuning),
+        **describe_lora(settings.run, settings.saving.base),
         "exports": f"as transformers' {family}" if family else "to no family of transformers",
         "objective": str(settings.saving.manifest.objective),
         **describe_drafts(start, shape, settings.run.draft_positions),

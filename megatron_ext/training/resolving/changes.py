@@ -9,6 +9,7 @@ from megatron_ext.config.flags import Flags
 from megatron_ext.optimizers.adam import Adam
 from megatron_ext.optimizers.base import optimizer_kinds
 from megatron_ext.training.flags.parser import full_parser
+from megatron_ext.training.flags.support import matches
 from megatron_ext.training.resolving.start import StartingPoint
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.files import read_versioned
@@ -24,9 +25,15 @@ UNLISTED = (
     "exit_on_missing_checkpoint",
     "corpus",
     "data_path",
+    "train_data_path",
     "reweight",
     "notify",  # it may hold a secret
 )
+# These say where and how a run is computed, watched and saved, and leave its result as it is.
+OPERATIONAL = """.*_parallel(_size)? .*pipeline.* .*micro_batch_size sharding engine deepspeed.*
+    attention_kernel fast_paths recompute_.* overlap_.* use_.* ddp_.* distributed_.* .*loss_scale.*
+    .*_in_fp32 (no_)?(log|save|load|eval|exit|wandb|tensorboard|profile|valid|test)_?.* async_save
+    keep_checkpoints num_workers data_cache_path on_divergence spike_patience .*_fusion preset"""
 # These flags bear on the result, and have another default here or in a preset.
 OTHER_DEFAULTS = (
     "hidden_dropout",
@@ -76,7 +83,16 @@ def stored_settings(start: StartingPoint) -> Mapping[str, str]:
     return start.training.settings or _flags_in_run_json(start)
 
 
-def describe_changes(start: StartingPoint, flags: Flags) -> str:
+def refuse_other_settings(start: StartingPoint, flags: Flags) -> None:
+    """Refuse a finished run's folder to a command that would have trained another model."""
+    if changes := describe_changes(start, flags, left_out=OPERATIONAL):
+        raise UsageError(
+            f"{start.folder} is the end of a run with other settings ({changes}), so nothing would "
+            "be trained: give these settings another --run-dir, or lengthen that run"
+        )
+
+
+def describe_changes(start: StartingPoint, flags: Flags, left_out: str = "") -> str:
     """List how the flags differ from the stored run's, such as "lr 0.0027 -> 0.0015"."""
     assert start.training
     there, here = start.training.settings, stored_form(flags)
@@ -91,7 +107,7 @@ def describe_changes(start: StartingPoint, flags: Flags) -> str:
     return "; ".join(
         f"{name.replace('_', '-')} {old} -> {new}"
         for name, (old, new) in pairs.items()
-        if old != new
+        if old != new and not matches(left_out, name)
     )
 
 

@@ -84,7 +84,9 @@ def plan_course(flags: Flags, step: int, stored: TrainingRecord | None) -> Cours
     batches = BatchSchedule.from_flags(flags, flags.seq_length, flags.global_batch_size)
     if stored is None:
         course = _from_flags(Course(batches.stretches(0, 0)), flags.values)
-        _check_new(course)
+        if course.last_step == 1 and not flags.chosen(*WARM_UP):  # it would have a rate of 0
+            course = replace(course, warm_up=0)
+        _check_new(course, flags)
         return replace(course, milestone_interval=flags.save_retain_interval)
     old, values = stored_course(flags, step, stored), stored_values(flags, stored)
     course = old.followed_by(batches.stretches(step, stored.consumed_samples))
@@ -149,11 +151,16 @@ def _switch(course: Course, share: float | None) -> int:
     return math.ceil(Fraction(str(share or 0)) * samples)
 
 
-def _check_new(course: Course) -> None:
+def _check_new(course: Course, flags: Flags) -> None:
     if not course.last_step:
         raise UsageError(
             f"--train-samples {course.budget} is less than one step of "
             f"{course.samples_after(1)}: raise it, or lower --global-batch-size"
+        )
+    if course.last_step == 1 and course.warm_up and not flags.lr_warmup_init:
+        raise UsageError(
+            "the run's only step would be the first of its warm-up, at a learning rate of 0: "
+            "drop the warm-up, or take more steps"
         )
     if course.warm_up >= course.decay:
         raise UsageError(

@@ -10,14 +10,18 @@ from typing import Any
 from megatron_ext.config.course import Course
 from megatron_ext.config.flags import Flags
 from megatron_ext.data.epochs import epoch_size
+from megatron_ext.data.splits import RANDOM
 from megatron_ext.objectives.base import Objective, find_objective, objective_flags
 from megatron_ext.tokenizers.special import find_tokens, with_tokens
 from megatron_ext.training.flags.checks import objective_mistakes
 from megatron_ext.training.resolving.batch_schedule import BatchSchedule
+from megatron_ext.training.resolving.course import RAMP
 from megatron_ext.training.resolving.drafting import adapter_defaults, require_same_outputs
 from megatron_ext.training.resolving.source import Source
 from megatron_ext.training.resolving.start import StartingPoint, refuse_differences
 from megatron_ext.util.errors import UsageError
+
+FEWEST_STEPS = 16  # of a run of --epochs whose batch was left open
 
 
 def build_objective(
@@ -40,7 +44,7 @@ def _prompting(source: Source | None, start: StartingPoint | None) -> dict[str, 
     return {"chat": source.kinds == {"chat"}, "prompt_frame": source.prompt_frame} if source else {}
 
 
-def fit_source(source: Source, flags: Flags, start: StartingPoint | None) -> Source:
+def fit_source(source: Source, flags: Flags, start: StartingPoint | None, multiple: int) -> Source:
     """Decide what depends on both the data and the objective, on one rank."""
     if mistakes := list(objective_mistakes(flags)):
         raise UsageError("\n".join(mistakes))
@@ -51,9 +55,11 @@ def fit_source(source: Source, flags: Flags, start: StartingPoint | None) -> Sou
         refuse_differences(start, there, {name: here[name] for name in here if name in there})
     if names := objective.special_tokens(flags.seq_length):
         source = _with_special_tokens(source, names, start)
+    if (flags.split or "").startswith(RANDOM) and not objective.reads_pairs:
+        raise UsageError(f"--split {flags.split} shuffles pairs alone: drop {RANDOM!r}")
     if flags.epochs:
-        steps = _steps_for_epochs(source, flags, objective, start)
-        source = replace(source, flags=source.flags | {"train_iters": steps})
+        steps = _steps_for_epochs(source, flags, objective, start, multiple)
+        source = replace(source, flags=source.flags | steps)
     return source
 
 
@@ -90,15 +96,25 @@ def _with_special_tokens(
 
 
 def _steps_for_epochs(
-    source: Source, flags: Flags, objective: Objective, start: StartingPoint | None
-) -> int:
-    """Count the steps after which the run has read `--epochs` times the rows of its corpora."""
+    source: Source, flags: Flags, objective: Objective, start: StartingPoint | None, multiple: int
+) -> dict[str, int]:
+    """Count the steps that read the corpora `--epochs` times, and lower a preset's batch to fit."""
     if not source.training:
         raise UsageError("--mock-data has no epochs: give --train-iters in place of --epochs")
     sizes = (flags.split, flags.seq_length, flags.seed)
     rows = sum(epoch_size(prefix, objective, *sizes) for prefix, _ in source.training)
     samples = math.ceil(flags.epochs * rows)
-    batches = BatchSchedule.from_flags(flags, flags.seq_length, flags.global_batch_size)
-    consumed = start.training.consumed_samples if start and start.training else 0
-    step = start.step if start else 0
-    return max(step, Course(batches.stretches(step, consumed)).step_of(samples - 1), 1)
+    stored, step = (start.training, start.step) if start else (None, 0)
+    batch, fitting = flags.global_batch_size, max(1, samples // FEWEST_STEPS // multiple) * multiple
+    if not (stored or source.fine_tuning or flags.chosen("global_batch_size", *RAMP)):
+        batch = batch if samples >= FEWEST_STEPS * batch else min(batch, fitting)
+    batches = BatchSchedule.from_flags(flags, flags.seq_length, batch)
+    course = Course(batches.stretches(step, stored.consumed_samples if stored else 0))
+    steps = max(step, course.step_of(samples - 1), 1)
+    if rows and not stored and course.samples_after(steps) - samples > min(rows, samples / 2):
+        raise UsageError(
+            f"--epochs {flags.epochs:g} is {samples:,} rows, and whole steps of {batch} would read "
+            f"{course.samples_after(steps) / rows:.1f} epochs: give --global-batch-size "
+            f"{min(fitting, batch)}, a shorter --seq-length or more --epochs"
+        )
+    return {"train_iters": steps, "global_batch_size": batch}

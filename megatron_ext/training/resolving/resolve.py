@@ -6,16 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from megatron_ext.checkpoint.lora import AdaptedBase
 from megatron_ext.checkpoint.manifest import Lineage, Manifest, TrainingRecord
 from megatron_ext.config.describe import (
     asked_shape,
     describe_layout,
     describe_run,
     new_shape,
+    parallel_layout,
     usual_prefix_from,
 )
 from megatron_ext.config.flags import Flags
 from megatron_ext.config.layout import Layout
+from megatron_ext.config.lora import Lora
 from megatron_ext.config.presets import PRESETS, Preset, nearest_preset
 from megatron_ext.config.run import Run
 from megatron_ext.config.shape import SHAPE_OPTIONS, Shape
@@ -24,11 +27,17 @@ from megatron_ext.models.architecture import model_class
 from megatron_ext.objectives.base import Objective
 from megatron_ext.optimizers.base import missing_state, optimizer_kinds
 from megatron_ext.training.flags.checks import schedule_mistakes
-from megatron_ext.training.processes.device import DeviceFacts
+from megatron_ext.training.processes.device import NO_GPU, DeviceFacts
 from megatron_ext.training.resolving.batch_schedule import BatchSchedule
-from megatron_ext.training.resolving.changes import stored_form
+from megatron_ext.training.resolving.changes import refuse_other_settings, stored_form
 from megatron_ext.training.resolving.course import inherited, plan_course, stored_course
 from megatron_ext.training.resolving.drafting import draft_mistakes, with_asked_drafter
+from megatron_ext.training.resolving.fine_tuning import (
+    adapted_base,
+    fine_tuning_defaults,
+    lora_defaults,
+    lora_mistakes,
+)
 from megatron_ext.training.resolving.folder import RunFolder
 from megatron_ext.training.resolving.lengthening import lengthened
 from megatron_ext.training.resolving.micro_batch import check_fp8, fit_to_device
@@ -52,10 +61,11 @@ def resolve_source(
 ) -> Source:
     """Find the data, and fit it to the objective, on one rank."""
     source = find_source(flags, folder.path, start)
-    flags, shape, layout = _fill(flags, with_added_tokens(start, source), source.vocab_size, ranks)
-    flags = flags.filled({}, source.flags)
+    multiple = parallel_layout(flags, ranks).batch_multiple
+    source = replace(source, fine_tuning=fine_tuning_defaults(flags, start, source, multiple))
+    flags, shape, layout = _fill(flags, with_added_tokens(start, source), source, ranks)
     try:
-        return fit_source(source, flags, start)
+        return fit_source(source, flags, start, multiple)
     except UsageError as error:  # with the others, so that one attempt shows them all
         mistakes = dict.fromkeys([*_mistakes(flags, shape, layout, start), str(error)])
         raise UsageError("\n".join(mistakes)) from None
@@ -72,37 +82,42 @@ def resolve(
     """Fill in what the user left open, and refuse what cannot work or would break a resume."""
     start = with_added_tokens(start, source)
     stored = start.training if start else None
-    flags, shape, layout = _fill(flags, start, source.vocab_size, ranks)
-    flags = flags.filled({}, source.flags)
-    if start is None:  # only now, since the data may have chosen the objective
-        flags = flags.filled(_late_recipe(flags, shape), {})
+    flags, shape, layout = _fill(flags, start, source, ranks, gpu)
     if mistakes := _mistakes(flags, shape, layout, start):
         raise UsageError("\n".join(mistakes))
-    flags, run, choices = _on_the_device(flags, shape, layout, start, gpu)
-    saving = _saving(flags, shape, folder, start, source)
+    base = adapted_base(flags, shape, start)
+    flags, run, choices = _on_the_device(flags, shape, layout, start, gpu, base and base.lora)
+    saving = _saving(flags, shape, folder, start, source, base)
     mixture = find_mixture(flags, source, start, saving.manifest.objective)
     if start and stored:
         _refuse_another_run(start, saving, flags.reweight)
     schedule = _schedule(flags, start, saving.manifest.objective)
+    if start and stored and schedule.trains and start.step >= schedule.last_step:
+        refuse_other_settings(start, flags)
     return Settings(run, flags, folder, start, source, schedule, saving, choices, mixture)
 
 
 def _on_the_device(
-    flags: Flags, shape: Shape, layout: Layout, start: StartingPoint | None, gpu: DeviceFacts
+    flags: Flags,
+    shape: Shape,
+    layout: Layout,
+    start: StartingPoint | None,
+    gpu: DeviceFacts,
+    lora: Lora | None = None,
 ) -> tuple[Flags, Run, DeviceChoices]:
     """Describe the run, fit it to the device, and write what was chosen into the flags."""
     fp32_sums = fixed_fp32_sums(flags, start)  # None where the micro-batches decide
-    flags = flags.filled({}, {FP32_SUMS: bool(fp32_sums)})
     # The micro-batch must divide every size of a batch size schedule.
     finest = replace(layout, global_batch_size=_batches(flags).finest_step(layout.batch_multiple))
     asked = describe_run(flags, shape, flags.seq_length, finest, offered_paths(gpu.device))
+    asked = replace(asked, lora=lora, fp32_gradients=asked.fp32_gradients or bool(fp32_sums))
     summed_rows = layout.global_batch_size if fp32_sums is None else 0
     run, choices = fit_to_device(asked, flags, gpu, start.training if start else None, summed_rows)
-    decided = {"micro_batch_size": run.layout.micro_batch_size}
-    if run.fp32_gradients != asked.fp32_gradients:
-        decided[FP32_SUMS] = True
     layout = replace(layout, micro_batch_size=run.layout.micro_batch_size)
-    flags = flags.filled({}, decided)
+    has_fp32_sums = bool(fp32_sums) or run.fp32_gradients != asked.fp32_gradients
+    flags = flags.filled(
+        {}, {"micro_batch_size": layout.micro_batch_size, FP32_SUMS: has_fp32_sums}
+    )
     refuse_long_sums(flags, layout)
     check_fp8(flags, run, gpu)
     return flags, replace(run, layout=layout), choices
@@ -111,20 +126,27 @@ def _on_the_device(
 def mistakes_of_a_new_run(flags: Flags, ranks: int) -> list[str]:
     """List what `resolve` would refuse whatever the data is."""
     try:
-        return _mistakes(*_fill(flags, None, flags.vocab_size or 1, ranks), start=None)
+        return _mistakes(*_fill(flags, None, None, ranks), start=None)
     except UsageError as error:
         return [str(error)]
 
 
 def _fill(
-    flags: Flags, start: StartingPoint | None, vocab_size: int, ranks: int
+    flags: Flags,
+    start: StartingPoint | None,
+    source: Source | None,
+    ranks: int,
+    gpu: DeviceFacts = NO_GPU,
 ) -> tuple[Flags, Shape, Layout]:
+    """Fill in what the stored run and the data decide, and then what follows from the preset."""
     stored = start.training if start else None
+    known = inherited(flags, stored) | lora_defaults(flags, start, gpu)
+    known |= source.flags | source.fine_tuning if source else {}
+    flags = flags.filled(known, {})
+    vocab_size = source.vocab_size if source else flags.vocab_size or 1
     name = flags.preset or (stored.preset if stored else None)
     name = name or (nearest_preset(start.manifest.shape) if start else "tiny")
     shape, length = _shape(flags, name, start, vocab_size)
-    kept = inherited(flags, stored)
-    flags = flags.filled(kept, {})
     stored_rows = stored.global_batch_size if stored else 0
     layout = describe_layout(flags, ranks, PRESETS[name], shape, stored_rows)
     batches = BatchSchedule.from_flags(flags, length, layout.global_batch_size)
@@ -133,9 +155,12 @@ def _fill(
     decided["group_query_attention"] = shape.num_query_groups != shape.num_attention_heads
     decided |= {"sharding": layout.sharding, "global_batch_size": layout.global_batch_size}
     step_tokens = layout.global_batch_size * length
-    recipe = _recipe(flags, PRESETS[name], step_tokens)
+    recipe = _recipe(flags, PRESETS[name], step_tokens) | (
+        {} if start else _late_recipe(flags, shape)
+    )
     recipe["initial_loss_scale"] = initial_loss_scale(flags, step_tokens, start)
-    return flags.filled(recipe | kept, decided), shape, layout
+    still_open = {name: value for name, value in recipe.items() if name not in known}
+    return flags.filled(still_open, decided), shape, layout
 
 
 def _batches(flags: Flags) -> BatchSchedule:
@@ -150,6 +175,7 @@ def _common_divisor(flags: Flags, start: StartingPoint | None) -> int:
 def _mistakes(flags: Flags, shape: Shape, layout: Layout, start: StartingPoint | None) -> list[str]:
     mistakes = layout.problems(shape, flags.seq_length, flags.draft_anchors)
     mistakes += [*schedule_mistakes(flags), *draft_mistakes(flags, shape, start)]
+    mistakes += lora_mistakes(flags, start)
     for name in ("rampup_batch_size", "step_batch_size_schedule"):
         if flags.values[name] and _common_divisor(flags, start) % layout.batch_multiple:
             rule = f"multiples of {layout.batch_multiple}, to split over micro-batches and ranks"
@@ -194,7 +220,7 @@ def _recipe(flags: Flags, preset: Preset, step_tokens: int) -> dict[str, Any]:
     """Return the defaults that differ from Megatron's. They follow Appendix B of GPT-3's paper."""
     recipe = {
         "lr": preset.lr,
-        "min_lr": flags.chosen("lr").get("lr", preset.lr) / 10,
+        "min_lr": (preset.lr if flags.lr is None else flags.lr) / 10,
         "lr_decay_style": "cosine",
         "adam_beta2": 0.95,
         "weight_decay": 0.1,
@@ -247,7 +273,12 @@ def _schedule(flags: Flags, start: StartingPoint | None, objective: Objective) -
 
 
 def _saving(
-    flags: Flags, shape: Shape, folder: RunFolder, start: StartingPoint | None, source: Source
+    flags: Flags,
+    shape: Shape,
+    folder: RunFolder,
+    start: StartingPoint | None,
+    source: Source,
+    base: AdaptedBase | None,
 ) -> Saving:
     stored = start.training if start else None
     objective = build_objective(flags, source, start)
@@ -273,13 +304,14 @@ def _saving(
         health=stored.health if stored else {},
         corpus_names=list(dict.fromkeys([*(stored.corpus_names if stored else ()), *names])),
         fp8_maxima=stored.fp8_maxima if stored else [],
+        fine_tuning=stored.fine_tuning if stored else source.fine_tuning,
         lineage=start.lineage if start else Lineage(),
     )
     manifest = Manifest(shape, objective, source.eod_id, start.step if start else 0, training)
     # --save-retain-interval alone keeps the latest checkpoint and the milestones.
     keep = flags.keep_checkpoints or (1 if flags.save_retain_interval else None)
     imported = start.imported if start else None
-    return Saving(manifest, loads, keep, bool(flags.async_save), imported)
+    return Saving(manifest, loads, keep, bool(flags.async_save), imported, base)
 
 
 def _resets_optimizer(flags: Flags, folder: RunFolder, start: StartingPoint | None) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from megatron_ext.checkpoint.lora import AdaptedBase
 from megatron_ext.checkpoint.manifest import Manifest
 from megatron_ext.checkpoint.origin import Origin
 from megatron_ext.config.course import Course
@@ -56,6 +57,7 @@ class Saving:
     keep: int | None
     in_background: bool
     imported: Origin | None
+    base: AdaptedBase | None  # under LoRA
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,7 @@ class Source:
     weights: list[float] | None  # of the training corpora
     kinds: set[str]  # of the training corpora
     prompt_frame: Frame | None  # of the first of them that has one
+    fine_tuning: dict[str, Any] = field(default_factory=dict)  # defaults that follow from the data
     special_ids: dict[str, int] = field(default_factory=dict)  # that the objective needs
     added_rows: int = 0  # the part of `vocab_size` that was added for them, or by --vocab-size
 
@@ -64,10 +65,11 @@ class Source:
 def find_source(flags: Flags, run_dir: Path, start: StartingPoint | None) -> Source:
     """Find and check the data, on one rank. It may prepare the built-in corpus."""
     named = _data_flags(flags)
-    blends = _blends(flags) if named else {"data_path": _corpora(flags, run_dir, start)}
-    derived: dict[str, Any] = {} if named else {"data_path": blends["data_path"].words()}
-    if not flags.chosen("split", *PER_SPLIT_FLAGS):
-        derived["split"] = DEFAULT_SPLIT
+    blends = _blends(flags) if named else _own_blends(flags, run_dir, start)
+    derived: dict[str, Any] = {} if named else {flag: x.words() for flag, x in blends.items()}
+    if not flags.chosen("split", "valid_corpus", *PER_SPLIT_FLAGS):
+        stored = start and start.training and start.training.data_order["split"]
+        derived["split"] = stored or DEFAULT_SPLIT
     prefixes = list(dict.fromkeys(path for blend in blends.values() for path in blend.prefixes))
     fingerprints = {prefix: fingerprint(prefix) for prefix in prefixes}
     index_folder = Path(flags.data_cache_path or run_dir / "data-index", _contents(fingerprints))
@@ -112,8 +114,10 @@ def _data_flags(flags: Flags) -> list[str]:
     """List Megatron's data flags that were given, and refuse those that contradict each other."""
     names = [name for name in DATA_FLAGS if name in flags.given]
     typed = [flags.given[name] for name in names]
-    if flags.corpus and typed:
-        raise UsageError(f"--corpus and {typed[0]} both name the data: keep one")
+    if flags.corpus and names == ["valid_data_path"]:
+        return []
+    if typed and (own := flags.chosen("corpus", "valid_corpus")):
+        raise UsageError(f"{flags.given[min(own)]} and {typed[0]} both name the data: keep one")
     if len(names) > 1 and (alone := [name for name in names if name not in SPLIT_PATH_FLAGS]):
         other = next(name for name in names if name != alone[0])
         raise UsageError(
@@ -125,6 +129,16 @@ def _data_flags(flags: Flags) -> list[str]:
     if names and names[0] in PER_SPLIT_FLAGS and "split" in flags.given:
         raise UsageError(f"{typed[0]} is used whole, so --split has nothing to divide: drop it")
     return typed
+
+
+def _own_blends(flags: Flags, run_dir: Path, start: StartingPoint | None) -> dict[str, Blend]:
+    """Open the prepared corpora, by the flag of Megatron's that takes each."""
+    training = _corpora(flags, run_dir, start)
+    if flags.valid_corpus:
+        return {"train_data_path": training, "valid_data_path": parse_corpora(flags.valid_corpus)}
+    if flags.valid_data_path:
+        return {"train_data_path": training} | _blends(flags)
+    return {"data_path": training}
 
 
 def _corpora(flags: Flags, run_dir: Path, start: StartingPoint | None) -> Blend:

@@ -15,6 +15,7 @@ from megatron_ext.checkpoint.folders import (
     saved_steps,
     step_folder,
 )
+from megatron_ext.checkpoint.lora import AdaptedBase, find_base
 from megatron_ext.checkpoint.manifest import (
     Lineage,
     Manifest,
@@ -39,6 +40,7 @@ class StartingPoint:
     resumes: bool  # False where only the weights are taken
     lineage: Lineage
     imported: Origin | None = None  # the settings of the imported model that it descends from
+    base: AdaptedBase | None = None  # of a checkpoint that holds LoRA's matrices
     added_rows: int = 0  # of the manifest's vocabulary, which the stored weights lack
 
     @property
@@ -172,4 +174,5 @@ def _open(folder: Path, resumes: bool, lineage: Lineage) -> StartingPoint:
     _, manifest = open_checkpoint(folder)
     if resumes and manifest.training is None:
         raise UsageError(f"{folder} holds weights alone: pass it as --pretrained-checkpoint")
-    return StartingPoint(folder, manifest, resumes, lineage, find_origin(folder, manifest))
+    origin, base = find_origin(folder, manifest), find_base(folder)
+    return StartingPoint(folder, manifest, resumes, lineage, origin, base)
