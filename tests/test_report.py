@@ -166,6 +166,15 @@ def test_scored_tokens_are_summed_over_the_steps(tmp_path):
     assert [start.step for start in drawn.starts] == [0, 12]
 
 
+def test_operations_and_time_are_summed_too(tmp_path):
+    work = {"loss": 1.0, "tokens": 100, "operations": 7e9}
+    lines = [{"step": s, "tokens_per_second": n} | work for s, n in ((1, 10), (3, 50))]
+    (run,) = read_runs([make_run(tmp_path / "a", lines, ((0, {}),))])
+    assert run.along("operations").curves["loss"].steps.tolist() == [7e9, 21e9]
+    assert run.along("time").curves["loss"].steps.tolist() == [10, 14]
+    assert "seconds of training" in render([run], "time")
+
+
 ROLLED_BACK = Path(__file__).parent / "fixtures/rolled-back"
 
 

@@ -111,6 +111,8 @@ def _settle(
         start = find_start(flags, real.checkpoints)
         problems.check_checkpoint(found, start)
     if start is None and not found.has("checkpoint"):
+        if flags.lora_rank:
+            found.notes.append("the real job needs --pretrained-checkpoint for its --lora-rank")
         for mistake in mistakes_of_a_new_run(flags, ranks):
             found.add("flags", mistake)
     with found.catching("corpus"):

@@ -92,7 +92,8 @@ def _hide_drafts(embedding: Any, inputs: tuple[Tensor]) -> tuple[Tensor]:
 def _embed_drafts(embedding: Any, _inputs: Any, words: Tensor) -> Tensor:
     depths, group = embedding.drafts.depths, embedding.tp_group
     if embedding.reduce_scatter_embeddings:
-        depths = depths.T.chunk(group.size())[group.rank()]
+        # The states take their strides from these, and a pipeline sends only dense ones.
+        depths = depths.T.chunk(group.size())[group.rank()].contiguous()
     return embedding.drafts(words, depths)
 
 

@@ -24,6 +24,7 @@ from megatron_ext.training.processes.roll_call import RollCall
 from megatron_ext.training.processes.watchdog import Watchdog
 from megatron_ext.training.reporting.console import output_to
 from megatron_ext.training.reporting.lifetime import Lifetime
+from megatron_ext.training.resolving.fine_tuning import require_a_base
 from megatron_ext.training.resolving.folder import RunFolder
 from megatron_ext.training.resolving.resolve import resolve, resolve_source
 from megatron_ext.training.resolving.start import find_start
@@ -109,6 +110,7 @@ def _run(
         console = stack.enter_context(output_to(folder.log))
         stack.enter_context(lifetime.warning_through(console))
         start = ranks.first(lambda: find_start(flags, folder.checkpoints))
+        ranks.first(lambda: require_a_base(flags, start))
         source = ranks.first(lambda: resolve_source(flags, folder, start, ranks.size))
         settings = ranks.together(lambda: resolve(flags, folder, start, source, ranks.size, gpu))
         outcome = run_engine(

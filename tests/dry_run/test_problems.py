@@ -189,6 +189,21 @@ def test_unusual_sound_jobs_have_no_problem(tmp_path, flags):
     assert figures["fits"] and not problems(figures) and not list(tmp_path.iterdir())
 
 
+@slow
+def test_llama_3_8b_fits_one_v100_under_lora(tmp_path):
+    flags = "--preset llama3-8b --lora-rank 16 --seq-length 2048 --global-batch-size 8 --mock-data"
+    figures = dry(f"{flags} --train-iters 9 --run-dir {tmp_path / 'run'}", "v100-32gb-x4")
+    (stage,) = figures["stages"]
+    assert figures["fits"] and not problems(figures)
+    assert stage["planner_gib"] == pytest.approx(stage["peak_gib"], rel=0.1)
+
+
+def test_a_short_job_is_described_with_its_own_steps(tmp_path, corpus):
+    flags = f"--corpus {corpus} --seq-length 32 --epochs 3 --global-batch-size 128 --num-layers 1"
+    figures = dry(f"{flags} --run-dir {tmp_path / 'run'}")
+    assert "repeats" not in json.dumps(figures) and "3.24 epochs" in json.dumps(figures)
+
+
 def test_a_background_save_is_counted_and_no_command_is_run(tmp_path):
     """Without sharding one replica writes all, and it is not the rank that is measured."""
     cluster = (EXAMPLES.parent / "planner/v100-135gbit.toml").read_text()

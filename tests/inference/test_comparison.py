@@ -3,10 +3,15 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
+import sacrebleu
 import torch
 
 from megatron_ext import cli
+from megatron_ext.inference import generate
+from megatron_ext.inference.evaluation import evaluate
+from megatron_ext.inference.held_out import held_out_sets
 from megatron_ext.inference.scoring import QuestionAndAnswer, score_answers
 from megatron_ext.models import build_model, load_model, load_tokenizer, save_model
 from megatron_ext.objectives.pairs import Pairs
@@ -62,6 +67,45 @@ def test_several_runs_get_the_same_targets_of_each_corpus(capfd, models, corpus,
         assert result["causal"]["loss"] == pytest.approx(total / both["target_tokens"])
     assert cli.main(["eval", *map(str, runs), "--corpus", str(corpus), str(pairs), few]) == 0
     loss = both["runs"][1]["corpora"]["pairs"]["prefix"]["loss"]
-    assert f"{loss:.4f}" in capfd.readouterr().out.splitlines()[-2]
+    _, losses, differences = capfd.readouterr().out.split("\n\n")
+    assert f"{loss:.4f}" in losses.splitlines()[-2] and "may be chance" in differences
     assert cli.main(["eval", str(runs[0]), str(models / "blocks"), f"--corpus={corpus}"]) == 2
     assert "the block sizes [1, 2] cannot score the same targets" in capfd.readouterr().err
+
+
+@torch.no_grad()
+def test_the_difference_is_paired_and_its_error_is_clustered_by_document(capfd, models, pairs):
+    runs, tokenizer = [models / "causal", models / "pairs"], load_tokenizer(pairs)
+    found = figures(capfd, *runs, "--corpus", pairs, "--generate")["runs"]
+    lines = map(json.loads, (pairs.parent / "pairs.jsonl").read_text().splitlines())
+    encoded = [[tokenizer.encode(line[key]) for key in "qa"] for line in lines]
+    fitting = [(q, a) for q, a in encoded if len(q + a) <= 16]
+    questions = [QuestionAndAnswer(q, [*a, tokenizer.eod_id]) for q, a in fitting]
+    first, second = (
+        np.array(
+            [-score for score, _ in score_answers(load_model(run), questions, tokenizer.eod_id)]
+        )
+        for run in runs
+    )
+    counts = np.array([len(answer) for _, answer in questions])
+    mean = (second - first).sum() / counts.sum()
+    error = ((second - first - mean * counts) / counts.mean()).std(ddof=1) / len(counts) ** 0.5
+    wanted = {"mean": mean, "standard_error": error, "documents": len(counts)}
+    assert found[1]["difference"]["as_trained"] == pytest.approx(wanted, rel=1e-3)
+
+    written = [generate(load_model(runs[1]), [q], max_new_tokens=16)[0] for q, _ in fitting]
+    texts = [
+        [tokenizer.decode(ids).strip() for ids in x] for x in (written, [a for _, a in fitting])
+    ]
+    chrf = sacrebleu.corpus_chrf(texts[0], texts[1:]).score
+    assert found[1]["answers"] == {"pairs": len(counts), "exact_match": 0, "chrf": chrf} and chrf
+
+
+def test_running_text_counts_each_target_for_its_document(models, corpus):
+    (held_out,) = held_out_sets([models / "causal"], [corpus])
+    how = {"seq_length": 16, "batch_size": 5, "prefix_length": "none"}
+    found = evaluate(
+        load_model(models / "causal"), held_out.read(), clusters=held_out.clusters(), **how
+    )
+    lengths = np.diff(held_out.clusters(), prepend=1)  # the first token is no target
+    assert found["by_document"][0].tolist() == lengths.tolist()

@@ -19,6 +19,7 @@ from megatron_ext.training.processes.device import DeviceFacts
 from megatron_ext.training.resolving.course import LENGTH, RAMP, WARM_UP
 from megatron_ext.training.resolving.source import Source
 from megatron_ext.training.resolving.start import StartingPoint
+from megatron_ext.util.errors import UsageError
 
 # TRL and torchtune take 2e-5 for models of width 4,096, and about ten times that under LoRA.
 # Adam's best rate falls with the width (Yang et al. 2022).
@@ -119,17 +120,19 @@ def adapted_base(flags: Flags, shape: Shape, start: StartingPoint | None) -> Ada
     return AdaptedBase.at(start.folder, Lora(flags.lora_rank, flags.lora_alpha, bool(has_grown)))
 
 
+def require_a_base(flags: Flags, start: StartingPoint | None) -> None:
+    """Refuse LoRA on new weights. A dry run allows it, to show what fits before any download."""
+    if flags.lora_rank and start is None:
+        raise UsageError("--lora-rank freezes the model, so it needs --pretrained-checkpoint")
+
+
 def lora_mistakes(flags: Flags, start: StartingPoint | None) -> Iterator[str]:
     if flags.optimizer == "muon" and (flags.lora_rank or flags.draft_adapter_rank):
         yield "--optimizer muon updates the layers' own matrices, which are frozen here: use adam"
     if not flags.lora_rank:
         return
-    if start is None:
-        yield "--lora-rank freezes the model, so it needs --pretrained-checkpoint"
-    elif start.resumes and (start.base and start.base.lora[:2]) != (
-        flags.lora_rank,
-        flags.lora_alpha,
-    ):
+    asked = (flags.lora_rank, flags.lora_alpha)
+    if start and start.resumes and (start.base and start.base.lora[:2]) != asked:
         yield (
             f"cannot continue from {start.folder} with another --lora-rank or --lora-alpha: drop "
             "them, or start anew in another --run-dir"

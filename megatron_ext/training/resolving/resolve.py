@@ -110,7 +110,8 @@ def _on_the_device(
     # The micro-batch must divide every size of a batch size schedule.
     finest = replace(layout, global_batch_size=_batches(flags).finest_step(layout.batch_multiple))
     asked = describe_run(flags, shape, flags.seq_length, finest, offered_paths(gpu.device))
-    asked = replace(asked, lora=lora, fp32_gradients=asked.fp32_gradients or bool(fp32_sums))
+    asked = replace(asked, fp32_gradients=asked.fp32_gradients or bool(fp32_sums))
+    asked = replace(asked, lora=lora or asked.lora)  # only the base tells whether embeddings learn
     summed_rows = layout.global_batch_size if fp32_sums is None else 0
     run, choices = fit_to_device(asked, flags, gpu, start.training if start else None, summed_rows)
     layout = replace(layout, micro_batch_size=run.layout.micro_batch_size)
