@@ -19,8 +19,12 @@ from megatron_ext.cli.output import (
 from megatron_ext.util.errors import UsageError
 
 _READINGS = {"prefix": "both ways", "causal": "causally"}
-_COMPARED = {name: f"loss, {label}" for name, label in _READINGS.items()}
-_COMPARED |= {"as_trained": "loss, each read as trained", "exact_match": "exact match"}
+_COMPARED = {
+    "as_trained": "loss, each read as trained",
+    "prefix": "loss, both ways",
+    "causal": "loss, causally",
+    "exact_match": "exact match",
+}
 _FEWEST_DOCUMENTS = 10  # for a standard error to mean much
 _COMMON = ("objective", "target_tokens", "pairs_left_out")  # to all runs
 
@@ -100,17 +104,18 @@ def _describe(figures: Figures) -> str:
 
 
 def _answers(runs: list[Figures]) -> str:
-    rows = [{"run": each.get("run")} | each["answers"] for each in runs if "answers" in each]
-    columns = {"run": "{run}", "answers": "{pairs:,}", "exact match": "{exact_match:.1%}"}
+    rows = [each for each in runs if "answers" in each]
+    columns = {"run": "{run}", "answers": "{answers:,}", "exact match": "{exact_match:.1%}"}
     return figure_table(columns | {"chrF": "{chrf:.1f}"}, rows)
 
 
 def _differences(runs: list[Figures]) -> str:
-    rows = [
-        {"run": each["run"], "figure": _COMPARED[name], **found}
-        for each in runs[1:]
-        for name, found in each["difference"].items()
-    ]
+    rows = []
+    for each in runs[1:]:
+        found = each["difference"]
+        found = found | {"as_trained": found | {"mean": found["loss"]}}
+        named = ((label, found[name]) for name, label in _COMPARED.items() if name in found)
+        rows += [figures | {"run": each["run"], "figure": label} for label, figures in named]
     columns: dict[str, Cell] = {
         "run": "{run}",
         f"against {printable(runs[0].get('run', ''))}": "{figure}",

@@ -51,4 +51,4 @@ def answer_figures(answers: list[Answer]) -> dict[str, float]:
     _, written, references = zip(*answers, strict=True)
     chrf = require("sacrebleu", "eval").corpus_chrf(written, [references]).score
     matches = sum(each.written == each.reference for each in answers)
-    return {"pairs": len(answers), "exact_match": matches / len(answers), "chrf": chrf}
+    return {"answers": len(answers), "exact_match": matches / len(answers), "chrf": chrf}

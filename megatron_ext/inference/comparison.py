@@ -36,8 +36,8 @@ def compare(
 ) -> list[dict[str, Any]]:
     """Score each run on `corpora`, or else on the first trained run's validation data.
 
-    Each run after the first gets its `difference` from the first. One model is in memory at a
-    time. `options` go to `evaluate`.
+    Each run after the first gets its `difference` from the first, in the loss of each read as it
+    was trained. One model is in memory at a time. `options` go to `evaluate`.
     """
     manifests = [read_manifest(find_checkpoint(run)) for run in runs]
     sets = held_out_sets(list(map(Path, runs)), corpora)
@@ -62,7 +62,7 @@ def compare(
                 answers += (
                     own := write_answers(model, data, tokenizer, length, options["batch_size"])
                 )
-                results[-1]["answers"] = answer_figures(own)
+                results[-1] |= answer_figures(own)
                 chats, are_right = (
                     clusters[[x.pair for x in own]],
                     [x.written == x.reference for x in own],
@@ -76,12 +76,14 @@ def compare(
         figures = results[0] if len(sets) == 1 else pooled(results) | {"corpora": by_name}
         if generates:
             sums["exact_match"] = np.concatenate(matches, axis=1)
-            figures["answers"] = answer_figures(answers)
+            figures |= answer_figures(answers)
         return figures, sums
 
     (first, of_first), *others = (score(load(run)) for run in runs)
     for figures, sums in others:
-        figures["difference"] = {k: paired_difference(x, of_first[k]) for k, x in sums.items()}
+        found = {name: paired_difference(each, of_first[name]) for name, each in sums.items()}
+        as_trained = found.pop("as_trained")
+        figures["difference"] = {"loss": as_trained.pop("mean"), **as_trained, **found}
     return [first, *(figures for figures, _ in others)]
 
 

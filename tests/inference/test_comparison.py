@@ -90,15 +90,16 @@ def test_the_difference_is_paired_and_its_error_is_clustered_by_document(capfd, 
     counts = np.array([len(answer) for _, answer in questions])
     mean = (second - first).sum() / counts.sum()
     error = ((second - first - mean * counts) / counts.mean()).std(ddof=1) / len(counts) ** 0.5
-    wanted = {"mean": mean, "standard_error": error, "documents": len(counts)}
-    assert found[1]["difference"]["as_trained"] == pytest.approx(wanted, rel=1e-3)
+    difference = [found[1]["difference"][key] for key in ("loss", "standard_error", "documents")]
+    assert difference == pytest.approx([mean, error, len(counts)], rel=1e-3)
 
     written = [generate(load_model(runs[1]), [q], max_new_tokens=16)[0] for q, _ in fitting]
     texts = [
         [tokenizer.decode(ids).strip() for ids in x] for x in (written, [a for _, a in fitting])
     ]
     chrf = sacrebleu.corpus_chrf(texts[0], texts[1:]).score
-    assert found[1]["answers"] == {"pairs": len(counts), "exact_match": 0, "chrf": chrf} and chrf
+    assert [found[1][key] for key in ("answers", "exact_match", "chrf")] == [len(counts), 0, chrf]
+    assert chrf > 0
 
 
 def test_running_text_counts_each_target_for_its_document(models, corpus):

@@ -95,3 +95,13 @@ def test_a_run_learns_and_keeps_to_its_epochs_or_is_refused(corpus, tmp_path):
     output = start(tmp_path / "b", "--epochs 1", **options).wait().check().output
     assert 1 <= float(re.search(r"([\d.]+) epochs", output)[1]) < 1.1
     assert steps(tmp_path / "b")[-1]["step"] >= 16
+
+
+def test_eval_scores_the_answers_to_held_out_pairs(folder, tmp_path, capfd):
+    flags = f"--pretrained-checkpoint {folder}/model --lr 1e-2 --epochs 6"
+    train(tmp_path, flags, corpus=folder / "pairs", base="")
+    capfd.readouterr()
+    assert cli.main(["eval", str(folder / "model"), str(tmp_path), "--generate", "--json"]) == 0
+    before, after = json.loads(capfd.readouterr().out)["runs"]
+    assert (before["exact_match"], after["exact_match"], after["chrf"]) == (0, 1, 100)
+    assert after["difference"]["exact_match"] == {"mean": 1, "standard_error": 0, "documents": 20}
