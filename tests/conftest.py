@@ -13,7 +13,7 @@ WORDS = ["the", "a", "cat", "dog", "sees", "follows", "red", "old", "river", "st
 # Triton chooses between its compiler and its interpreter as it is imported.
 INTERPRETING = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
 with mock.patch.dict(os.environ, INTERPRETING):
-    import megatron_ext.ops.triton_kernels  # noqa: F401
+    import megatron_ext.ops.flash.kernels  # noqa: F401
     from megatron_ext.ops.kernels import KERNELS, Workload
 
 

@@ -49,5 +49,3 @@ inline Floats exp2(Floats x) { return exp2_by_exponent_field(x); }
 
 #define MEGATRON_EXT_KERNEL softmax_avx2
 #include "cpu/rows.h"
-#define MEGATRON_EXT_ATTENTION attention_avx2
-#include "cpu/attention.h"

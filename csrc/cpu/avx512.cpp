@@ -42,5 +42,3 @@ inline Floats exp2(Floats x) {
 
 #define MEGATRON_EXT_KERNEL softmax_avx512
 #include "cpu/rows.h"
-#define MEGATRON_EXT_ATTENTION attention_avx512
-#include "cpu/attention.h"

@@ -2,7 +2,6 @@
 #include <omp.h>
 
 #include <algorithm>
-#include <array>
 #include <cstdlib>
 #include <memory>
 #include <stdexcept>
@@ -25,21 +24,20 @@ constexpr int64_t kElementsPerTask = 1 << 16;
 struct InstructionSet {
   std::string name;
   Kernel* softmax;
-  AttentionKernel* attention;
 };
 
 std::vector<InstructionSet> detect_instruction_sets() {
   std::vector<InstructionSet> sets;  // fastest first
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512f")) {
-    sets.push_back({"avx512", softmax_avx512, attention_avx512});
+    sets.push_back({"avx512", softmax_avx512});
   }
   // Every processor with AVX2 and FMA has F16C, which older compilers cannot ask about.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    sets.push_back({"avx2", softmax_avx2, attention_avx2});
+    sets.push_back({"avx2", softmax_avx2});
   }
 #endif
-  sets.push_back({"portable", softmax_portable, attention_portable});
+  sets.push_back({"portable", softmax_portable});
   return sets;
 }
 
@@ -101,31 +99,10 @@ void softmax(const ProblemFields& fields, const std::string& instruction_set, in
             });
 }
 
-// `addresses` and `sizes` are in the order of Attention's fields.
-void attention(const std::array<uintptr_t, 10>& addresses, const std::array<int64_t, 4>& sizes,
-               float scale, const std::string& instruction_set, int threads) {
-  const auto at = [&](int field) { return reinterpret_cast<float*>(addresses[field]); };
-  const Attention problem{at(0), at(1), at(2), reinterpret_cast<const int32_t*>(addresses[3]),
-                          at(4), at(5), at(6), at(7), at(8), at(9),
-                          sizes[0], sizes[1], sizes[2], sizes[3], scale};
-  AttentionKernel* const kernel = set_named(instruction_set).attention;
-  const int64_t blocks = divide_up(problem.queries, kQueryBlock);
-  // A head's blocks all add to its keys' gradients, so one thread takes them in order.
-  const int64_t size = problem.out_grad ? blocks : 1;
-  if (blocks == 0) return;
-  share_out(problem.heads * blocks / size, threads, problem.scratch_floats(),
-            [&](int64_t task, float* scratch) {
-              for (int64_t n = task * size; n < (task + 1) * size; ++n) {
-                kernel(problem, n / blocks, n % blocks * kQueryBlock, scratch);
-              }
-            });
-}
-
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
   module.def("instruction_sets", instruction_set_names);
-  module.def("attention", attention, pybind11::call_guard<pybind11::gil_scoped_release>());
   module.def("softmax", softmax, pybind11::call_guard<pybind11::gil_scoped_release>());
 }
 

@@ -55,5 +55,3 @@ inline Floats exp2(Floats x) { return exp2_by_exponent_field(x); }
 
 #define MEGATRON_EXT_KERNEL softmax_portable
 #include "cpu/rows.h"
-#define MEGATRON_EXT_ATTENTION attention_portable
-#include "cpu/attention.h"

@@ -14,13 +14,14 @@ from typing import Any
 from megatron_ext.util import metrics
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.events import read_events, whole_records
-from megatron_ext.util.files import DRAFT_SUFFIX, draft_name, write_atomically
+from megatron_ext.util.files import STAGING_SUFFIX, staging_path, write_atomically
 
 MANIFEST = "sagpt.json"
 TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"  # stock Megatron's name for a folder of weights without a step
 STEP_FILES = (".metadata", "*.distcp", "mp_rank_*", "*/.zarray")  # in any of Megatron's formats
 SUSPECT_SUFFIX = ".damaged"
+CONFIRMING_STEPS = 10  # the calm steps after a state that make it healthy
 RUINOUS_SCORE = 5  # of a spike that was under way at a save: its high steps less its calm ones
 
 
@@ -150,9 +151,9 @@ def aside_name(folder: Path, stem: str, suffix: str = "") -> Path:
     return folder / (name + suffix)
 
 
-def remove_drafts(root: Path) -> None:
-    for draft in root.glob(f"iter_*{DRAFT_SUFFIX}"):
-        shutil.rmtree(draft)
+def remove_staging(root: Path) -> None:
+    for staging in root.glob(f"iter_*{STAGING_SUFFIX}"):
+        shutil.rmtree(staging)
 
 
 def set_aside_after(root: Path, step: int) -> Path | None:
@@ -176,5 +177,5 @@ def prune(root: Path, keep: int, is_spared: Callable[[int], bool]) -> None:
     for step in saved_steps(root)[:-keep]:
         if not is_spared(step):
             # The folder is renamed first, so that a half-deleted checkpoint never looks complete.
-            step_folder(root, step).rename(draft_name(step_folder(root, step)))
-    remove_drafts(root)
+            step_folder(root, step).rename(staging_path(step_folder(root, step)))
+    remove_staging(root)

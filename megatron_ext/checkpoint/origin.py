@@ -39,36 +39,26 @@ def find_origin(
 ) -> Origin | None:
     """Find the settings of the imported model that a checkpoint is, or that its run began from.
 
-    A checkpoint of an earlier release has no copy of them, so its ancestors are asked.
+    A run's checkpoint of format version 1 or 2 may have no copy, so the run's own origin is asked.
     """
-    for path in (ancestor / ORIGIN_FILE for ancestor in _ancestry(folder, manifest, warn)):
-        if path.exists():
-            content = read_versioned(path, FORMAT_VERSION)
-            try:
-                return Origin(**{key: content[key] for key in Origin._fields if key in content})
-            except TypeError as error:
-                raise UsageError(f"{path} is damaged: {error!r}") from None
-    return None
-
-
-def _ancestry(folder: Path, manifest: Manifest, warn: Callable[[str], None]) -> list[Path]:
-    folders = [folder]
-    while not (folders[-1] / ORIGIN_FILE).exists():
-        if not (manifest.training and (parent := manifest.training.lineage.origin)):
-            break
+    if (path := folder / ORIGIN_FILE).exists():
+        content = read_versioned(path, FORMAT_VERSION)
         try:
-            found = find_checkpoint(parent, accepts_diverged=True)
-            manifest = read_manifest(found)
-        except UsageError:
-            warn(
-                f"{parent}, which this run began from, cannot be read. If it came from Hugging "
-                "Face, the export lacks its generation settings and further end tokens"
-            )
-            break
-        if found in folders:
-            break
-        folders.append(found)
-    return folders
+            return Origin(**{key: content[key] for key in Origin._fields if key in content})
+        except TypeError as error:
+            raise UsageError(f"{path} is damaged: {error!r}") from None
+    training = manifest.training
+    if not training or training.course or not (parent := training.lineage.origin):
+        return None
+    try:
+        found = find_checkpoint(parent, accepts_diverged=True)
+        return find_origin(found, read_manifest(found), warn)
+    except (UsageError, RecursionError):  # the latter where folders were swapped into a circle
+        warn(
+            f"{parent}, which this run began from, cannot be read. If it came from Hugging Face, "
+            "the export lacks its generation settings and further end tokens"
+        )
+        return None
 
 
 def end_tokens(settings: dict[str, Any]) -> list[int]:

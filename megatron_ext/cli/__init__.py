@@ -72,6 +72,7 @@ class _CommandParser(argparse.ArgumentParser):
     """Makes `_StoreLast` the default action of its flags, and of its subcommands' flags."""
 
     def __init__(self, **options: Any) -> None:
+        options["allow_abbrev"] = False
         super().__init__(**options)
         for name in (None, "store"):
             self.register("action", name, _StoreLast)

@@ -47,7 +47,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     )
     add("--prefix-length", metavar="uniform|none|N", help="default: as trained, or else uniform")
     add("--seq-length", type=int, metavar="N", help="default: as trained")
-    add("--batch-size", "--micro-batch-size", type=int, default=8, metavar="N", help="default: 8")
+    add("--batch-size", type=int, default=8, metavar="N", help="default: 8")
     add("--max-tokens", type=int, metavar="N", help="read only the first N tokens of each corpus")
     add("--seed", type=int, default=0, help="of the prefixes (default: 0)")
     add("--generate", action="store_true", help="also answer the pairs: exact match, and chrF")

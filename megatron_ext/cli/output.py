@@ -10,6 +10,8 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from tabulate import tabulate
+
 from megatron_ext.util.streams import STDERR, STDOUT, announce_start, redirected
 
 Figures = dict[str, Any]
@@ -36,14 +38,9 @@ def report(
 
 def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
     """Align rows of text in columns: the first `left` to the left, and the rest to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(width) if place < left else cell.rjust(width)
-            for place, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in rows
-    )
+    sides = ["left" if place < left else "right" for place in range(len(rows[0]) if rows else 0)]
+    options: Any = {"disable_numparse": True, "preserve_whitespace": True}
+    return tabulate(rows, tablefmt="plain", colalign=sides, **options)
 
 
 def figure_table(columns: Mapping[str, Cell], rows: Sequence[Figures], left: int = 1) -> str:

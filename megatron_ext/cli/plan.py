@@ -16,7 +16,6 @@ from megatron_ext.cli.output import Figures, add_json_flag, report
 from megatron_ext.cli.plan_flags import CommandLine, add_training_flags, read_question
 from megatron_ext.config.flag_table import SHAPE_FLAGS
 from megatron_ext.config.flags import Flags
-from megatron_ext.config.run import DTYPE_BYTES
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.outputs import require_replaceable
 
@@ -102,7 +101,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from megatron_ext.planner import predict_runs
+    from megatron_ext.planner.runs import predict_runs
 
     if args.question == "runs":
         report(lambda: predict_runs(args.file), plan_tables.describe_runs, args.json)
@@ -155,7 +154,9 @@ def _with_trainers_defaults(flags: Flags) -> Flags:
     has_shape = flags.model or flags.chosen("preset", "num_layers")
     if not has_shape and flags.chosen("load", "pretrained_checkpoint"):
         raise UsageError("the model's shape is in its checkpoint: give that as --model too")
-    return flags.filled({"dtype": flags.precision, "preset": None if flags.model else "tiny"}, {})
+    return flags.filled(
+        {"fp32": flags.precision == "fp32", "preset": None if flags.model else "tiny"}, {}
+    )
 
 
 def _each_model(flags: Flags) -> list[Flags]:
@@ -203,7 +204,6 @@ def _add_question(
     if name != "largest":
         stored = "a run folder, a checkpoint or a config.json"
         add("--model", type=Path, metavar="PATH", help=stored)
-    add("--dtype", choices=DTYPE_BYTES, help="in place of --fp16 or --bf16")
     add("--tokens", type=tokens, help="such as 300B or 3e11 (default: the preset's)")
 
     several = ("--preset", "--seq-length") if name == "fewest" else ()

@@ -18,6 +18,9 @@ from megatron_ext.config.run import RECOMPUTATIONS
 from megatron_ext.util.errors import UsageError, did_you_mean
 
 TABLE = {**OWN_FLAGS, **SHAPE_FLAGS, **MEGATRON_FLAGS}
+LAUNCHER_FLAGS = ("--script", "--max-crashes")
+# No plan chooses these, so a job file gets them as they were given.
+PASSED_ON = (*LAUNCHER_FLAGS, "--prefix-from", "--fp8-format", "--lora-rank", "--lora-alpha")
 LARGEST = 10**9  # a rotary base runs into the millions
 
 
@@ -96,9 +99,11 @@ def read_question(declared: argparse.ArgumentParser, words: Sequence[str]) -> Co
     left_out = [flag for flag in TABLE if flag not in declared._option_string_actions]
     for flag in left_out:
         parser.add_argument(flag, **_options(flag))
-    plan_other_flags.add_listed_flags(parser)
+    for flag in LAUNCHER_FLAGS:
+        parser.add_argument(flag)
+    parser.set_defaults(**plan_other_flags.DEFAULTS)
     _add_members_flags(parser, words)
-    flags, mistakes, unknown = parser.read([_spelt_out(word, parser, declared) for word in words])
+    flags, mistakes, unknown = parser.read(words)
     for flag in flags.given.values():
         if flag in left_out:
             mistakes.append(f"`{parser.prog}` does not take {flag}, which it chooses itself")
@@ -107,25 +112,15 @@ def read_question(declared: argparse.ArgumentParser, words: Sequence[str]) -> Co
     if "--deepspeed" in words and flags.pipeline_model_parallel_size > 1:
         flags = flags.without("engine")  # as in the trainer, a pipeline runs under Megatron's
 
-    not_modelled = plan_other_flags.judge_listed_flags(flags)
-    passed_on = [*plan_other_flags.listed_words(flags), *unknown]
+    typed, not_modelled = flags.typed(), dict[str, str]()
+    passed_on = [x for flag in PASSED_ON if flag in typed for x in (flag, typed[flag])]
+    passed_on += ["--fp32"] * bool(flags.fp32 and flags.lora_rank) + unknown
     if unknown and unknown[0].startswith("--"):
-        sharding = choose_sharding(flags)
-        rare, unknown = plan_other_flags.judge_rare_flags(unknown, flags.engine, sharding)
-        not_modelled |= rare
+        flags, not_modelled, unknown = plan_other_flags.with_other_flags(flags, unknown)
     if unknown:
         hint = did_you_mean(unknown[0].partition("=")[0], parser._option_string_actions)
         raise UsageError(f"`{parser.prog}` does not take {unknown[0]}{hint}")
     return CommandLine(flags, passed_on, not_modelled)
-
-
-def _spelt_out(word: str, parser: Any, declared: Any) -> str:
-    """Complete a word that abbreviates exactly one of the flags that `--help` lists."""
-    flag, equals, value = word.partition("=")
-    if not flag.startswith("--") or flag in parser._option_string_actions:
-        return word
-    matches = [name for name in declared._option_string_actions if name.startswith(flag)]
-    return f"{matches[0]}{equals}{value}" if len(matches) == 1 else word
 
 
 def _add_members_flags(parser: argparse.ArgumentParser, words: Sequence[str]) -> None:
@@ -142,9 +137,13 @@ def _add_members_flags(parser: argparse.ArgumentParser, words: Sequence[str]) ->
 
 def _contradictions(flags: Flags) -> Iterator[str]:
     """Yield a message for each pair of flags that the trainer would not take together."""
-    dtypes = {name for name in ("fp16", "bf16") if flags.values[name]} | {flags.dtype}
-    if len(dtypes - {None}) > 1:
-        yield "choose one of --fp16, --bf16 and --dtype"
+    if flags.fp16 + flags.bf16 + flags.fp32 > 1:
+        yield "choose one of --fp16, --bf16 and --fp32"
+    if flags.recompute_method == "block":
+        yield (
+            "the planner cannot model --recompute-method block, which lies between "
+            "--recompute-granularity none and full: plan those two"
+        )
     sharding = choose_sharding(flags)
     if (flags.use_megatron_fsdp and sharding != "full") or (
         flags.use_distributed_optimizer and sharding == "none"

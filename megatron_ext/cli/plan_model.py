@@ -51,7 +51,7 @@ SETTLED = (
 def ask(cluster: Cluster, flags: Flags) -> tuple[Question, Flags]:
     """Return the question, and the flags with its dtype and what `--model` adds to them."""
     model, flags = _model(flags)
-    dtype = flags.dtype or (flags.precision if flags.chosen("fp16", "bf16", "fp32") else None)
+    dtype = flags.precision if flags.fp16 or flags.bf16 or flags.fp32 else None
     bare = Question(cluster, **model, dtype=dtype, attention_kernel=flags.attention_kernel)
     flags = flags.filled({}, {name: bare.precision == name for name in ("fp16", "bf16")})
     run = describe_run(flags, bare.shape, bare.length, Layout(1, 1, 1), offered_paths(cluster))

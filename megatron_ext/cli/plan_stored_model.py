@@ -10,9 +10,9 @@ from megatron_ext.checkpoint.folders import MANIFEST, find_checkpoint
 from megatron_ext.checkpoint.manifest import TrainingRecord, read_manifest
 from megatron_ext.config.presets import nearest_preset
 from megatron_ext.config.shape import Shape
-from megatron_ext.planner.sheet import read_text
 from megatron_ext.util.errors import UsageError
 from megatron_ext.util.extras import require
+from megatron_ext.util.files import read_text
 
 CONFIG = "config.json"
 LONGEST_DEFAULT = 8192  # of a row: open models allow far longer ones than they mostly train on

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from megatron_ext.config.course import PREFIX_FROM
+from megatron_ext.config.engines import ENGINES
 from megatron_ext.config.fast_paths import SWITCHES, asked_paths
 from megatron_ext.config.flags import Flags
 from megatron_ext.config.layout import Layout
@@ -130,6 +131,6 @@ def _fast_paths(flags: Flags, shape: Shape, offered: Collection[str]) -> tuple[s
     left_out = {SWITCHES[name] for name in flags.chosen(*SWITCHES)}
     if shape.position_embedding_type != "rope":
         left_out.add("rotary")
-    if flags.engine != "megatron":  # DeepSpeed takes the gradients from autograd
+    if not ENGINES[flags.engine].has_megatrons_buffers:
         left_out.add("weight-gradients")
     return tuple(name for name in asked_paths(flags.fast_paths, offered) if name not in left_out)

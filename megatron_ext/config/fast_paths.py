@@ -31,10 +31,10 @@ def asked_paths(asked: Collection[str], offered: Collection[str]) -> list[str]:
 
 def graph_obstacle(run: Run, kernel: str, paths: Collection[str]) -> str | None:
     """Say why a run's layers cannot be CUDA graphs, on this kernel and beside these fast paths."""
-    facts, layout = find_kernel(kernel), run.layout
+    facts, layout, engine = find_kernel(kernel), run.layout, run.engine_facts
     draws_again = facts.keeps_scores and run.recompute == "selective" and run.attention_dropout
     obstacles = {
-        "DeepSpeed takes each gradient in a hook on the host": run.engine != "megatron",
+        f"{engine.title} takes each gradient in a host's hook": not engine.has_megatrons_buffers,
         "full sharding gathers the weights at changing addresses": layout.sharding == "full",
         "an encoder-decoder's lengths differ in every micro-batch": run.shape.facts.divides_rows,
         "they need the fast path weight-gradients": "weight-gradients" not in paths,

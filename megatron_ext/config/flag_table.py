@@ -10,12 +10,12 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from megatron_ext.config.course import PREFIX_FROM
+from megatron_ext.config.engines import DEFAULT_ENGINE, ENGINES
 from megatron_ext.config.fast_paths import FAST_PATHS
 from megatron_ext.config.gradients import FP32_SUMS_FROM
 from megatron_ext.config.layout import SHARDINGS
 from megatron_ext.config.lora import LORA_ALPHA
 from megatron_ext.config.presets import PRESETS
-from megatron_ext.config.run import ENGINES
 
 FlagTable = Mapping[str, Mapping[str, Any]]
 COUNT, NUMBER, SWITCH = {"type": int}, {"type": float}, {"action": "store_true"}
@@ -134,7 +134,7 @@ OWN_FLAGS: FlagTable = {
     },
     "--fp32": {**SWITCH, "help": "the default, except under LoRA on a GPU and in the planner"},
     "--sharding": {"choices": SHARDINGS, "default": "optimizer", "help": "default: optimizer"},
-    "--engine": {"choices": ENGINES, "default": "megatron", "help": "default: megatron"},
+    "--engine": {"choices": ENGINES, "default": DEFAULT_ENGINE, "help": "default: megatron"},
     "--attention-kernel": {"default": "auto", "help": "default: auto"},
     "--fast-paths": {
         "nargs": "+",

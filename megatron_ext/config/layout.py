@@ -8,8 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from megatron_ext.config.drafts import anchor_count
-from megatron_ext.config.shape import Shape
+from megatron_ext.config.shape import Shape, anchor_count
 
 SHARDINGS = ("none", "optimizer", "full")
 BAND = 512  # queries at a time under context parallelism, for a kernel that keeps its scores

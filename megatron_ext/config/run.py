@@ -6,15 +6,14 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from megatron_ext.config.drafts import anchor_count
+from megatron_ext.config.engines import DEFAULT_ENGINE, ENGINES, EngineFacts
 from megatron_ext.config.layout import Layout
 from megatron_ext.config.lora import Lora
 from megatron_ext.config.optimizers import find_optimizer
-from megatron_ext.config.shape import Shape
+from megatron_ext.config.shape import Shape, anchor_count
 
 DTYPE_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
 RECOMPUTATIONS = ("none", "selective", "full")
-ENGINES = ("megatron", "deepspeed")
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class Run:
     recompute: str = "none"
     kernel: str = "auto"
     _: KW_ONLY
-    engine: str = "megatron"
+    engine: str = DEFAULT_ENGINE
     objective: str = "prefix"
     optimizer: str = "adam"
     # The values of the optimizer's own flags, such as `adafactor_beta1`.
@@ -46,6 +45,10 @@ class Run:
     fp8: str | None = None  # the format of the layers' matmuls
     prefix_from: float = 0.0  # the share of the run that has no prefixes
     lora: Lora | None = None
+
+    @property
+    def engine_facts(self) -> EngineFacts:
+        return ENGINES[self.engine]
 
     @property
     def adapter_rank(self) -> int:

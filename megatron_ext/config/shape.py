@@ -18,6 +18,12 @@ from megatron_ext.util.errors import UsageError, did_you_mean
 GPT2_VOCAB_SIZE = 50257
 DEFAULT_ARCHITECTURE = "decoder"
 DRAFT_FIELDS = ("draft_tokens", "draft_adapter_rank")
+POSITIONS_PER_ANCHOR = 8  # of a row, by default
+
+
+def anchor_count(asked: int | None, seq_length: int) -> int:
+    """Return `--draft-anchors`, or its default for rows of this length."""
+    return asked or max(1, seq_length // POSITIONS_PER_ANCHOR)
 
 
 @dataclass(frozen=True)

@@ -44,18 +44,18 @@ def export_model(run: Path, output: Path, dtype: str = "fp32") -> dict[str, Any]
     tokenizer = read_tokenizer(folder) if has_tokenizer(folder) else None
     generation = generation_settings(manifest, tokenizer, is_imported=bool(found))
     padding_side = "right" if manifest.shape.facts.divides_rows else "left"
-    with new_folder(output) as draft:
-        _write_configs(draft, converter, manifest, origin, generation, DTYPES[dtype])
-        write_weight_files(draft, _tensors(folder, converter, DTYPES[dtype]), FILE_BYTES)
-        differences = _check(folder, draft, converter, DTYPES[dtype])
+    with new_folder(output) as staging:
+        _write_configs(staging, converter, manifest, origin, generation, DTYPES[dtype])
+        write_weight_files(staging, _tensors(folder, converter, DTYPES[dtype]), FILE_BYTES)
+        differences = _check(folder, staging, converter, DTYPES[dtype])
         if tokenizer:
-            pad_token_id = export_tokenizer(tokenizer, draft, padding_side).pad_token_id
-            generating = json.loads((draft / GENERATION_FILE).read_text())
+            pad_token_id = export_tokenizer(tokenizer, staging, padding_side).pad_token_id
+            generating = json.loads((staging / GENERATION_FILE).read_text())
             if generating.get("pad_token_id") is None:
-                _write_json(draft / GENERATION_FILE, generating | {"pad_token_id": pad_token_id})
+                _write_json(staging / GENERATION_FILE, generating | {"pad_token_id": pad_token_id})
         if generation:
-            write_generate(draft, folder, manifest.shape, converter, DTYPES[dtype])
-        (draft / "README.md").write_text(model_card(manifest, converter, generation, origin))
+            write_generate(staging, folder, manifest.shape, converter, DTYPES[dtype])
+        (staging / "README.md").write_text(model_card(manifest, converter, generation, origin))
     if dtype != "fp32":
         lost = share_rounded_away(folder, manifest, converter.shape, DTYPES[dtype])
         differences |= {} if lost is None else {"update_rounded_away": lost}

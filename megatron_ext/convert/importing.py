@@ -47,19 +47,21 @@ BUFFERS = re.compile(r"\.attn\.(masked_)?bias$|\.inv_freq$|EncDecAttention\.rela
 @torch.no_grad()
 def import_model(source: str, output: Path) -> dict[str, Any]:
     """Convert a folder or a model on the Hub. Only safetensors are read, never a pickle."""
-    with new_folder(output) as draft:
+    with new_folder(output) as staging:
         with _reading(source):
             config, files, converter = _open(source)
             origin = _origin(source, config)
             shape = with_stored_drafter(converter.shape, source, config.to_dict())
             wanted = their_logits(config, files, converter)
         tokenizer = _tokenizer(source)
-        write_in_parts(draft, chain(_shards(converter, files), _drafter(source, shape, converter)))
-        difference = require_same_logits(our_logits(draft, converter.shape), wanted)
+        write_in_parts(
+            staging, chain(_shards(converter, files), _drafter(source, shape, converter))
+        )
+        difference = require_same_logits(our_logits(staging, converter.shape), wanted)
         if tokenizer:
-            tokenizer.save(draft)
-        write_origin(draft, origin)
-        write_manifest(draft, _manifest(config.to_dict(), shape, converter, tokenizer))
+            tokenizer.save(staging)
+        write_origin(staging, origin)
+        write_manifest(staging, _manifest(config.to_dict(), shape, converter, tokenizer))
     return {
         "output": str(output),
         "family": converter.name,

@@ -45,12 +45,12 @@ def import_megatron(
     tokenizer = _tokenizer(folder, tokenizer_path)
     manifest = stock_manifest(stock, given)
     _refuse_contradictions(folder, manifest.shape, given, tokenizer)
-    with new_folder(output) as draft:
+    with new_folder(output) as staging:
         model = empty_model(manifest.shape, "cpu")
         model.objective, model.end_token_id = manifest.objective, manifest.end_token_id
         read_tensors(folder, model_shards(model))
-        write_tensors(draft, model_shards(model))
-        describe_weights(draft, model, tokenizer)
+        write_tensors(staging, model_shards(model))
+        describe_weights(staging, model, tokenizer)
     assumed = [] if stock.settings else _assumed(manifest.shape, given)
     return _figures(output, manifest.shape, tokenizer is not None) | {"assumed": assumed}
 
@@ -58,23 +58,23 @@ def import_megatron(
 def export_megatron(run: Path, output: Path) -> dict[str, Any]:
     """Write a folder for Megatron's `--pretrained-checkpoint`, with the arguments of its shape."""
     folder, manifest = open_checkpoint(run)
-    with new_folder(output) as draft:
+    with new_folder(output) as staging:
         model = empty_model(manifest.shape.without_drafter(), "cpu")
         read_tensors(folder, model_shards(model))
         model.objective, model.end_token_id = manifest.objective, manifest.end_token_id
         if manifest.shape.draft_tokens:
             model.objective = manifest.objective.from_record(model.objective.record() | NO_DRAFTS)
-            print("warning: stock Megatron cannot draft, so that is left out", file=sys.stderr)
+            print("warning: stock Megatron cannot staging, so that is left out", file=sys.stderr)
         state = _common_state(model)
         state["model"] = model.sharded_state_dict(
             metadata={"dp_cp_group": model.pg_collection.dp_cp}
         )
-        (draft / RELEASE).mkdir()
+        (staging / RELEASE).mkdir()
         checkpoint_path.apply()
-        dist_checkpointing.save(state, str(draft / RELEASE))
-        (draft / TRACKER).write_text(RELEASE)
+        dist_checkpointing.save(state, str(staging / RELEASE))
+        (staging / TRACKER).write_text(RELEASE)
         if has_tokenizer(folder):
-            load_tokenizer(folder).save(draft / RELEASE)
+            load_tokenizer(folder).save(staging / RELEASE)
     figures = _figures(output, model.shape, has_tokenizer(folder))
     return figures | {"megatron_flags": megatron_flags(model.shape)}
 

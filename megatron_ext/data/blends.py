@@ -13,6 +13,7 @@ from typing import NamedTuple
 from megatron_ext.data.corpus import read_corpus
 from megatron_ext.data.documents import FORMATS, extension
 from megatron_ext.util.errors import UsageError
+from megatron_ext.util.files import read_text
 
 SPLIT_NAMES = ("train", "valid", "test")
 
@@ -84,12 +85,9 @@ def read_split_blends(path: Path) -> list[Blend | None]:
 
 def _read_text(path: Path, where: str) -> str:
     try:
-        content = path.read_bytes()
-        return content.decode(json.detect_encoding(content))
+        return read_text(path)
     except OSError as error:
         raise UsageError(f"{where}: {error.strerror}: give a file that lists corpora") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"{where} is not Unicode text: save the list as UTF-8") from None
 
 
 def _words(blend: object) -> list[str]:

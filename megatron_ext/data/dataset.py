@@ -38,7 +38,7 @@ class Samples(torch.utils.data.Dataset):
     period: int  # samples after which it repeats
     since: int = 0  # the sample that reads row 0, after the weights have changed
     corpora: Sequence[Rows] = ()  # of a blend: each has a period of its own after the blend's
-    in_order: bool = True  # see `Mixture`
+    strides: bool = False  # see `Mixture`
     prefix_from: int = 0  # the samples before this one are causal
 
     def __len__(self) -> int:
@@ -78,16 +78,16 @@ class Samples(torch.utils.data.Dataset):
             return self.corpora[corpus - 1][index]["row"]
         if self.split != Split.train:
             return self.rows[index % len(self.rows)]["row"]
-        rows, row = locate_row(self.rows, index, self.seed, self.in_order)
+        rows, row = locate_row(self.rows, index, self.seed, self.strides)
         return rows[row]["row"]
 
 
-def locate_row(blend: Any, index: int, seed: int, in_order: bool) -> tuple[Rows, int]:
+def locate_row(blend: Any, index: int, seed: int, strides: bool) -> tuple[Rows, int]:
     """Return the corpus that a training sample comes from, and its index there."""
     # Megatron ends a blend without weights after one epoch, in which each row is read once.
     epoch, offset = divmod(index, len(blend))
     is_lone = not hasattr(blend, "datasets")
-    if epoch and (is_lone or not in_order):
+    if epoch and (is_lone or strides):
         epoch, offset = 0, epoch_offset(index, len(blend), f"{seed}/blend")
     if is_lone:
         return blend, offset
@@ -135,7 +135,7 @@ def build_samples(
         raise splits[0].too_short()
     mixture, common = mixture or Mixture(), (objective, length, config.random_seed)
     mixture.seek(splits[0])
-    train = Samples(splits[0], Split.train, *common, ENDLESS, mixture.since, (), mixture.in_order)
+    train = Samples(splits[0], Split.train, *common, ENDLESS, mixture.since, (), mixture.strides)
     _check_samples(train)
     train.prefix_from = prefix_from
     valid, test = (

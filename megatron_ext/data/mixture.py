@@ -20,17 +20,16 @@ class Mixture:
     corpora: Sequence[str] = ()
     since: int = 0  # the sample at which these weights began
     first_rows: Mapping[str, int] = field(default_factory=dict)  # read before that
-    # Whether a blend without weights reads each corpus in order after its first epoch too. Runs of
-    # earlier releases stride through the whole blend, and `rows_read` is then only an estimate.
-    in_order: bool = True
+    # A blend without weights reads each corpus in order after its first epoch too, unless its
+    # checkpoint was migrated from one that strode through the whole blend.
+    strides: bool = False
     # Added to the epochs that the rows imply, where an earlier run read rows of another kind.
     epoch_offsets: Mapping[str, float] = field(default_factory=dict)
 
     def resumed(self, record: Mapping[str, Any]) -> Mixture:
         """Go on under the weights of a checkpoint's `record`."""
-        since, first_rows = record.get("since", 0), record.get("first_rows", {})
-        order = {"in_order": "in_order" in record, "epoch_offsets": record.get("epoch_offsets", {})}
-        return replace(self, since=since, first_rows=first_rows, **order)
+        kept = ("since", "first_rows", "strides", "epoch_offsets")
+        return replace(self, **{name: record[name] for name in kept if name in record})
 
     def reweighted(self, record: Mapping[str, Any], consumed: int) -> Mixture:
         """Begin new weights, with each corpus where the checkpoint left it."""
@@ -58,7 +57,7 @@ class Mixture:
         first_rows = dict(self.first_rows)
         record = {"since": self.since, "first_rows": first_rows, "rows_read": first_rows | read}
         record |= {"epoch_offsets": dict(self.epoch_offsets)} if self.epoch_offsets else {}
-        return record | ({"in_order": True} if self.in_order else {})
+        return record | ({"strides": True} if self.strides else {})
 
 
 def members(rows: Any) -> list[Rows]:

@@ -66,7 +66,7 @@ def trace(run: Path, step: int) -> list[dict[str, Any]]:
         tokenizer = next((read_tokenizer(x) for x in folders if x and has_tokenizer(x)), None)
         found = []
         for index in indices:
-            rows, row = locate_row(blend, index - mixture.since, reading.seed, mixture.in_order)
+            rows, row = locate_row(blend, index - mixture.since, reading.seed, mixture.strides)
             tokens, documents = rows.trace(row)
             place = {"index": index, "corpus": names[rows.dataset_path], "documents": documents}
             found.append(

@@ -29,9 +29,9 @@ from megatron_ext.tokenizers import Tokenizer
 from megatron_ext.tokenizers.base import Frame
 from megatron_ext.tokenizers.sentence_piece import SENTENCEPIECE_FILE
 from megatron_ext.util.errors import UsageError
-from megatron_ext.util.files import drafted, flush_to_disk, locked
+from megatron_ext.util.files import flush_to_disk, locked, staged
 
-DRAFT = ".corpus.partial"
+STAGING = ".corpus.partial"
 READY = ".corpus.ready"
 _BATCH_CHARACTERS = 1 << 18
 _BATCH_DOCUMENTS = 4096
@@ -44,7 +44,7 @@ def corpus_output(folder: Path, *, wait: bool) -> Iterator[None]:
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file: the output must be a folder")
     with locked(folder, wait=wait, advice=", or choose another output") as warnings:
-        if warnings:  # two writers would delete each other's drafts
+        if warnings:  # two writers would delete each other's files
             raise UsageError(f"{folder} is on a file system without locks: choose another output")
         _finish_or_discard(folder)
         try:
@@ -96,17 +96,17 @@ def write_blocks(
     prompt_frame: Frame | None = None,
 ) -> Corpus:
     """Write encoded documents. An earlier corpus stays until the new one is on disk."""
-    with drafted(folder / READY, folder / DRAFT) as draft, contextlib.closing(blocks):
-        draft.mkdir()
-        corpus = _write_draft(blocks, tokenizer, draft, kind, prompt_frame)
+    with staged(folder / READY, folder / STAGING) as staging, contextlib.closing(blocks):
+        staging.mkdir()
+        corpus = _write_staging(blocks, tokenizer, staging, kind, prompt_frame)
     _finish_or_discard(folder)
     return dataclasses.replace(corpus, folder=folder)
 
 
-def _write_draft(
-    blocks: Iterable[Block], tokenizer: Tokenizer, draft: Path, kind: str, frame: Frame | None
+def _write_staging(
+    blocks: Iterable[Block], tokenizer: Tokenizer, staging: Path, kind: str, frame: Frame | None
 ) -> Corpus:
-    tokenizer.save(draft)
+    tokenizer.save(staging)
     token_hash = hashlib.sha256(tokenizer.model)
     length_hash = hashlib.sha256()
     tokens = documents = 0
@@ -118,25 +118,25 @@ def _write_draft(
         tokens += len(block.tokens)
         documents += len(block.lengths)
         if block.prompt_lengths is not None:
-            with open(draft / PROMPTS_FILE, "ab") as prompts:
+            with open(staging / PROMPTS_FILE, "ab") as prompts:
                 prompts.write(block.prompt_lengths.astype("<i4").tobytes())
         return block
 
-    write_indexed(draft, map(tally, blocks), token_dtype(tokenizer.vocab_size))
+    write_indexed(staging, map(tally, blocks), token_dtype(tokenizer.vocab_size))
     if not documents:
         raise UsageError("the input holds no text: every document is empty")
     token_hash.update(length_hash.digest())
     if kind != "text":
-        token_hash.update((draft / PROMPTS_FILE).read_bytes())
+        token_hash.update((staging / PROMPTS_FILE).read_bytes())
     counts = (tokenizer.vocab_size, tokenizer.eod_id, tokens, documents)
-    corpus = Corpus(draft, *counts, token_hash.hexdigest()[:32], kind, frame)
-    write_checksums(draft)
-    write_manifest(corpus, sorted(draft.iterdir()))
+    corpus = Corpus(staging, *counts, token_hash.hexdigest()[:32], kind, frame)
+    write_checksums(staging)
+    write_manifest(corpus, sorted(staging.iterdir()))
     return corpus
 
 
 def _finish_or_discard(folder: Path) -> None:
-    """Drop an unfinished draft, and move a finished one into place, from wherever a run stopped."""
+    """Drop an unfinished corpus, or move a finished one into place, wherever a run stopped."""
     ready = folder / READY
     if (ready / MANIFEST).exists():
         # The manifest leaves first and arrives last, so a mix of old and new files never has one.
@@ -148,7 +148,7 @@ def _finish_or_discard(folder: Path) -> None:
         for file in sorted(ready.iterdir(), key=lambda file: file.name == MANIFEST):
             file.replace(folder / file.name)
         flush_to_disk(folder)
-    for leftover in (ready, folder / DRAFT):
+    for leftover in (ready, folder / STAGING):
         if leftover.exists():
             shutil.rmtree(leftover)
 

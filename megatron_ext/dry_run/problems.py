@@ -157,7 +157,7 @@ def can_simulate(found: Problems, settings: Settings) -> bool:
     run = settings.run
     state = find_optimizer(run.optimizer).state_bytes(run.optimizer_options)
     refused = {
-        "--engine deepspeed": run.engine != "megatron",
+        f"--engine {run.engine}": not run.engine_facts.runs_dry,
         "--skip-train": not settings.schedule.trains,
         f"--optimizer {run.optimizer}, which declares no `state_bytes`": state is None,
         f"--architecture {run.shape.architecture} in a pipeline, whose stages exchange shapes": (

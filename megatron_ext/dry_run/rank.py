@@ -25,7 +25,6 @@ from megatron_ext.planner.job import Job
 from megatron_ext.planner.memory import peak_memory
 from megatron_ext.simulation.gpu import SimulatedGpu
 from megatron_ext.training import graphs, saving
-from megatron_ext.training.assembly import run_engine
 from megatron_ext.training.callbacks import checkpoints
 from megatron_ext.training.callbacks.divergence import Divergence
 from megatron_ext.training.callbacks.stragglers import Stragglers
@@ -33,6 +32,7 @@ from megatron_ext.training.processes.ranks import Ranks
 from megatron_ext.training.reporting.console import output_to
 from megatron_ext.training.reporting.record import Recorder
 from megatron_ext.training.resolving.settings import Settings
+from megatron_ext.training.start_up import run_engine
 from megatron_ext.training.tuning import fast_paths, kernel_choice
 from megatron_ext.util.errors import UsageError, describe
 from megatron_ext.util.events import Events
@@ -165,7 +165,7 @@ def _skip_what_needs_values(steps: MeasuringSteps, job: Job) -> None:
     vars(saving)["write_tensors"] = steps.note_save
     mock.patch.multiple(saving.CheckpointWriter, _commit=_do_nothing, _prune=_do_nothing).start()
     # A loss that was computed from zeros may be infinite.
-    mock.patch.object(Divergence, "on_train_step_end", _do_nothing).start()
+    mock.patch.object(Divergence, "judge", _do_nothing).start()
     mock.patch.object(TrainingState, "weights_are_finite", lambda _: True).start()
-    mock.patch.object(Stragglers, "on_train_step_start", _do_nothing).start()  # it has no peers
+    mock.patch.object(Stragglers, "begin_step", _do_nothing).start()  # it has no peers
     mock.patch.object(Recorder, "begin", steps.note_summary).start()

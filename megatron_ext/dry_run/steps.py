@@ -144,12 +144,12 @@ class MeasuringSteps(Callback):
         self.result.summary, self.result.warnings = summary, warnings
         self.result.kernel = summary["kernel"].partition(":")[0]
 
-    def note_save(self, draft: Path, shards: list[Any], _group: Any) -> None:
+    def note_save(self, staging: Path, shards: list[Any], _group: Any) -> None:
         """Stand in for the writer, which takes one dense shard at a time to the host.
 
         A replica's last index is its data-parallel rank, which need not be the first here.
         """
-        draft.rmdir()
+        staging.rmdir()
         for shard in shards:
             if is_main_replica(shard.replica_id[:-1]):
                 self.result.saved_bytes += shard.data.contiguous().nbytes

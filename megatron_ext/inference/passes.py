@@ -10,6 +10,7 @@ from torch import Tensor
 from megatron_ext.inference.stages import logits_of, pipeline_forward, pipeline_hidden
 from megatron_ext.models.architecture import Architecture
 from megatron_ext.models.attention import CacheSlots, SpanAttention
+from megatron_ext.objectives.drafts import mask_tokens
 
 
 class PassInputs(NamedTuple):
@@ -26,7 +27,7 @@ class PassInputs(NamedTuple):
         depths = torch.arange(1, depth + 1, device=tokens.device).repeat(anchors)
         ahead = positions[:, -anchors:].repeat_interleave(depth, dim=1) + depths
         return PassInputs(
-            torch.cat([tokens, -depths.expand(len(tokens), -1)], dim=1),
+            torch.cat([tokens, mask_tokens(depths).expand(len(tokens), -1)], dim=1),
             # A draft beyond the context proposes a token that is never written.
             torch.cat([positions, ahead.clamp(max=context - 1)], dim=1),
             torch.cat([spans, spans[:, -anchors:].repeat_interleave(depth, dim=1)], dim=1),

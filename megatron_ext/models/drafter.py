@@ -1,6 +1,6 @@
 """The drafter: the mask token's embeddings, and low-rank adapters that act on drafts alone.
 
-Both hang on Megatron's own modules by hooks, so a model without drafts runs none of this code.
+Both are added to Megatron's own modules, so a model without drafts runs none of this code.
 """
 
 from __future__ import annotations
@@ -39,8 +39,7 @@ def add_drafter(model: Any) -> None:
     if model.pre_process:
         embedding = model.embedding.word_embeddings
         embedding.drafts = MaskEmbeddings(embedding, model.shape.draft_tokens)
-        embedding.register_forward_pre_hook(_hide_drafts)
-        embedding.register_forward_hook(_embed_drafts)
+        embedding.forward = partial(_embed_with_drafts, embedding)
         weight = embedding.drafts.weight
         place = ShardedTensor.from_rank_offsets(MASK_EMBEDDINGS, weight.data)
         model.placements[MASK_EMBEDDINGS] = [replicated(place.without_data(), embedding.tp_group)]
@@ -54,9 +53,9 @@ def mark_drafts(model: Any, tokens: Tensor, frozen_spans: Tensor) -> None:
     """Note which of this rank's positions are drafts, for the adapters of all layers."""
     if attached(frozen_spans).get("drafts", tokens) is None:
         return  # a CUDA graph's caller has said that there are none
-    if tokens.is_cpu and not torch.is_grad_enabled() and not tokens.lt(0).any():
+    is_draft = (draft_depths(tokens) > 0).T[..., None]  # [s, b, 1]
+    if tokens.is_cpu and not torch.is_grad_enabled() and not is_draft.any():
         return  # plain decoding then costs what it did without adapters
-    is_draft = (tokens < 0).T[..., None]  # [s, b, 1]
     if model.config.sequence_parallel:
         group = model.pg_collection.tp
         is_draft = is_draft.chunk(group.size())[group.rank()]
@@ -66,8 +65,6 @@ def mark_drafts(model: Any, tokens: Tensor, frozen_spans: Tensor) -> None:
 
 class MaskEmbeddings(AddedPart):
     """Holds one embedding of the mask token for each depth. Every tensor-parallel rank has all."""
-
-    depths: Tensor  # of the positions that the word embedding is looking up
 
     def __init__(self, embedding: Any, depth: int) -> None:
         super().__init__()
@@ -83,14 +80,9 @@ class MaskEmbeddings(AddedPart):
         return torch.where(depths[..., None] > 0, choice.to(words.dtype) @ self.weight, words)
 
 
-def _hide_drafts(embedding: Any, inputs: tuple[Tensor]) -> tuple[Tensor]:
-    (tokens,) = inputs
-    embedding.drafts.depths = draft_depths(tokens)
-    return (tokens.clamp(min=0),)
-
-
-def _embed_drafts(embedding: Any, _inputs: Any, words: Tensor) -> Tensor:
-    depths, group = embedding.drafts.depths, embedding.tp_group
+def _embed_with_drafts(embedding: Any, tokens: Tensor) -> Tensor:
+    depths, group = draft_depths(tokens), embedding.tp_group
+    words = type(embedding).forward(embedding, tokens.masked_fill(depths > 0, 0))
     if embedding.reduce_scatter_embeddings:
         # The states take their strides from these, and a pipeline sends only dense ones.
         depths = depths.T.chunk(group.size())[group.rank()].contiguous()

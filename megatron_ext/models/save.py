@@ -34,11 +34,11 @@ def save_model(
     with ExitStack() as stack:
         inner = _together(lambda: _savable(model))
         ours = _together(lambda: _tokenizer_for(inner, tokenizer))
-        draft = _on_first_rank(lambda: stack.enter_context(_new_folder(Path(path))))
-        write_tensors(draft, model_shards(inner))
+        staging = _on_first_rank(lambda: stack.enter_context(_new_folder(Path(path))))
+        write_tensors(staging, model_shards(inner))
 
         def commit() -> None:
-            describe_weights(draft, inner, ours)
+            describe_weights(staging, inner, ours)
             stack.close()
 
         _on_first_rank(commit)

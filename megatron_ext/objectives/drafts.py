@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from megatron_ext.config.drafts import anchor_count
+from megatron_ext.config.shape import anchor_count
 from megatron_ext.masks import Batch
 from megatron_ext.objectives.base import Objective, option
 from megatron_ext.util.errors import UsageError
@@ -91,6 +91,11 @@ class Drafting(Objective):
         )
 
 
+def mask_tokens(depths: torch.Tensor) -> torch.Tensor:
+    """Return the ids that stand for drafts at these depths. Only this module knows their form."""
+    return -depths
+
+
 def draft_depths(tokens: torch.Tensor) -> torch.Tensor:
     """Return each position's depth as a draft, which is 0 for the row's own positions."""
     return tokens.neg().clamp(min=0)
@@ -123,7 +128,7 @@ def append_drafts(batch: Batch, anchors: torch.Tensor, depth: int, weight: float
     links = _goes_on(batch)[row, (anchors + depths - 1).clamp(max=length - 1)]
     is_scored = links.cummin(-1).values & ~is_spare[..., None]
     drafts = Batch(
-        tokens=-depths,
+        tokens=mask_tokens(depths),
         position_ids=batch.position_ids[row, torch.where(is_scored, places, anchors)],
         labels=batch.labels[row, places],
         loss_mask=batch.loss_mask[row, places] * is_scored * weight,

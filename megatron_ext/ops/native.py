@@ -125,16 +125,6 @@ def softmax(
     return output
 
 
-def cpu_attention(tensors: Sequence[torch.Tensor], scale: float) -> None:
-    """Run the CPU kernel on the tensors of csrc/cpu/kernels.h: six forward, ten backward."""
-    addresses = [x.data_ptr() for x in tensors] + [0] * (10 - len(tensors))
-    (batch, heads, queries, width), keys = tensors[0].shape, tensors[1].shape[2]
-    sizes = (batch * heads, queries, keys, width)
-    _extension("_cpu").attention(
-        addresses, sizes, scale, cpu_instruction_set(), torch.get_num_threads()
-    )
-
-
 def dense(tensor: torch.Tensor, alignment: int) -> torch.Tensor:
     """Make a tensor contiguous and aligned to `alignment` bytes, copying only if needed."""
     if tensor.is_contiguous() and tensor.data_ptr() % alignment == 0:

@@ -1,37 +1,10 @@
 """Predict a run's memory and speed, and search layouts. No torch. See docs/planning.md."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from megatron_ext.planner.calibration import calibrate
-    from megatron_ext.planner.cluster_file import load_cluster
-    from megatron_ext.planner.layouts import search
-    from megatron_ext.planner.plan import Plan
-    from megatron_ext.planner.question import Question
-    from megatron_ext.planner.runs import predict_runs
-    from megatron_ext.planner.sweeps import fewest_nodes, largest_model
-
-__all__ = [
-    "Plan",
-    "Question",
-    "calibrate",
-    "fewest_nodes",
-    "largest_model",
-    "load_cluster",
-    "predict_runs",
-    "search",
-]
-_MODULES = {
-    "Plan": "plan",
-    "Question": "question",
-    "calibrate": "calibration",
-    "fewest_nodes": "sweeps",
-    "largest_model": "sweeps",
-    "load_cluster": "cluster_file",
-    "predict_runs": "runs",
-    "search": "layouts",
-}
+_MODULES = {"Question": "question", "load_cluster": "cluster_file", "search": "layouts"}
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

@@ -17,9 +17,9 @@ from megatron_ext.planner.frameworks import ENGINES
 from megatron_ext.planner.hardware import GIB, Cluster
 from megatron_ext.planner.job import Job
 from megatron_ext.planner.memory import peak_memory
-from megatron_ext.planner.sheet import read_text
 from megatron_ext.planner.timing import step_time
 from megatron_ext.util.errors import UsageError
+from megatron_ext.util.files import read_text
 
 FORMAT_VERSION = 1
 WIDEST_FACTOR = 100  # between a constant and its correction

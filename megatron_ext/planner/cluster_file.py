@@ -10,8 +10,8 @@ from typing import Any
 
 from megatron_ext.planner import hardware
 from megatron_ext.planner.hardware import PROFILES, Cluster
-from megatron_ext.planner.sheet import read_text
 from megatron_ext.util.errors import UsageError, did_you_mean
+from megatron_ext.util.files import read_text
 
 FORMAT_VERSION = 1
 REQUIRED = ("format_version", "gpu", "gpu_memory", "gpus_per_node", "between_nodes")

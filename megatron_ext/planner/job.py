@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import NamedTuple
 
+from megatron_ext.config import engines
 from megatron_ext.config.fast_paths import FAST_PATHS, WITHOUT_COMPILER, graph_obstacle
 from megatron_ext.config.kernels import KernelFacts, find_kernel
 from megatron_ext.config.layout import BAND
@@ -55,6 +56,12 @@ class Job(Run):
         return self.framework.engine is not None
 
     @cached_property
+    def has_megatrons_buffers(self) -> bool:
+        """Tell whether it is one of our runs, under an engine that has them."""
+        name = self.framework.engine
+        return name is not None and engines.ENGINES[name].has_megatrons_buffers
+
+    @cached_property
     def chosen_kernel(self) -> str:
         if self.kernel == "auto" and self.shape.has_relative_bias:
             return "softmax"  # no fused kernel adds a bias
@@ -87,7 +94,7 @@ class Job(Run):
             return frozenset()
         usual = FAST_PATHS if self.cluster.has_gpus else ()
         paths = frozenset(usual if self.fast_paths is None else self.fast_paths)
-        return paths.difference(WITHOUT_COMPILER) if self.engine == "deepspeed" else paths
+        return paths if self.has_megatrons_buffers else paths.difference(WITHOUT_COMPILER)
 
     @cached_property
     def can_have_graphs(self) -> bool:
@@ -125,7 +132,7 @@ class Job(Run):
     @cached_property
     def state(self) -> StateBytes:
         framework, dtype = self.framework, self.dtype
-        if self.fp32_gradients is not None and dtype != "fp32" and framework.engine == "megatron":
+        if self.fp32_gradients is not None and dtype != "fp32" and self.has_megatrons_buffers:
             dtype = "bf16" if self.fp32_gradients else "fp16"  # their bytes differ in nothing else
         is_full = self.layout.sharding == "full"
         state = (framework.fully_sharded_state if is_full else framework.state)[dtype]

@@ -109,18 +109,19 @@ def _divisors(number: int, given: int | None) -> list[int]:
 
 def _splits(question: Question, world: int) -> Iterator[Layout]:
     """Yield each way to split the model and its rows. TP stays in a node unless it is set."""
-    shape, length, is_megatron = question.shape, question.length, question.engine == "megatron"
+    shape, length = question.shape, question.length
+    can_split = question.engine_facts.splits_rows_and_layers
     tps = _divisors(question.cluster.gpus_per_node, question.tp)
-    has_cp = is_megatron and shape.facts.has_context_parallelism
+    has_cp = can_split and shape.facts.has_context_parallelism
     cps = _divisors(shape.num_attention_heads if has_cp else 1, question.cp)
     cps = [cp for cp in cps if cp in (1, question.cp) or length >= cp * SHORTEST_SHARE]
-    pps = _divisors(shape.num_layers if is_megatron else 1, question.pp)
+    pps = _divisors(shape.num_layers if can_split else 1, question.pp)
     for tp, cp, pp in itertools.product(tps, cps, pps):
         if world % (tp * cp * pp):
             continue
         is_split = question.sequence_parallel
         if is_split is None:
-            is_split = is_megatron and length % (tp * cp) == 0
+            is_split = can_split and length % (tp * cp) == 0
         is_split = is_split and tp > 1
         for chunks in _chunks(question, pp):
             yield Layout(world, 1, 1, tp, pp, chunks, sequence_parallel=is_split, cp=cp)

@@ -116,7 +116,7 @@ def _stage_memory(
     scratch, update = 2 * learned * largest * job.element, updated * state.update
     optimizer = find_optimizer(job.optimizer)
     update += optimizer.update_work(job.shape, stage.layers, layout).scratch_values * job.element
-    if layout.sharding == "full" and on_gpu and job.framework.engine == "megatron":
+    if layout.sharding == "full" and on_gpu and job.has_megatrons_buffers:
         gathered -= _never_at_the_peak(job, stage, max(0, logits - working))
         if "weight-gradients" in job.paths:  # then only the embeddings' are fresh, and counted
             scratch = 0

@@ -169,7 +169,7 @@ def layout_flags(job: Job) -> list[str]:
 
 def _fp16_sums_flag(job: Job) -> bool | None:
     """Tell whether to ask for fp32 sums or to decline them. None means that no flag is needed."""
-    if job.dtype != "fp16" or job.engine != "megatron":
+    if job.dtype != "fp16" or not job.engine_facts.has_megatrons_buffers:
         return None
     if job.fp32_gradients or needs_fp32_sums(job.dtype, job.layout):
         return job.fp32_gradients

@@ -39,7 +39,7 @@ def predict(question: Question, flags: Flags, nodes: int) -> Plan:
 
 def _fit_to_device(run: Run, flags: Flags, cluster: Cluster, preset: Preset) -> Job:
     """Choose the micro-batch and fp32 sums as the trainer does on a GPU that is all its own."""
-    sums_are_open = flags.fp16 and run.engine == "megatron"
+    sums_are_open = flags.fp16 and run.engine_facts.has_megatrons_buffers
     if "accumulate_allreduce_grads_in_fp32" in flags.given:
         sums_are_open = False
     summed_rows = run.layout.global_batch_size if sums_are_open else 0

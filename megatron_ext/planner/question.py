@@ -8,13 +8,14 @@ from functools import cached_property
 from typing import Any
 
 from megatron_ext.config.course import PREFIX_FROM
+from megatron_ext.config.engines import ENGINES, EngineFacts
 from megatron_ext.config.gradients import needs_fp32_sums
 from megatron_ext.config.kernels import find_kernel
 from megatron_ext.config.layout import SHARDINGS, Layout
 from megatron_ext.config.lora import Lora
 from megatron_ext.config.optimizers import find_optimizer
 from megatron_ext.config.presets import find_preset
-from megatron_ext.config.run import DTYPE_BYTES, ENGINES, RECOMPUTATIONS, Run
+from megatron_ext.config.run import DTYPE_BYTES, RECOMPUTATIONS, Run
 from megatron_ext.config.shape import Shape
 from megatron_ext.planner import kernels
 from megatron_ext.planner.hardware import Cluster
@@ -26,7 +27,7 @@ CHOICES = {
     "dtype": (None, *DTYPE_BYTES),
     "sharding": (None, *SHARDINGS),
     "recompute": (None, *RECOMPUTATIONS),
-    "engine": ENGINES,
+    "engine": tuple(ENGINES),
 }
 FRACTIONS = ("adafactor_beta1", "hidden_dropout", "attention_dropout")
 
@@ -133,12 +134,16 @@ class Question:
         return options
 
     @property
+    def engine_facts(self) -> EngineFacts:
+        return ENGINES[self.engine]
+
+    @property
     def causal_share(self) -> float:
         usual = 0.0 if self.shape.facts.divides_rows else PREFIX_FROM
         return usual if self.prefix_from is None else self.prefix_from
 
     def _sums_in_fp32(self, layout: Layout) -> bool | None:
-        is_open = self.fp32_gradients is None and self.engine == "megatron"
+        is_open = self.fp32_gradients is None and self.engine_facts.has_megatrons_buffers
         if is_open and self.precision == "fp16":
             return needs_fp32_sums(self.precision, layout)
         return self.fp32_gradients
@@ -163,18 +168,18 @@ class Question:
 
     def _engine_mistakes(self) -> Iterator[str]:
         optimizer = find_optimizer(self.optimizer)
+        engine, splits = self.engine_facts, self.engine_facts.splits_rows_and_layers
         lacking = {
-            "pipeline": max(self.pp or 1, self.chunks or 1) > 1,
-            "--context-parallel-size": (self.cp or 1) > 1,
-            "--sequence-parallel": self.sequence_parallel,
+            "pipeline": max(self.pp or 1, self.chunks or 1) > 1 and not splits,
+            "--context-parallel-size": (self.cp or 1) > 1 and not splits,
+            "--sequence-parallel": self.sequence_parallel and not splits,
             f"--optimizer {self.optimizer}": self.engine not in optimizer.engines,
-            "--accumulate-allreduce-grads-in-fp32": self.fp32_gradients,
+            "--accumulate-allreduce-grads-in-fp32": (
+                self.fp32_gradients and not engine.has_megatrons_buffers
+            ),
         }
-        for name, is_asked in lacking.items():
-            if is_asked and self.engine == "deepspeed":
-                yield f"the DeepSpeed engine has no {name}"
-        if self.engine not in optimizer.engines:
-            yield f"--optimizer {self.optimizer} needs --engine {' or '.join(optimizer.engines)}"
+        for name in filter(lacking.get, lacking):
+            yield f"the {engine.title} engine has no {name}"
         if self.sharding and self.sharding not in optimizer.shardings:
             shardings = " or ".join(optimizer.shardings)
             yield f"--optimizer {self.optimizer} needs --sharding {shardings}"

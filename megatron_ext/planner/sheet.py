@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import csv
-import io
 import math
 import re
 import unicodedata
@@ -11,21 +9,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import charset_normalizer
-
 from megatron_ext.util.errors import UsageError
+from megatron_ext.util.files import read_text
+from megatron_ext.util.sheets import read_sheet
 
 EMPTY = {"", "-", "–", "—", "n/a", "na", "#n/a", "nan", "null"}  # noqa: RUF001
 LARGEST = 1e9
-ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-
-
-def read_text(path: Path) -> str:
-    """Read a text file that is in one of `ENCODINGS`, with plain line ends and spaces."""
-    match = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, threshold=math.inf).best()
-    if match is None or "\0" in (text := str(match)):
-        raise UsageError(f"{path} is not a text file: save it as UTF-8 text (a workbook as CSV)")
-    return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
 @dataclass(frozen=True)
@@ -87,54 +76,28 @@ def _without_spaces(cell: str) -> str:
 
 def read_rows(path: Path, required: Collection[str]) -> list[CsvRow]:
     """Read the rows of a CSV file that must have the `required` columns."""
-    delimiter, ((_, names), *body) = _records(path, required)
-    header = list(map(_column_name, names))
-    if missing := [name for name in required if name not in header]:
-        raise UsageError(f"{path} has no column named {', '.join(missing)}")
-    if twice := [name for name in header if name and header.count(name) > 1]:
-        raise UsageError(f"{path} has two columns named {twice[0]}")
-    if not body:
-        raise UsageError(f"{path} has a header and no rows")
-    mark = _decimal_mark([cell for _, cells in body for cell in cells], delimiter)
-    for line, cells in body:
-        if any(cells[len(header) :]):
-            raise UsageError(
-                f"{path}, line {line}: {len(cells)} cells under {len(header)} columns: "
-                f"put quotes around a cell that holds {delimiter!r}"
-            )
-        if any("\n" in cell and cell.count(delimiter) >= len(header) - 1 for cell in cells):
-            raise UsageError(f"{path}, line {line}: a quote is not closed, and swallows other rows")
-    return [
-        CsvRow(f"{path}, line {line}", dict(zip(header, cells, strict=False)), mark)
-        for line, cells in body
-    ]
-
-
-def _records(path: Path, required: Collection[str]) -> tuple[str, list[tuple[int, list[str]]]]:
-    """Return the delimiter, and the line number and cells of each row from the header on.
-
-    The header is the line that names most of `required`. Whatever is above it is a title.
-    """
-    lines = io.StringIO(read_text(path)).readlines() or [""]
+    lines = read_text(path).replace("\N{NO-BREAK SPACE}", " ").splitlines(keepends=True) or [""]
+    # The header is the line that names most of `required`. Whatever is above it is a title.
     header = max(lines[:100], key=lambda line: sum(n in _column_name(line) for n in required))
     titles = lines.index(header)
-    try:
-        delimiter = csv.Sniffer().sniff(header, delimiters=",;\t|").delimiter
-        reader = csv.reader(lines[titles:], delimiter=delimiter, skipinitialspace=True)
-        records = [(titles + reader.line_num, list(map(str.strip, cells))) for cells in reader]
-    except csv.Error:
-        raise UsageError(f"{path} is empty, or is no CSV file") from None
-    return delimiter, records[:1] + [(line, cells) for line, cells in records[1:] if any(cells)]
+    sheet = read_sheet(["\n"] * titles + [header.lower(), *lines[titles + 1 :]], path)
+    rows = {line: {_column_name(k): x.strip() for k, x in cells.items()} for line, cells in sheet}
+    if not rows:
+        raise UsageError(f"{path} has no rows under a header")
+    if missing := [name for name in required if name not in next(iter(rows.values()))]:
+        raise UsageError(f"{path} has no column named {', '.join(missing)}")
+    mark = _decimal_mark([cell for cells in rows.values() for cell in cells.values()], header)
+    return [CsvRow(f"{path}, line {line}", cells, mark) for line, cells in rows.items()]
 
 
 def _column_name(cell: str) -> str:
     return re.sub(r"[\s-]+", "_", cell.lower())
 
 
-def _decimal_mark(cells: list[str], delimiter: str) -> str | None:
+def _decimal_mark(cells: list[str], header: str) -> str | None:
     """Infer the decimal mark from the numbers that cannot be groups of thousands."""
     clear = (re.fullmatch(r"\d+([.,])(?:\d{1,2}|\d{4,})|0([.,])\d+", cell) for cell in cells)
     marks = {match[1] or match[2] for match in clear if match}
     if len(marks) == 1:
         return marks.pop()
-    return "." if delimiter == "," and not marks else None
+    return "." if "," in header and not marks else None

@@ -44,10 +44,10 @@ def read_status(run_dir: Path) -> dict[str, Any]:
     root = _checkpoint_folder(run_dir, known, flags)
     newest = max(folders.saved_steps(root), default=None)
     progress = _progress(run_dir, known, newest, flags)
-    if beat or history:
-        state, reason = _state(run_dir, beat, is_alive, history)
-    else:
-        state, reason = _unrecorded_state(run_dir, progress)
+    state, reason = _state(run_dir, beat, is_alive, history)
+    if not (beat or history):
+        is_done = (progress["step"] or 0) >= (progress["last_step"] or math.inf)
+        state, reason = "finished" if is_done else "stopped", "by its steps: it recorded no state"
     has_pace = state == "running" and known.seconds_per_step and _has_started(known, history)
     steps_left = max(0, (progress["last_step"] or 0) - (progress["step"] or 0))
     healthy = _healthy_step(root, newest, known)
@@ -119,28 +119,6 @@ def _ending(beat: Beat | None, history: list[Event]) -> Event | None:
 
 def _has_started(beat: Beat, history: list[Event]) -> bool:
     return any(each["event"] == "start" for each in history[beat.events_before :])
-
-
-def _unrecorded_state(run_dir: Path, progress: dict[str, Any]) -> tuple[str, str]:
-    """Judge a run of an earlier release, which has neither events nor a heartbeat."""
-    if _is_locked_here(run_dir / ".lock"):
-        return "running", "a process on this host holds its lock"
-    if progress["last_step"] and (progress["step"] or 0) >= progress["last_step"]:
-        return "finished", "it reached its --train-iters"
-    return "stopped", (
-        "as far as is known: its release recorded no state, so it may also have "
-        f"{'' if progress['last_step'] else 'finished or '}died, or be running on another host"
-    )
-
-
-def _is_locked_here(path: Path) -> bool:
-    """Look the lock up in the kernel's list. Trying to take it could turn away a starting job."""
-    try:
-        stat = path.stat()
-        name = f"{os.major(stat.st_dev):02x}:{os.minor(stat.st_dev):02x}:{stat.st_ino}"
-        return name in Path("/proc/locks").read_text().split()
-    except OSError:
-        return False
 
 
 def _progress(

@@ -6,8 +6,10 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from megatron_ext.checkpoint.folders import saved_steps
+from megatron_ext.config.engines import ENGINES
 from megatron_ext.config.flags import Flags
 from megatron_ext.objectives.custom import Custom, CustomObjective
 from megatron_ext.training.flags.checks import find_mistakes, out_of_range
@@ -20,17 +22,16 @@ from megatron_ext.util.errors import UsageError
 def read_command_line(argv: Sequence[str], objective: CustomObjective | None = None) -> Flags:
     """Parse and check the flags. A value that is wrong counts as not given for later checks."""
     flags, mistakes = parse_flags(argv)
-    if objective is not None:
-        own = Custom.adapt(objective)
-        flags = replace(flags.filled({}, {"objective": own.name}), own_objective=own)
-    wrong = out_of_range(flags)
+    wrong, own = out_of_range(flags), None if objective is None else Custom.adapt(objective)
     flags, mistakes = flags.without(*wrong), [*mistakes, *wrong.values()]
+    decided: dict[str, Any] = {"objective": own.name} if own else {}
     if flags.load and flags.save and Path(flags.load).resolve() == Path(flags.save).resolve():
-        flags = flags.filled({}, {"load": None})  # a run resumes its own checkpoints, if any
+        decided["load"] = None  # a run resumes its own checkpoints, if any
+    flags = replace(flags.filled({}, decided), own_objective=own)
     if "--deepspeed" in argv and flags.pipeline_model_parallel_size > 1:
         flags = _under_megatron(flags, mistakes)
     try:
-        flags = _with_engine_settings(flags)
+        flags = ENGINES[flags.engine].load().with_own_settings(flags)
     except UsageError as error:
         mistakes.append(str(error))
     mistakes += find_mistakes(flags)
@@ -41,17 +42,6 @@ def read_command_line(argv: Sequence[str], objective: CustomObjective | None = N
     if not (is_resumed or flags.load or flags.pretrained_checkpoint):
         mistakes += mistakes_of_a_new_run(flags, int(os.environ.get("WORLD_SIZE", 1)))
     raise UsageError("\n".join(mistakes))
-
-
-def _with_engine_settings(flags: Flags) -> Flags:
-    """Add the settings of DeepSpeed's file to the flags, under that engine."""
-    if flags.engine == "deepspeed":
-        from megatron_ext.training.engines.deepspeed.config import with_file_settings
-
-        return with_file_settings(flags)
-    if flags.deepspeed_config:
-        raise UsageError("--deepspeed-config needs --engine deepspeed")
-    return flags
 
 
 def _under_megatron(flags: Flags, mistakes: list[str]) -> Flags:

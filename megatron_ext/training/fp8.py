@@ -19,7 +19,7 @@ import torch.distributed as dist
 import triton
 import triton.language as tl
 from megatron.core.utils import unwrap_model
-from megatron.training.callbacks import Callback, CallbackContext
+from megatron.training.callbacks import CallbackContext
 from torch import Tensor
 
 from megatron_ext.models.layer import LINEARS, uncommon_options
@@ -107,7 +107,7 @@ class Fp8Matmuls(Matmuls):
         return torch._scaled_mm(a, b.T, *scales, out_dtype=torch.bfloat16, **options)
 
 
-class Fp8(Callback):
+class Fp8:
     """Gives the linear layers their FP8 matmuls, and keeps the scales from step to step."""
 
     def __init__(
@@ -125,11 +125,11 @@ class Fp8(Callback):
         self._scales = self._maxima.new_ones(*size, 4)  # cuBLAS wants them 16 bytes apart
         self._stale: set[Any] = set()  # the chunks whose weights this step has not yet cast
 
-    def on_setup_start(self, context: CallbackContext) -> None:
+    def check(self, context: CallbackContext) -> None:
         fault = fault_of(self._find_fault)
         self._ranks.raise_if_any(fault and f"--fp8-format failed its check: {fault}")
 
-    def on_data_init_start(self, context: CallbackContext) -> None:
+    def apply(self, context: CallbackContext) -> None:
         self._chunks, self._step_optimizer = context.model, context.optimizer.step
         for chunk in self._chunks:
             block, own = unwrap_model(chunk).decoder, []
@@ -149,7 +149,7 @@ class Fp8(Callback):
     def restore(self, record: list[float]) -> None:
         self._remembered.view(-1)[:] = torch.tensor(record) if record else 0
 
-    def on_train_step_start(self, context: CallbackContext) -> None:
+    def begin_step(self, context: CallbackContext) -> None:
         self._repeats = 0
         self._begin_attempt()
 

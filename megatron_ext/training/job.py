@@ -14,7 +14,6 @@ from megatron.core import parallel_state
 
 from megatron_ext.config.flags import Flags
 from megatron_ext.objectives import CustomObjective
-from megatron_ext.training.assembly import run_engine
 from megatron_ext.training.callbacks.stopping import signal_handlers_restored
 from megatron_ext.training.command_line import read_command_line
 from megatron_ext.training.processes import out_of_memory
@@ -28,6 +27,7 @@ from megatron_ext.training.resolving.fine_tuning import require_a_base
 from megatron_ext.training.resolving.folder import RunFolder
 from megatron_ext.training.resolving.resolve import resolve, resolve_source
 from megatron_ext.training.resolving.start import find_start
+from megatron_ext.training.start_up import run_engine
 from megatron_ext.util.errors import UsageError, describe, tell_torchrun
 from megatron_ext.util.events import Events, NoEvents
 from megatron_ext.util.heartbeat import Heartbeat

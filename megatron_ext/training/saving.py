@@ -20,7 +20,7 @@ from megatron_ext.training.processes.ranks import Ranks, SharedError, device_max
 from megatron_ext.training.processes.stacks import SAVE_THREAD
 from megatron_ext.training.resolving.folder import RunFolder
 from megatron_ext.training.resolving.settings import Saving
-from megatron_ext.util.files import draft_name, drafted, flush_to_disk
+from megatron_ext.util.files import flush_to_disk, staged, staging_path
 
 
 class Save(NamedTuple):
@@ -52,13 +52,15 @@ class CheckpointWriter:
 
     def _write(self, save: Save, ranks: Ranks) -> None:
         root, step = self._folder.checkpoints, save.manifest.step
-        draft = draft_name(folders.step_folder(root, step))
+        staging = staging_path(folders.step_folder(root, step))
         try:
-            ranks.first(draft.mkdir)
-            ranks.together(lambda: write_tensors(draft, [*save.shards, *save.frozen], ranks._group))
+            ranks.first(staging.mkdir)
+            ranks.together(
+                lambda: write_tensors(staging, [*save.shards, *save.frozen], ranks._group)
+            )
             ranks.first(lambda: self._commit(save.manifest))
         except SharedError as error:
-            ranks.first(lambda: folders.remove_drafts(root))
+            ranks.first(lambda: folders.remove_staging(root))
             raise SharedError(
                 f"saving step {step} failed, and earlier checkpoints are untouched: {error}"
             ) from None
@@ -67,12 +69,12 @@ class CheckpointWriter:
 
     def _commit(self, manifest: Manifest) -> None:
         flush_to_disk(self._folder.metrics)
-        with drafted(folders.step_folder(self._folder.checkpoints, manifest.step)) as draft:
+        with staged(folders.step_folder(self._folder.checkpoints, manifest.step)) as staging:
             if self._tokenizer:
-                self._tokenizer.save(draft)
-            write_origin(draft, self._saving.imported)
-            write_lora(draft, self._saving.base)
-            write_manifest(draft, manifest)
+                self._tokenizer.save(staging)
+            write_origin(staging, self._saving.imported)
+            write_lora(staging, self._saving.base)
+            write_manifest(staging, manifest)
         folders.mark_latest(self._folder.checkpoints, manifest.step)
 
     def _prune(self, save: Save) -> None:

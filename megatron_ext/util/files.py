@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import io
 import json
 import os
 import shutil
@@ -15,7 +16,7 @@ import filelock
 
 from megatron_ext.util.errors import UsageError
 
-DRAFT_SUFFIX = ".partial"
+STAGING_SUFFIX = ".partial"
 
 
 @contextmanager
@@ -49,46 +50,55 @@ def flush_to_disk(path: Path) -> None:
         os.close(descriptor)
 
 
-def draft_name(path: Path) -> Path:
-    return path.with_name(path.name + DRAFT_SUFFIX)
+def staging_path(path: Path) -> Path:
+    return path.with_name(path.name + STAGING_SUFFIX)
 
 
 @contextmanager
-def drafted(path: Path, draft: Path | None = None) -> Iterator[Path]:
+def staged(path: Path, staging: Path | None = None) -> Iterator[Path]:
     """Yield a path to write a file or folder at, which becomes `path` only if all goes well."""
-    draft = draft or draft_name(path)
+    staging = staging or staging_path(path)
     try:
-        yield draft
-        for written in [*draft.rglob("*"), draft]:
+        yield staging
+        for written in [*staging.rglob("*"), staging]:
             if written.suffix != ".distcp":  # each rank has flushed its own tensors
                 flush_to_disk(written)
-        draft.replace(path)
+        staging.replace(path)
         flush_to_disk(path.parent)
     finally:
-        if draft.is_dir():
-            shutil.rmtree(draft, ignore_errors=True)
+        if staging.is_dir():
+            shutil.rmtree(staging, ignore_errors=True)
         else:
-            draft.unlink(missing_ok=True)
+            staging.unlink(missing_ok=True)
 
 
 def write_atomically(path: Path, text: str) -> None:
-    with drafted(path) as draft:
-        draft.write_text(text, encoding="utf-8")
+    with staged(path) as staging:
+        staging.write_text(text, encoding="utf-8")
 
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """Draft an output folder, which must not hold anything yet."""
+    """Stage an output folder, which must not hold anything yet."""
     path = path.resolve()
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise UsageError(f"{path} exists and is not empty: choose another --output")
-    draft = path.with_name(f".{path.name}{DRAFT_SUFFIX}-{os.getpid()}")
+    staging = path.with_name(f".{path.name}{STAGING_SUFFIX}-{os.getpid()}")
     try:
-        draft.mkdir(parents=True)
+        staging.mkdir(parents=True)
     except OSError as error:
         raise UsageError(f"cannot create {path}: {error.strerror}") from None
-    with drafted(path, draft):
-        yield draft
+    with staged(path, staging):
+        yield staging
+
+
+def read_text(path: Path) -> str:
+    """Read a small text file of the user's, in any of Unicode's encodings and line endings."""
+    content = path.read_bytes()
+    try:
+        return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
+    except UnicodeError:
+        raise UsageError(f"{path} is not Unicode text: save it as UTF-8") from None
 
 
 def write_versioned(path: Path, version: int, content: dict[str, Any]) -> None:

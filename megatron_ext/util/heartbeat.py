@@ -132,7 +132,7 @@ class Heartbeat:
 
         The watchdog takes written bytes for work, so a job that hangs must write none.
         """
-        path, draft = self._run_dir / FILE, self._run_dir / f".{FILE}.new"
+        path, staging = self._run_dir / FILE, self._run_dir / f".{FILE}.new"
         with self._writing:
             if self.find_trusted_step:
                 self.update(trusted_step=self.find_trusted_step())
@@ -144,8 +144,8 @@ class Heartbeat:
                 if (text := json_line(content)) == self._written and path.exists():
                     os.utime(path)
                 else:
-                    draft.write_text(text)
-                    draft.replace(path)
+                    staging.write_text(text)
+                    staging.replace(path)
                     self._written = text
             except OSError as error:
                 self._warn(f"cannot write {path} ({error.strerror}), so `sagpt status` may err")

@@ -9,7 +9,7 @@ import pytest
 
 from megatron_ext.cli import main
 from megatron_ext.data.corpus import read_corpus
-from megatron_ext.data.writer import DRAFT
+from megatron_ext.data.writer import STAGING
 
 
 @pytest.fixture(autouse=True)
@@ -75,7 +75,7 @@ def test_a_stopped_run_leaves_the_earlier_corpus(capsys, sent, status):
     )
     command = [sys.executable, "-c", script, "prepare", *arguments]
     with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
-        while process.poll() is None and not Path("out", DRAFT, "corpus.idx").exists():
+        while process.poll() is None and not Path("out", STAGING, "corpus.idx").exists():
             time.sleep(0.01)
         assert sagpt("in/a.txt --output out") == 2
         assert "out is in use by another job" in capsys.readouterr().err
@@ -84,4 +84,4 @@ def test_a_stopped_run_leaves_the_earlier_corpus(capsys, sent, status):
     assert process.returncode == status
     assert read_corpus(Path("out")) == earlier
     assert sagpt("in/a.txt --output out") == 0
-    assert not Path("out", DRAFT).exists()
+    assert not Path("out", STAGING).exists()

@@ -201,7 +201,7 @@ def test_llama_3_8b_fits_one_v100_under_lora(tmp_path):
 def test_a_short_job_is_described_with_its_own_steps(tmp_path, corpus):
     flags = f"--corpus {corpus} --seq-length 32 --epochs 3 --global-batch-size 128 --num-layers 1"
     figures = dry(f"{flags} --run-dir {tmp_path / 'run'}")
-    assert "this run repeats" not in json.dumps(figures) and "3.24 epochs" in json.dumps(figures)
+    assert not [note for note in figures["notes"] if "repeats" in note]
 
 
 def test_a_background_save_is_counted_and_no_command_is_run(tmp_path):

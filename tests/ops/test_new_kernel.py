@@ -92,7 +92,7 @@ def test_listing_the_kernels_imports_none_of_them():
         assert [find_kernel(name) for name in kernel_names()] and "torch" not in sys.modules
         from megatron_ext.ops.kernels import KERNELS
         assert list(KERNELS) == kernel_names()
-        for module in ("triton_kernels", "_cpu", "_cuda"):
+        for module in ("flash.kernels", "_cpu", "_cuda"):
             assert f"megatron_ext.ops.{module}" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", code], check=True)

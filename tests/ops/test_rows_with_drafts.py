@@ -1,4 +1,4 @@
-"""Every attention kernel on rows with drafts, and what `tiled` asks of a V100 for them."""
+"""Every attention kernel on rows with drafts."""
 
 from contextlib import nullcontext
 
@@ -20,7 +20,7 @@ from ops.test_tiled import (
 
 from megatron_ext.objectives.documents import Documents, pack_documents
 from megatron_ext.objectives.drafts import append_drafts, draw_anchors
-from megatron_ext.ops import flex, staircase, staircase_indices
+from megatron_ext.ops import flex
 from megatron_ext.ops.kernels import KERNELS, Workload
 from megatron_ext.ops.plan import SpanPlan
 from megatron_ext.ops.selfcheck import attend, find_fault_on
@@ -67,48 +67,12 @@ def draft_spans(draw):
 
 @settings(seeded, max_examples=60)
 @given(draft_spans(), st.sampled_from([(1, 1), (2, 2), (2, 1), (6, 2)]), st.booleans())
-def test_two_backward_calls_give_the_gradients_of_the_reference(spans, heads, as_megatron):
+def test_bands_give_the_gradients_of_the_reference(spans, heads, as_megatron):
     options = {"heads": heads, "as_megatron": as_megatron}
-    with gpu_methods() as mode:
+    with gpu_methods():
         actual = results("tiled", spans, **options)
     torch.testing.assert_close(actual, results("reference", spans, **options))
-    assert len(mode.backward_calls) == 2
     assert not any(gradient[:, :, spans.max() :].any() for gradient in actual[2:])
-
-
-@seeded
-@given(draft_spans(), st.sampled_from([1, 8, 96]), st.sampled_from([1, 80]))
-def test_rectangles_and_windows_cover_each_visible_key_once(spans, heads, slots):
-    plan, (rows, length, _) = planned(spans), spans.shape
-    covered = np.zeros((rows * length + 1, length), dtype=int)  # the last is the padding
-    queries = staircase.find_staircase(plan).queries
-    for top, bottom, left, right in zip(*staircase.cut_steps(plan, heads, slots), strict=True):
-        covered[queries[top:bottom, None], np.arange(left, right) % length] += 1
-    for queries, keys, own in zip(*staircase.find_windows(plan, heads, slots), strict=True):
-        for query, (start, end) in zip(queries, own, strict=True):
-            covered[query, keys[start:end] % length] += 1
-    start, end = spans.view(-1, 2).numpy().T[..., None]
-    assert (covered[:-1] == (start <= np.arange(length)) & (np.arange(length) < end)).all()
-
-
-@seeded
-@given(family_spans())
-def test_no_row_without_drafts_is_taken_for_one_with_them(spans):
-    assert not staircase.has_drafts(planned(spans))
-    assert not staircase.has_drafts(planned(spans.clamp(max=spans.shape[1] - 1) * 0))
-
-
-@pytest.mark.parametrize("heads", [(2, 2), (4, 2)])
-def test_the_operators_do_not_depend_on_the_length_rows_documents_or_anchors(heads):
-    def operators(spans):
-        for _ in range(2):  # the first pass also builds the indices
-            with gpu_methods() as mode:
-                results("tiled", spans, heads=heads, as_megatron=True)
-        return mode.operators
-
-    fewest = operators(pairs_with_drafts([[16]], 16, 1, 1))
-    assert fewest == operators(with_drafts(long_spans("packed", 1100)))
-    assert fewest == operators(pairs_with_drafts([[5] * 40, [300, 9], [700]], 600, 50, 3))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -120,27 +84,6 @@ def test_sixteen_bits_pass_the_start_up_check_and_repeat_bit_for_bit(dtype):
         assert find_fault_on("tiled", values.unbind(), spans) is None
         first, second = (results("tiled", spans, heads=(4, 2), dtype=dtype) for _ in range(2))
     assert all(map(torch.equal, first, second))
-
-
-@pytest.mark.parametrize(("heads", "length"), [(24, 2048), (8, 8192), (8, 32768)])
-@pytest.mark.parametrize("mask", WITHOUT_BLOCKS)
-def test_one_row_fills_a_v100_with_few_hidden_keys_and_few_copies(mask, heads, length):
-    spans = with_drafts(long_spans(mask, length))
-    plan, positions = planned(spans), spans.shape[1]
-    options = staircase_indices.backward_indices(plan, heads, 80).options
-    queries, keys = (options[f"cu_seqlens_{side}"].diff().numpy() for side in "qk")
-    windows = staircase.find_windows(plan, heads, 80)
-    (count, height), strip = windows.queries.shape, windows.keys.shape[1]
-    tiles = seconds = 0
-    for heights, widths in [(queries, keys), (np.full(count, height), strip)]:
-        sms = np.zeros(80)
-        for work in np.repeat(-(-heights // 128) * -(-widths // 64), heads):
-            sms[sms.argmin()] += work
-        tiles, seconds = tiles + sms.sum(), seconds + sms.max()
-    assert tiles / 80 / seconds > 0.8
-    assert tiles * 128 * 64 < heads * (1.15 * spans.diff().sum() + 256 * positions)
-    assert queries.sum() + keys.sum() + count * (height + strip) <= 12 * positions
-    assert len(queries) * queries.max() <= 12 * positions
 
 
 @settings(seeded, max_examples=15)

@@ -1,4 +1,4 @@
-"""Tiles on lengths that need several of them, and the CUDA calls as far as a CPU can run them."""
+"""Bands on lengths that need several of them, and the CUDA calls as far as a CPU can run them."""
 
 import contextlib
 import inspect
@@ -12,13 +12,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_ext.bench.attention import memory_at
 from megatron_ext.bench.cases import MASKS, benchmark_spans
-from megatron_ext.masks import build_batch, causal_spans, visible_keys, with_causal_prefix
-from megatron_ext.ops import attention, bands, native, tiled, varlen
+from megatron_ext.masks import build_batch, causal_spans, with_causal_prefix
+from megatron_ext.ops import attention, native, tiled
 from megatron_ext.ops.plan import SpanPlan
-from megatron_ext.ops.segments import find_documents
 from megatron_ext.ops.selfcheck import find_fault_on
-from megatron_ext.ops.tiles import cut_tiles
-from megatron_ext.ops.varlen_indices import backward_indices, forward_indices
+from megatron_ext.ops.tiled import bands, varlen
+from megatron_ext.ops.tiled.segments import find_documents
+from megatron_ext.ops.tiled.varlen_indices import backward_indices, forward_indices
 from megatron_ext.simulation import efficient_attention
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40)
@@ -230,25 +230,6 @@ def test_a_gpu_makes_two_calls_whatever_the_rows_and_documents(mask, rows):
     assert len(forward_indices(plan, 12).calls) == len(bands._bands(plan)) == 2
 
 
-@seeded
-@given(any_spans().filter(lambda spans: spans.diff().all()))
-def test_each_query_is_in_one_tile_with_all_its_keys(spans):
-    covered = torch.zeros(*spans.shape[:2], spans.shape[1], dtype=torch.int64)
-    for tile in cut_tiles(spans.numpy()):
-        covered[tile.rows, tile.queries, tile.keys] += 1
-    assert (covered[visible_keys(spans, spans.shape[1])] == 1).all()
-
-
-@pytest.mark.parametrize("mask", MASKS)
-def test_tiles_hold_few_hidden_keys(mask):
-    spans = benchmark_spans(mask, 4, 1024)
-    area = 0
-    for *parts, pattern in cut_tiles(spans.numpy()):
-        rows, queries, keys = (part.stop - part.start for part in parts)
-        area += rows * queries * (keys - (queries / 2 if pattern == "causal" else 0))
-    assert area < 1.1 * spans.diff().sum()
-
-
 def test_values_may_have_another_width_and_scores_may_be_huge():
     q, k, v = (
         torch.randn(1, 2, 70, n, generator=torch.Generator().manual_seed(n)) for n in (24, 24, 40)
@@ -257,13 +238,6 @@ def test_values_may_have_another_width_and_scores_may_be_huge():
     torch.testing.assert_close(
         attention(*arguments, kernel="tiled"), attention(*arguments, kernel="reference")
     )
-
-
-def test_a_document_is_two_calls_with_no_mask():
-    spans = build_batch(torch.ones(1, 1025, dtype=torch.int64), [300]).spans
-    patterns = [tile.pattern for tile in cut_tiles(spans.numpy())]
-    assert patterns == ["full", "causal"]
-    assert len(cut_tiles(causal_spans(8, 1024).numpy())) == 1
 
 
 def test_memory_grows_linearly():

@@ -102,7 +102,7 @@ def test_dropped_weights_are_independent_of_each_other(p):
 
 @needs_a_gpu
 def test_results_repeat_and_a_new_length_compiles_nothing():
-    from megatron_ext.ops import triton_kernels as kernels
+    from megatron_ext.ops.flash import kernels
 
     def compiled():
         each = (kernels.forward, kernels.backward_queries, kernels.backward_keys)
@@ -120,7 +120,8 @@ def test_results_repeat_and_a_new_length_compiles_nothing():
 COMPILE = """
 import sys, triton
 from triton.backends.compiler import GPUTarget
-from megatron_ext.ops import flash, triton_kernels as kernels
+from megatron_ext.ops import flash
+from megatron_ext.ops.flash import kernels
 
 sm, limit = int(sys.argv[1]), int(sys.argv[2])
 TYPES = dict(LSE="*fp32", DELTA="*fp32", SPANS="*i32", READERS="*i32", SEED="*i64", scale="fp32",

@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_ext import cli
-from megatron_ext.planner import Question, calibrate, load_cluster, search
+from megatron_ext.planner import Question, load_cluster, search
+from megatron_ext.planner.calibration import calibrate
 from megatron_ext.planner.cluster_file import OPTIONAL, REQUIRED
 from megatron_ext.planner.hardware import GIB
 from megatron_ext.util.errors import UsageError

@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 from job_files import EXAMPLES, accepted, launches
 
 from megatron_ext import cli
-from megatron_ext.cli import plan_other_flags
 from megatron_ext.config.flag_table import MEGATRON_FLAGS, SHAPE_FLAGS, add_flags
 from megatron_ext.config.flags import FlagParser
 from megatron_ext.config.presets import PRESETS
@@ -179,17 +178,3 @@ def test_the_flag_table_agrees_with_megatrons_parser(table):
             assert set(ours.choices) <= set(real.choices) and others <= {"mrope", "yarn"}, flag
         if table is MEGATRON_FLAGS or "default" in options:  # a shape reads only the given flags
             assert ours.default == real.default, flag
-
-
-def test_the_other_listed_flags_are_the_trainers():
-    parser = FlagParser()
-    plan_other_flags.add_listed_flags(parser)
-    for flag in set(plan_other_flags.LISTED) - set(plan_other_flags.LAUNCHER_FLAGS):
-        ours, real = (each._option_string_actions[flag] for each in (parser, full_parser()))
-        assert ours.nargs == ("+" if real.nargs in ("*", 3) else real.nargs), flag
-
-
-def test_a_flag_may_be_abbreviated(plan):
-    assert plan("search --preset gpt3-1.3b --node=2 --top 1 --tensor 2") == plan(
-        "search --preset gpt3-1.3b --nodes 2 --top 1 --tensor-model-parallel-size 2"
-    )

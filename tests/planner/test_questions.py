@@ -10,11 +10,11 @@ import pytest
 
 from megatron_ext import cli
 from megatron_ext.config.presets import PRESETS
-from megatron_ext.planner import Question, fewest_nodes, load_cluster, scaling_law, search
+from megatron_ext.planner import Question, load_cluster, scaling_law, search
 from megatron_ext.planner.hardware import PROFILES
 from megatron_ext.planner.layouts import smallest_jobs
 from megatron_ext.planner.memory import peak_memory, verdict
-from megatron_ext.planner.sweeps import HEAD_SIZE
+from megatron_ext.planner.sweeps import HEAD_SIZE, fewest_nodes
 
 ROOT = Path(__file__).parents[2]
 V100 = load_cluster("v100-32gb-x4")
@@ -154,7 +154,7 @@ def test_a_clusters_name_stays_text_in_the_chart(tmp_path, capsys):
         ("search --nodes 0", "whole number"),
         ("search --cluster mine", "neither a file nor"),
         ("search --preset gpt4", "unknown preset"),
-        ("search --dtype bf16", "no bf16"),
+        ("search --bf16", "no bf16"),
         ("search --attention-kernel triton", "needs an A100"),
         ("search --adafactor-beta1 0.9", "needs --optimizer adafactor"),
         ("search --engine deepspeed --accumulate-allreduce-grads-in-fp32", "DeepSpeed"),

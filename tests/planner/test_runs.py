@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_ext import cli
-from megatron_ext.planner import predict_runs
+from megatron_ext.planner.runs import predict_runs
 from megatron_ext.util.errors import UsageError
 
 PUBLISHED = Path(__file__).parents[2] / "examples/planner/published-runs.csv"

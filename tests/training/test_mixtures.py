@@ -1,6 +1,7 @@
 """Several corpora: their weights, their validation losses, and new weights at a resume."""
 
 import json
+from pathlib import Path
 
 import pytest
 from byte_tokenizer import write_byte_tokenizer
@@ -8,10 +9,12 @@ from launching import numbers, records, refusal, start, train
 
 from megatron_ext import cli
 from megatron_ext.checkpoint.folders import find_checkpoint
-from megatron_ext.checkpoint.manifest import read_manifest
+from megatron_ext.checkpoint.manifest import open_checkpoint, read_manifest
 from megatron_ext.data.corpus import corpus_names
 from megatron_ext.data.dataset import Samples, Split
 from megatron_ext.data.mixture import Mixture
+from megatron_ext.training.flags.parser import parse_flags
+from megatron_ext.training.resolving.migration import migrated
 
 BRIEF = "--num-layers 2 --train-iters 6 --eval-interval 2 --global-batch-size 10"
 
@@ -110,9 +113,12 @@ def test_after_a_first_epoch_without_weights_no_row_is_skipped(tmp_path, corpus,
 
 
 def test_an_earlier_releases_blend_keeps_its_order():
-    assert not Mixture().resumed({"since": 0, "first_rows": {}}).in_order
+    run = Path(__file__).parents[1] / "fixtures/v3/run"
+    folder, manifest = open_checkpoint(run)
+    stored = migrated(folder, manifest, parse_flags([])[0]).training
+    assert Mixture().resumed(stored.mixture).strides
     rows = [{"row": number} for number in range(7)]
-    samples = Samples(rows, Split.train, None, 8, 1234, 2**48, in_order=False)
+    samples = Samples(rows, Split.train, None, 8, 1234, 2**48, strides=True)
     assert [samples._row(index) for index in range(7, 14)] == [1, 2, 3, 4, 5, 6, 0]
 
 

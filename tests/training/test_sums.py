@@ -6,7 +6,6 @@ import pytest
 import torch
 from gradients import assert_same_gradients, gradients
 from launching import refusal, start, steps, train
-from simulating import pretrain_on, train_on
 
 from megatron_ext.config.layout import Layout
 from megatron_ext.config.presets import find_preset
@@ -109,23 +108,3 @@ def test_a_run_is_refused_if_its_fp32_sums_alone_do_not_fit():
     assert fitted(34) == fitted(8) == (1, True)
     assert fitted(31, DECLINE) == (1, False)
     assert fitted(31, "--recompute-granularity", "full")[0] > 2
-
-
-def without_fusions_on_a_v100(argv):
-    """Earlier releases offered none there."""
-    from megatron_ext.training.tuning import fast_paths
-
-    fast_paths.compiler_obstacle = lambda device: "it needs an A100 or newer"
-    return pretrain_on(argv)
-
-
-@slow
-def test_a_stored_v100_run_keeps_its_fast_paths_and_micro_batch(tmp_path, corpus):
-    flags = "--fp16 --num-layers 1 --train-iters 3 --exit-interval 1 --eval-iters 0"
-    train_on("V100", tmp_path, flags, corpus=corpus, main=without_fusions_on_a_v100)
-    train_on("V100", tmp_path, flags, corpus=corpus)
-    train_on("V100", tmp_path, f"{flags} --fast-paths all", corpus=corpus)
-    first, kept, asked = summaries(tmp_path)
-    assert kept["fast paths"] == f"{first['fast paths']} (as in the checkpoint)"
-    assert kept["batch"].endswith("(as in the checkpoint)")
-    assert "norm" in asked["fast paths"] and "norm" not in kept["fast paths"]

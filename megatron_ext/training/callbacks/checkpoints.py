@@ -11,7 +11,7 @@ from typing import Any
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.num_microbatches_calculator import update_num_microbatches
 from megatron.core.utils import get_model_config
-from megatron.training.callbacks import Callback, CallbackContext
+from megatron.training.callbacks import CallbackContext
 from more_itertools import partition
 
 from megatron_ext.checkpoint import folders
@@ -28,12 +28,13 @@ from megatron_ext.training.health.state import Health
 from megatron_ext.training.processes.ranks import Ranks
 from megatron_ext.training.resolving.course import steer
 from megatron_ext.training.resolving.drafting import keeps_drafter
+from megatron_ext.training.resolving.migration import migrated
 from megatron_ext.training.resolving.settings import Settings
 from megatron_ext.training.resolving.start import StartingPoint
 from megatron_ext.training.saving import BackgroundWriter, CheckpointWriter, Save
 
 
-class Checkpoints(Callback):
+class Checkpoints:
     """Initializes or loads the model and the optimizer, and hands them to the writer."""
 
     def __init__(
@@ -53,7 +54,7 @@ class Checkpoints(Callback):
             saving.manifest.training,
             folder.checkpoints,
         )
-        self._start, self._schedule = settings.start, settings.schedule
+        self._start, self._schedule, self._flags = settings.start, settings.schedule, settings.flags
         self._data, self._health, self._ranks = data, health, ranks
         self._find_state, self._choices, self._say = find_state, choices, say
         writer = BackgroundWriter if saving.in_background else CheckpointWriter
@@ -62,11 +63,11 @@ class Checkpoints(Callback):
         self.fp8: Any = None  # its scales are stored too
         self.unsaved_step: int | None = None  # if the latest save was refused
 
-    def on_setup_start(self, context: CallbackContext) -> None:
+    def announce_batch(self, context: CallbackContext) -> None:
         """Tell Megatron the current batch size, which the layout must be able to split."""
         update_num_microbatches(self._training.consumed_samples)
 
-    def on_data_init_start(self, context: CallbackContext) -> None:
+    def load(self, context: CallbackContext) -> None:
         self._context, self.state = context, self._find_state(context)
         self._new_scaler = self.state.loss_scaler()
         if start := self._start:  # once, since no rollback has anything to undo in them
@@ -83,7 +84,7 @@ class Checkpoints(Callback):
         if self._schedule.on_divergence == "rollback":
             self._rewind = rewinding.apply(self._data.splits[0])
 
-    def on_train_step_end(self, context: CallbackContext) -> None:
+    def count_update(self, context: CallbackContext) -> None:
         self._updates += not context.skipped_iter
         self.writer.poll()
 
@@ -95,10 +96,9 @@ class Checkpoints(Callback):
         """Put the run back at a checkpoint, or at this job's start. Collective."""
         start, stored, loads_optimizer = self._start, self._training, self._saving.loads_optimizer
         if not self._schedule.is_start(step):
-            opened = self._ranks.first(
-                lambda: open_checkpoint(folders.step_folder(self._root, step))
-            )
-            start = StartingPoint(*opened, resumes=True, lineage=stored.lineage)
+            folder = folders.step_folder(self._root, step)
+            manifest = self._ranks.first(lambda: migrated(*open_checkpoint(folder), self._flags))
+            start = StartingPoint(folder, manifest, resumes=True, lineage=stored.lineage)
             assert start.training
             stored, loads_optimizer = start.training, True
         self.state.clear()

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from megatron.training.callbacks import Callback, CallbackContext
+from megatron.training.callbacks import CallbackContext
 
 from megatron_ext.data.corpus import corpus_names
 from megatron_ext.data.dataset import Samples, build_samples
@@ -22,7 +22,7 @@ from megatron_ext.util.files import locked
 MANY_EPOCHS = 4
 
 
-class Datasets(Callback):
+class Datasets:
     """Builds the datasets, and hands them to Megatron's `pretrain` as its dataset provider."""
 
     is_distributed = True  # every rank reads its own batches
@@ -47,7 +47,7 @@ class Datasets(Callback):
     def __call__(self, sizes: Any, vp_stage: int | None = None) -> list[Samples | None]:
         return self.splits
 
-    def on_setup_start(self, context: CallbackContext) -> None:
+    def build(self, context: CallbackContext) -> None:
         dataset, validation = self._config.data.dataset, self._config.validation
         # After a rollback over a change of batch, the last step may end a little later.
         self.index_size = self._train_size + self._config.train.global_batch_size

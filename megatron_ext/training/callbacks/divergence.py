@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from megatron.training.callbacks import Callback, CallbackContext
+from megatron.training.callbacks import CallbackContext
 
 from megatron_ext.checkpoint.folders import saved_steps
 from megatron_ext.training.callbacks.checkpoints import Checkpoints
@@ -20,7 +20,7 @@ from megatron_ext.training.resolving.changes import describe_changes
 from megatron_ext.training.resolving.settings import Settings
 
 
-class Divergence(Callback):
+class Divergence:
     """Judges every step, and does what `--on-divergence` says. All ranks decide alike."""
 
     def __init__(
@@ -38,7 +38,7 @@ class Divergence(Callback):
         self._norm: float | None = None
         self._scale_is_spent = False
 
-    def on_train_step_end(self, context: CallbackContext) -> None:
+    def judge(self, context: CallbackContext) -> None:
         step, health = context.train_state.iteration + 1, self._health
         earlier, finding, course = health.judge.spike, None, self._schedule.course
         # The step of the switch may hold both masks, so the next is the first of the new kind.
@@ -119,7 +119,12 @@ class Divergence(Callback):
         """Name the likely causes and their remedies, as sentences."""
         flags, start, advice = self._settings.flags, self._settings.start, []
         is_soon = start and start.resumes and first_bad - start.step <= HISTORY_STEPS
-        if start and is_soon and (changes := describe_changes(start, flags)):
+        if (
+            start
+            and start.training
+            and is_soon
+            and (changes := describe_changes(start.training, flags))
+        ):
             advice.append(f"These settings changed at step {start.step}: {changes}.")
         if flags.fp16 and not math.isfinite(self._health.loss):
             advice.append(f"If the weights have not blown up, {FORWARD_OVERFLOW}.")

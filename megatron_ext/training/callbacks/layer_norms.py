@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from megatron.training.callbacks import Callback, CallbackContext
+from megatron.training.callbacks import CallbackContext
 
 from megatron_ext.checkpoint import folders
 from megatron_ext.checkpoint.optimizer_state import TrainingState
@@ -19,7 +19,7 @@ from megatron_ext.util.errors import UsageError
 CLIP_EPSILON = 1e-6  # both engines add it to the norm before they clip
 
 
-class LayerNorms(Callback):
+class LayerNorms:
     """Chooses the steps to measure, and keeps `layers.jsonl`. Other steps run as without it."""
 
     def __init__(
@@ -38,17 +38,17 @@ class LayerNorms(Callback):
         self._meter: LayerMeter | None = None
         self._steps_done = settings.schedule.first_step
 
-    def on_train_start(self, context: CallbackContext) -> None:
+    def forget_later_steps(self, context: CallbackContext) -> None:
         self._ranks.first(lambda: self._go_back(self._steps_done))
 
-    def on_train_step_start(self, context: CallbackContext) -> None:
+    def begin_step(self, context: CallbackContext) -> None:
         done = context.train_state.iteration
         if done < self._steps_done:  # a rollback
             self._ranks.first(lambda: self._go_back(done))
         if self._is_due(done + 1):
             self._meter = LayerMeter(context.model, self._state())
 
-    def on_train_step_end(self, context: CallbackContext) -> None:
+    def end_step(self, context: CallbackContext) -> None:
         self._steps_done = context.train_state.iteration + 1
         if self._meter is None:
             return

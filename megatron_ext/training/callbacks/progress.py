@@ -11,7 +11,7 @@ from typing import Any
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.optimizer_param_scheduler import get_canonical_lr_for_logging
 from megatron.training import global_vars
-from megatron.training.callbacks import Callback, CallbackContext
+from megatron.training.callbacks import CallbackContext
 
 from megatron_ext.models.initialize import derive_seed
 from megatron_ext.patches import repeated_steps
@@ -25,7 +25,7 @@ from megatron_ext.training.step import ForwardStep, Totals
 PLOTTED = ("target_tokens", "tokens_per_second", "tflops_per_rank")
 
 
-class Progress(Callback):
+class Progress:
     """Seeds each step's dropout, records its figures, and stops the run when it must."""
 
     def __init__(
@@ -59,13 +59,13 @@ class Progress(Callback):
     def go_back(self, updates: int) -> None:
         self._overflows.go_back(updates)
 
-    def on_data_init_start(self, context: CallbackContext) -> None:
+    def listen(self, context: CallbackContext) -> None:
         self._state = context.train_state
         self._requests.listen()
         self._watchdog.beat()
         repeated_steps.apply(self._may_repeat, self._prepare_repeat)
 
-    def on_train_step_start(self, context: CallbackContext) -> None:
+    def begin_step(self, context: CallbackContext) -> None:
         if self._has_stepped:  # the first step compiles
             self._watchdog.expect_steps()
         else:  # anew, or the loader's threads would pass for work
@@ -96,9 +96,9 @@ class Progress(Callback):
 
     def begin_again(self, reason: str) -> None:
         self._recorder.say(f"step {self._state.iteration + 1}  repeated: {reason}")
-        self.on_train_step_start(self._context)
+        self.begin_step(self._context)
 
-    def on_train_step_end(self, context: CallbackContext) -> None:
+    def end_step(self, context: CallbackContext) -> None:
         step = context.train_state.iteration + 1
         # Replicas compute the norm separately, and a faulty GPU must not make them disagree.
         figures = (self.totals.loss, 0 if context.skipped_iter else float(context.grad_norm or 0))
@@ -151,9 +151,6 @@ class Progress(Callback):
             self._recorder.say(line)
         if not skipped and self._overflows.may_raise(self.loss_scale):
             self._set_loss_scale(2 * self.loss_scale)
-
-    def on_checkpoint_saved(self, context: CallbackContext) -> None:
-        self._recorder.saved(context.durable_iteration)
 
     def outcome(self) -> str:
         """Say how the run ended: "finished", "paused" if it may be requeued, or "stopped"."""

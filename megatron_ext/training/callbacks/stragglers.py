@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from megatron.core import parallel_state
-from megatron.training.callbacks import Callback, CallbackContext
+from megatron.training.callbacks import CallbackContext
 
 from megatron_ext.training.processes import stacks
 from megatron_ext.training.processes.blame import name_ranks
@@ -66,7 +66,7 @@ def _expected_of_stage(place: Place, usual: dict[Place, float]) -> float:
     return max(scaled, default=math.inf)
 
 
-class Stragglers(Callback):
+class Stragglers:
     """Measures each rank's own work in some steps: the step's time, less its waits in collectives.
 
     Every rank gets all the times, so all agree on which step to measure next.
@@ -85,14 +85,14 @@ class Stragglers(Callback):
         self._streaks: dict[int, int] = {}
         self._last_named: dict[int, float] = {}
 
-    def on_train_step_start(self, context: CallbackContext) -> None:
+    def begin_step(self, context: CallbackContext) -> None:
         self._steps_until_measured -= 1
         is_due = self._steps_until_measured <= 0 and self._ranks.size > 1
         if is_due or self._is_logged(context.train_state.iteration + 1):
             self._clock.start()
             self._began = time.perf_counter()
 
-    def finish_step(self, context: CallbackContext) -> None:
+    def end_step(self, context: CallbackContext) -> None:
         """Compare the ranks' times, after the other callbacks have ended the step. Collective."""
         if self._began is None:
             return

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from megatron.training.callbacks import Callback, CallbackContext
+from megatron.training.callbacks import CallbackContext
 
 from megatron_ext.config.fast_paths import IN_THE_LAYER, graph_obstacle
 from megatron_ext.models.architecture import model_class
@@ -26,7 +26,7 @@ TIMED_MICRO_BATCHES = 4
 WATCHING = ("tensor_metrics", "save_activations_interval", "save_dgrads_interval")
 
 
-class Tuning(Callback):
+class Tuning:
     """Checks the kernels and the fast paths, and gives the model those that passed."""
 
     def __init__(
@@ -48,7 +48,7 @@ class Tuning(Callback):
         self._wanted = [name for name in self._run.fast_paths or () if name not in unused]
         self._on_the_host = [*uncommon, *flags.chosen(*WATCHING)]
 
-    def on_setup_start(self, context: CallbackContext) -> None:
+    def choose(self, context: CallbackContext) -> None:
         layer, ranks, beat = self._layer, self._ranks, self._beat
         on_gpu = layer.device.type == "cuda"
         batches = self._batches(TIMED_MICRO_BATCHES if on_gpu else 0)
@@ -82,11 +82,11 @@ class Tuning(Callback):
         too_large = None if self._choices.graphs_fit(kernel) else "their memory would not fit"
         return graph_obstacle(self._run, kernel, self.paths) or too_large
 
-    def on_train_start(self, context: CallbackContext) -> None:
+    def capture_graphs(self, context: CallbackContext) -> None:
         if "graphs" in self.paths:
             self._graphs.capture(context.model, self._batches(2), self._beat)
 
-    def on_data_init_start(self, context: CallbackContext) -> None:
+    def apply(self, context: CallbackContext) -> None:
         for chunk in context.model:
             use_kernel(chunk, self.kernel.name)
             use_fast_paths(chunk, frozenset(self.paths))
@@ -97,11 +97,10 @@ class Tuning(Callback):
 
     def summary(self) -> dict[str, str]:
         reason = "as in the checkpoint" if self._choices.kernel_is_kept else self.kernel.reason
-        kept = " (as in the checkpoint)" if self._choices.paths_are_kept else ""
         obstacle = "graphs" in self._wanted and self._graph_obstacle(self.kernel.name)
         return {
             "kernel": f"{self.kernel.name}: {reason} (checked against the reference)",
-            "fast paths": (", ".join(self.paths) or "none") + kept,
+            "fast paths": (", ".join(self.paths) or "none"),
             **({"graphs": f"off: {obstacle}"} if obstacle else {}),
         }
 

@@ -125,6 +125,13 @@ class MegatronEngine:
         )
         self.config.model.lora = settings.run.lora
 
+    @staticmethod
+    def with_own_settings(flags: Flags) -> Flags:
+        """Add what the engine reads beside the command line, and refuse what it cannot do."""
+        if flags.deepspeed_config:
+            raise UsageError("--deepspeed-config needs --engine deepspeed")
+        return flags
+
     def train(self, datasets: Any, callbacks: CallbackManager, skipped: Container[int]) -> None:
         def take_over_gradients(context: CallbackContext) -> None:
             config = get_model_config(context.model[0])
@@ -261,3 +268,6 @@ def _configure(flags: Flags, shape: Shape) -> Any:
         raise UsageError(message)
     global_vars.set_run_config(config)
     return config
+
+
+ENGINE = MegatronEngine

@@ -10,6 +10,7 @@ import functools
 import re
 from typing import Literal, NamedTuple
 
+from megatron_ext.config.engines import ENGINES
 from megatron_ext.config.layout import SHARDINGS
 from megatron_ext.models.spec import MASK_BREAKING_OPTIONS
 
@@ -244,7 +245,7 @@ def classify(name: str, engine: str, sharding: str) -> Verdict | None:
         if matches(patterns, name):
             return Verdict("refused", reason)
     for limit in LIMITED:
-        if matches(limit.patterns, name) and engine != "megatron":
+        if matches(limit.patterns, name) and not ENGINES[engine].has_megatrons_buffers:
             return Verdict(limit.elsewhere, "it needs --engine megatron")
         if matches(limit.patterns, name) and sharding not in limit.shardings:
             return Verdict(limit.elsewhere, f"it needs --sharding {' or '.join(limit.shardings)}")

@@ -13,10 +13,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from megatron_ext.checkpoint.folders import CONFIRMING_STEPS
+
 HISTORY_STEPS = 100  # over which the noise of the loss and the usual gradient norm are taken
 LEVEL_STEPS = 20  # the usual loss is their median
 FEWEST_STEPS = 10  # with less history, only a loss far worse than guessing is high
-CONFIRMING_STEPS = 10  # the calm steps after a state that make it healthy
 # A loss is high if it exceeds the usual one by the largest of these three margins.
 LEAST_MARGIN, RELATIVE_MARGIN, NOISE_FACTOR = 0.3, 0.1, 3
 NORM_FACTOR = 10  # a gradient norm is high at this multiple of the history's 90th percentile

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from megatron_ext.training.health.judge import CONFIRMING_STEPS, Judge
+from megatron_ext.training.health.judge import Judge
 from megatron_ext.training.health.way_back import Rollback, WayBack, skipped_steps
 from megatron_ext.training.resolving.settings import Settings
 
@@ -20,10 +20,11 @@ class Health:
         # What the usual loss depends on, among the things that a resume may change.
         self._basis = [settings.mixture.since, flags.hidden_dropout, flags.attention_dropout]
         stored = start.training.health if start and start.training else {}
-        self._restore(stored, schedule.first_step)
+        self._restore(stored)
         if self.judge.spike and schedule.on_divergence != "continue":
             self.judge.spike.has_diverged = False  # it went on under `continue`, so ask again
-        old, rollbacks = schedule.stored_course or schedule.course, stored.get("rollbacks", ())
+        old = (start and start.training and start.training.course) or schedule.course
+        rollbacks = stored.get("rollbacks", ())
         self.rollbacks = [Rollback(*each).renumbered(old, schedule.course) for each in rollbacks]
         self.steps_to_skip = skipped_steps(schedule.course, self.rollbacks)
 
@@ -35,16 +36,14 @@ class Health:
     def roll_back(self, way: WayBack, plan: Rollback, stored: Mapping[str, Any]) -> None:
         """Take up the history that the plan's checkpoint has `stored`, and skip its steps."""
         trusted_step = min(self.judge.trusted_step, plan.to_step)
-        self._restore(stored, plan.to_step)
+        self._restore(stored)
         self.judge.trusted_step = trusted_step
         self.rollbacks = [*way.rollbacks, plan]
         self.steps_to_skip.clear()  # in place, since Megatron's loop holds this set
         self.steps_to_skip.update(skipped_steps(way.course, self.rollbacks))
 
-    def _restore(self, stored: Mapping[str, Any], step: int) -> None:
-        # Earlier releases judged nothing, so their older checkpoints are taken on trust.
-        record = stored.get("judge", {"trusted_step": max(-1, step - CONFIRMING_STEPS)})
-        self.judge = Judge.from_record(*self._limits, record)
+    def _restore(self, stored: Mapping[str, Any]) -> None:
+        self.judge = Judge.from_record(*self._limits, stored.get("judge", {"trusted_step": -1}))
         if stored.get("basis") != self._basis:
             self.judge.forget_history()
         self.loss = 0.0  # of the latest step that was trained on; infinity stands for NaN too

@@ -14,7 +14,8 @@ from megatron_ext.config.course import Course
 from megatron_ext.optimizers.base import missing_state
 from megatron_ext.slurm.started import own_command
 from megatron_ext.training.health.judge import CONFIRMING_STEPS, SCORE_AT_THE_END
-from megatron_ext.training.resolving.course import joined, stored_course
+from megatron_ext.training.resolving.course import joined
+from megatron_ext.training.resolving.migration import migrated
 from megatron_ext.training.resolving.settings import Settings
 
 MAX_TRIES = 3  # at one place
@@ -95,7 +96,7 @@ def find_way_back(
 def _course_from(root: Path, step: int, settings: Settings) -> Course | None:
     """Return the course from a checkpoint on, or None if this job cannot go on from it."""
     folder, flags, schedule = step_folder(root, step), settings.flags, settings.schedule
-    manifest = read_manifest(folder) if is_good(folder) else None
+    manifest = migrated(folder, read_manifest(folder), flags) if is_good(folder) else None
     if not (manifest and (stored := manifest.training)):
         return None
     consumed = stored.consumed_samples
@@ -106,7 +107,8 @@ def _course_from(root: Path, step: int, settings: Settings) -> Course | None:
         or schedule.batches.common_divisor(consumed) % settings.run.layout.batch_multiple
     ):
         return None
-    old = stored_course(flags, step, stored)
+    old = stored.course
+    assert old
     stretches = old.followed_by(schedule.batches.stretches(step, consumed)).stretches
     return joined(replace(schedule.course, stretches=stretches), old, flags, stored)
 

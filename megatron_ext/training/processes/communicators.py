@@ -14,6 +14,7 @@ from megatron.core import parallel_state
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from torch.distributed import distributed_c10d
 
+from megatron_ext.config.engines import ENGINES
 from megatron_ext.config.flags import Flags
 from megatron_ext.config.layout import Layout
 from megatron_ext.optimizers.base import optimizer_kinds
@@ -45,7 +46,7 @@ def create_communicators(flags: Flags, layout: Layout, config: Any, device: torc
 
 def _groups_in_use(flags: Flags, layout: Layout) -> set[str]:
     """Name the groups as Megatron does. It has twenty more, whose buffers would be wasted."""
-    is_megatron = flags.engine == "megatron"
+    is_megatron = ENGINES[flags.engine].has_megatrons_buffers
     is_used = {
         "MODEL_PARALLEL_GROUP": True,
         "TENSOR_MODEL_PARALLEL_GROUP": True,

@@ -86,6 +86,6 @@ class RollCall:
 
 
 def _write(path: Path, text: str) -> None:
-    draft = path.with_suffix(".partial")
-    draft.write_text(text)
-    draft.rename(path)
+    staging = path.with_suffix(".partial")
+    staging.write_text(text)
+    staging.rename(path)

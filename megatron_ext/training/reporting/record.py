@@ -61,7 +61,7 @@ class Recorder:
             return
         folder, step = self._folder, self._schedule.first_step
         self._heartbeat.require_no_rival()
-        folders.remove_drafts(folder.checkpoints)
+        folders.remove_staging(folder.checkpoints)
         if not folders.saved_steps(folder.checkpoints):
             self._keep_earlier_metrics()
         self.go_back(step, deletes=False)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from megatron_ext.config.engines import DEFAULT_ENGINE, ENGINES
 from megatron_ext.config.layout import Layout
 from megatron_ext.convert.base import export_family
 from megatron_ext.models.architecture import model_class
@@ -37,7 +38,7 @@ def summarize(
     if start:
         origin = f"resuming at step {start.step} from" if start.resumes else "the weights of"
         origin += f" {start.folder}"
-    changes = describe_changes(start, flags) if start and start.resumes else ""
+    changes = describe_changes(start.training, flags) if start and start.training else ""
     family, defaults = export_family(shape), describe_defaults(flags)
     began_from = start and start.lineage.origin
     name = Path(began_from).name if began_from else flags.preset
@@ -78,8 +79,8 @@ def _describe_layout(layout: Layout, engine: str) -> str:
     context = f" x CP {layout.cp}" if layout.cp > 1 else ""
     parts = [f"TP {layout.tp}{context} x PP {layout.pp} x DP {layout.dp}"]
     parts.append(f"sharding {layout.sharding}")
-    if engine == "deepspeed":
-        parts.append("under DeepSpeed")
+    if engine != DEFAULT_ENGINE:
+        parts.append(f"under {ENGINES[engine].title}")
     if layout.chunks > 1:
         parts.append(f"{layout.chunks} chunks a stage")
     if layout.sequence_parallel and layout.tp > 1:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Mapping
+from pathlib import Path
 
+from megatron_ext.checkpoint.manifest import TrainingRecord
 from megatron_ext.config.flags import Flags
 from megatron_ext.optimizers.adam import Adam
 from megatron_ext.optimizers.base import optimizer_kinds
 from megatron_ext.training.flags.parser import full_parser
 from megatron_ext.training.flags.support import matches
-from megatron_ext.training.resolving.start import StartingPoint
 from megatron_ext.util.errors import UsageError
-from megatron_ext.util.files import read_versioned
 
 # These flags are left out: they say where a run lies or begins, or may not differ at all.
 UNLISTED = (
@@ -77,45 +75,25 @@ def stored_form(flags: Flags) -> dict[str, str]:
     }
 
 
-def stored_settings(start: StartingPoint) -> Mapping[str, str]:
-    """Return the stored run's settings, or for version 1 the flags that it was given."""
-    assert start.training
-    return start.training.settings or _flags_in_run_json(start)
-
-
-def refuse_other_settings(start: StartingPoint, flags: Flags) -> None:
+def refuse_other_settings(folder: Path, stored: TrainingRecord, flags: Flags) -> None:
     """Refuse a finished run's folder to a command that would have trained another model."""
-    if changes := describe_changes(start, flags, left_out=OPERATIONAL):
+    if changes := describe_changes(stored, flags, left_out=OPERATIONAL):
         raise UsageError(
-            f"{start.folder} is the end of a run with other settings ({changes}), so nothing would "
+            f"{folder} is the end of a run with other settings ({changes}), so nothing would "
             "be trained: give these settings another --run-dir, or lengthen that run"
         )
 
 
-def describe_changes(start: StartingPoint, flags: Flags, left_out: str = "") -> str:
+def describe_changes(stored: TrainingRecord, flags: Flags, left_out: str = "") -> str:
     """List how the flags differ from the stored run's, such as "lr 0.0027 -> 0.0015"."""
-    assert start.training
-    there, here = start.training.settings, stored_form(flags)
-    if not there:
-        there = dict(_flags_in_run_json(start))
-        here = {name: str(flags.values[name]) for name in {*there, *flags.given}} if there else {}
+    there, here = stored.settings, stored_form(flags)
     default = full_parser().get_default
     pairs = {
         name: [str(each.get(name, default(name))) for each in (there, here)]
-        for name in sorted({*there, *here} - {*UNLISTED})
+        for name in sorted({*there, *(here.keys() & flags.given)} - {*UNLISTED})
     }
     return "; ".join(
         f"{name.replace('_', '-')} {old} -> {new}"
         for name, (old, new) in pairs.items()
         if old != new and not matches(left_out, name)
     )
-
-
-def _flags_in_run_json(start: StartingPoint) -> Mapping[str, str]:
-    """Read a run's given flags from `run.json`, since a checkpoint of version 1 has none."""
-    actions = full_parser()._option_string_actions
-    with contextlib.suppress(UsageError, LookupError, TypeError):
-        starts = read_versioned(start.folder.parent.parent / "run.json", 1)["starts"]
-        given = [each["flags"] for each in starts if each["step"] < start.step][-1]
-        return {actions[flag].dest: value for flag, value in given.items() if flag in actions}
-    return {}

@@ -39,10 +39,8 @@ NO_SCHEDULE = {
 
 
 def stored_values(flags: Flags, stored: TrainingRecord) -> dict[str, Any]:
-    """Return the course's flags as the stored run had them, or this run's if it kept none."""
+    """Return the course's flags as the stored run had them."""
     names = [name for group in GROUPS for name in group]
-    if not stored.settings:
-        return {name: flags.values[name] for name in names} | {"prefix_from": None}
     return {name: _parsed(stored.settings.get(name, flags.defaults[name])) for name in names}
 
 
@@ -54,7 +52,7 @@ def _parsed(value: Any) -> Any:
 
 def inherited(flags: Flags, stored: TrainingRecord | None) -> dict[str, Any]:
     """Return the stored run's value for each flag of the course that the command leaves out."""
-    if not (stored and stored.settings):
+    if stored is None:
         return {}
     old = stored_values(flags, stored)
     kept = {name: old[name] for group in GROUPS if not flags.chosen(*group) for name in group}
@@ -65,32 +63,19 @@ def inherited(flags: Flags, stored: TrainingRecord | None) -> dict[str, Any]:
     return kept
 
 
-def stored_course(flags: Flags, step: int, stored: TrainingRecord) -> Course:
-    """Return a checkpoint's course. Before format version 3, its flags alone described it."""
-    if stored.course:
-        return stored.course
-    old = flags.filled({}, stored_values(flags, stored))
-    batches = BatchSchedule.from_flags(old, flags.seq_length, stored.global_batch_size)
-    course = _from_flags(Course(batches.stretches(0, 0)), old.values)
-    if course.samples_after(step) != stored.consumed_samples:  # the batch had changed before
-        moved = replace(course, stretches=batches.stretches(step, stored.consumed_samples))
-        budget = old.train_samples or moved.samples_after(old.train_iters)
-        course = replace(moved, budget=budget, skipped=_skipped(moved, old.values))
-    return replace(course, milestone_interval=_parsed(stored.settings.get("save_retain_interval")))
-
-
 def plan_course(flags: Flags, step: int, stored: TrainingRecord | None) -> Course:
     """Return the course of a new run, or of one that goes on after `step`."""
     batches = BatchSchedule.from_flags(flags, flags.seq_length, flags.global_batch_size)
     if stored is None:
-        course = _from_flags(Course(batches.stretches(0, 0)), flags.values)
+        course = course_from_flags(Course(batches.stretches(0, 0)), flags.values)
         if course.last_step == 1 and not flags.chosen(*WARM_UP):  # it would have a rate of 0
             course = replace(course, warm_up=0)
         _check_new(course, flags)
         return replace(course, milestone_interval=flags.save_retain_interval)
-    old, values = stored_course(flags, step, stored), stored_values(flags, stored)
+    old, values = stored.course, stored_values(flags, stored)
+    assert old
     course = old.followed_by(batches.stretches(step, stored.consumed_samples))
-    asked = _from_flags(course, flags.values)
+    asked = course_from_flags(course, flags.values)
 
     def taken(name: str, *deciding: str) -> dict[str, Any]:
         """Take a field from the command only if a flag that decides it has changed."""
@@ -110,7 +95,7 @@ def plan_course(flags: Flags, step: int, stored: TrainingRecord | None) -> Cours
     return _with_milestones(course, flags.save_retain_interval, step)
 
 
-def _from_flags(course: Course, values: Mapping[str, Any]) -> Course:
+def course_from_flags(course: Course, values: Mapping[str, Any]) -> Course:
     """Count what the flags ask for in samples, at the course's batch sizes."""
     flags, after = SimpleNamespace(**values), course.samples_after
     budget = after(flags.train_iters) if flags.train_iters else flags.train_samples
@@ -136,12 +121,12 @@ def _from_flags(course: Course, values: Mapping[str, Any]) -> Course:
         wsd_decay=wsd_decay,
         wsd_decay_style=flags.lr_wsd_decay_style,
         weight_decay_ramp=after(flags.max_steps) if flags.max_steps else budget,
-        skipped=_skipped(course, values),
+        skipped=skipped_samples(course, values),
     )
     return replace(course, prefix_from=_switch(course, flags.prefix_from))
 
 
-def _skipped(course: Course, values: Mapping[str, Any]) -> list[list[int]]:
+def skipped_samples(course: Course, values: Mapping[str, Any]) -> list[list[int]]:
     after = course.samples_after
     return [[after(step - 1), after(step)] for step in sorted(values["iterations_to_skip"])]
 

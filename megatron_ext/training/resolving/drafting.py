@@ -6,9 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from megatron_ext.config.drafts import anchor_count
 from megatron_ext.config.flags import Flags
-from megatron_ext.config.shape import DRAFT_FIELDS, Shape
+from megatron_ext.config.shape import DRAFT_FIELDS, Shape, anchor_count
 from megatron_ext.objectives.base import Objective
 from megatron_ext.objectives.drafts import Drafting
 from megatron_ext.training.resolving.start import StartingPoint

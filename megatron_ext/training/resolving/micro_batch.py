@@ -7,7 +7,6 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from megatron_ext.checkpoint.manifest import TrainingRecord
-from megatron_ext.config.fast_paths import SWITCHES
 from megatron_ext.config.flags import Flags
 from megatron_ext.config.kernels import find_kernel
 from megatron_ext.config.optimizers import find_optimizer
@@ -58,10 +57,8 @@ def fit_to_device(
     """
     check_precision(flags, gpu.capability)
     run, kept = asked, {}
-    if stored and gpu.is_gpu:
-        as_stored = _with_stored_paths(asked, flags, stored)
-        if stored.choices.get("made_for") == _made_for(as_stored, flags, gpu):
-            run, kept = as_stored, stored.choices
+    if stored and gpu.is_gpu and stored.choices.get("made_for") == _made_for(run, flags, gpu):
+        kept = stored.choices
 
     budget = MemoryBudget(gpu.free_bytes, gpu.total_bytes, summed_rows)
     if kept and budget.with_micro_batch(run, kept["micro_batch_size"]).fp32_gradients:
@@ -75,7 +72,6 @@ def fit_to_device(
         device=gpu.device,
         micro_batch_reason=reason,
         kernel_is_kept=kernel_is_kept,
-        paths_are_kept=run.fast_paths != asked.fast_paths,
         scores_fit=not (gpu.is_gpu and _is_priced(run)) or budget.fits(run, keeps_scores=True),
         graphs_fit=lambda kernel: not _is_priced(run) or budget.fits_graphs(run, kernel),
         made_for=_made_for(replace(run, layout=asked.layout), flags, gpu),
@@ -126,13 +122,3 @@ def _made_for(run: Run, flags: Flags, gpu: DeviceFacts) -> dict[str, Any]:
         "optimizer": run.optimizer,
         "adafactor_beta1": flags.adafactor_beta1,
     }
-
-
-def _with_stored_paths(run: Run, flags: Flags, stored: TrainingRecord) -> Run:
-    """Leave out the fast paths that `auto` offers now, and did not offer to the stored run."""
-    was_auto = "fast_paths" not in stored.settings
-    if not was_auto or "auto" not in flags.fast_paths:
-        return run
-    had = stored.choices.get("made_for", {}).get("fast_paths", "").split()
-    had += [path for name, path in SWITCHES.items() if name in stored.settings]
-    return replace(run, fast_paths=tuple(name for name in run.fast_paths or () if name in had))

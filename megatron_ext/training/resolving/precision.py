@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from megatron_ext.config.engines import ENGINES
 from megatron_ext.config.flags import Flags
 from megatron_ext.config.gradients import FP32_SUMS_FROM, LOWEST_FIRST_SCALE, first_loss_scale
 from megatron_ext.config.layout import Layout
-from megatron_ext.training.resolving.changes import stored_settings
 from megatron_ext.training.resolving.start import StartingPoint
 from megatron_ext.util.errors import UsageError
 
 FP32_SUMS = "accumulate_allreduce_grads_in_fp32"
-SETTLES = "loss_scale_settles"  # among a checkpoint's choices, where the trainer chose the scale
 
 
 class Settling(NamedTuple):
@@ -28,9 +27,13 @@ def fixed_fp32_sums(flags: Flags, start: StartingPoint | None) -> bool | None:
 
     A flag wins, and a stored run that had them keeps them.
     """
-    if FP32_SUMS in flags.given or not flags.fp16 or flags.engine != "megatron":
+    if (
+        FP32_SUMS in flags.given
+        or not flags.fp16
+        or not ENGINES[flags.engine].has_megatrons_buffers
+    ):
         return bool(flags.values[FP32_SUMS])
-    stored = stored_settings(start) if start and start.training else {}
+    stored = start.training.settings if start and start.training else {}
     return True if stored.get(FP32_SUMS) == "True" else None
 
 
@@ -39,17 +42,14 @@ def initial_loss_scale(flags: Flags, step_tokens: int, start: StartingPoint | No
     if not flags.fp16 or flags.loss_scale:
         return LOWEST_FIRST_SCALE
     if start and start.training and start.training.loss_scaler:
-        return max(LOWEST_FIRST_SCALE, float(stored_settings(start).get("initial_loss_scale", 0)))
+        return max(LOWEST_FIRST_SCALE, float(start.training.settings.get("initial_loss_scale", 0)))
     return first_loss_scale(step_tokens)
 
 
-def scale_settling(flags: Flags, start: StartingPoint | None) -> Settling:
+def scale_settling(flags: Flags) -> Settling:
     """Return how the scale settles. One that the user gave is left to the engine's scaler."""
     if not flags.fp16 or flags.loss_scale or "initial_loss_scale" in flags.given:
         return Settling()
-    stored = start.training if start else None
-    if stored and stored.loss_scaler and not stored.choices.get(SETTLES):
-        return Settling()  # the stored scale is the user's, or an earlier release's
     if flags.initial_loss_scale == LOWEST_FIRST_SCALE:
         return Settling()
     lowest = max(LOWEST_FIRST_SCALE, flags.min_loss_scale)
@@ -57,8 +57,8 @@ def scale_settling(flags: Flags, start: StartingPoint | None) -> Settling:
 
 
 def _sums_in_fp32(flags: Flags) -> bool:
-    if flags.engine == "deepspeed":  # even ZeRO-3 sums in the model's dtype unless its file says so
-        return bool(flags.deepspeed_settings.get("data_types.grad_accum_dtype") == "fp32")
+    if not ENGINES[flags.engine].has_megatrons_buffers:
+        return bool(flags.engine_sums_in_fp32)
     return bool(flags.values[FP32_SUMS] or flags.sharding == "full")
 
 
@@ -81,8 +81,8 @@ def refuse_long_sums(flags: Flags, layout: Layout) -> None:
     if not is_too_long or FP32_SUMS in flags.given or flags.skip_train:
         return
     cause, fix = "fp32 sums do not fit", "--sharding full or --recompute-granularity full"
-    if flags.engine == "deepspeed":
-        cause, fix = "DeepSpeed has no fp32 sums", "--engine megatron or a larger micro-batch"
+    if not (engine := ENGINES[flags.engine]).has_megatrons_buffers:
+        cause, fix = f"{engine.title} has no fp32 sums", "--engine megatron or a larger micro-batch"
     raise UsageError(
         f"{layout.micro_batches} micro-batches would be summed in fp16, which more than doubles "
         f"the gradient's error, and {cause}: use {fix}, or accept the error with "

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from megatron_ext.checkpoint.lora import AdaptedBase
 from megatron_ext.checkpoint.manifest import Lineage, Manifest, TrainingRecord
@@ -14,23 +13,22 @@ from megatron_ext.config.describe import (
     describe_run,
     new_shape,
     parallel_layout,
-    usual_prefix_from,
 )
 from megatron_ext.config.flags import Flags
 from megatron_ext.config.layout import Layout
 from megatron_ext.config.lora import Lora
-from megatron_ext.config.presets import PRESETS, Preset, nearest_preset
+from megatron_ext.config.presets import PRESETS, nearest_preset
 from megatron_ext.config.run import Run
 from megatron_ext.config.shape import SHAPE_OPTIONS, Shape
 from megatron_ext.data.corpus import corpus_names
 from megatron_ext.models.architecture import model_class
 from megatron_ext.objectives.base import Objective
-from megatron_ext.optimizers.base import missing_state, optimizer_kinds
+from megatron_ext.optimizers.base import missing_state
 from megatron_ext.training.flags.checks import schedule_mistakes
 from megatron_ext.training.processes.device import NO_GPU, DeviceFacts
 from megatron_ext.training.resolving.batch_schedule import BatchSchedule
 from megatron_ext.training.resolving.changes import refuse_other_settings, stored_form
-from megatron_ext.training.resolving.course import inherited, plan_course, stored_course
+from megatron_ext.training.resolving.course import inherited, plan_course
 from megatron_ext.training.resolving.drafting import draft_mistakes, with_asked_drafter
 from megatron_ext.training.resolving.fine_tuning import (
     adapted_base,
@@ -49,6 +47,7 @@ from megatron_ext.training.resolving.precision import (
     initial_loss_scale,
     refuse_long_sums,
 )
+from megatron_ext.training.resolving.recipe import late_recipe, usual_recipe
 from megatron_ext.training.resolving.settings import DeviceChoices, Saving, Schedule, Settings
 from megatron_ext.training.resolving.source import Source, find_source
 from megatron_ext.training.resolving.start import StartingPoint, refuse_differences
@@ -93,7 +92,7 @@ def resolve(
         _refuse_another_run(start, saving, flags.reweight)
     schedule = _schedule(flags, start, saving.manifest.objective)
     if start and stored and schedule.trains and start.step >= schedule.last_step:
-        refuse_other_settings(start, flags)
+        refuse_other_settings(start.folder, stored, flags)
     return Settings(run, flags, folder, start, source, schedule, saving, choices, mixture)
 
 
@@ -156,8 +155,8 @@ def _fill(
     decided["group_query_attention"] = shape.num_query_groups != shape.num_attention_heads
     decided |= {"sharding": layout.sharding, "global_batch_size": layout.global_batch_size}
     step_tokens = layout.global_batch_size * length
-    recipe = _recipe(flags, PRESETS[name], step_tokens) | (
-        {} if start else _late_recipe(flags, shape)
+    recipe = usual_recipe(flags, PRESETS[name], step_tokens) | (
+        {} if start else late_recipe(flags, shape)
     )
     recipe["initial_loss_scale"] = initial_loss_scale(flags, step_tokens, start)
     still_open = {name: value for name, value in recipe.items() if name not in known}
@@ -217,41 +216,6 @@ def _shape(
     return shape, flags.seq_length or usual
 
 
-def _recipe(flags: Flags, preset: Preset, step_tokens: int) -> dict[str, Any]:
-    """Return the defaults that differ from Megatron's. They follow Appendix B of GPT-3's paper."""
-    recipe = {
-        "lr": preset.lr,
-        "min_lr": (preset.lr if flags.lr is None else flags.lr) / 10,
-        "lr_decay_style": "cosine",
-        "adam_beta2": 0.95,
-        "weight_decay": 0.1,
-        "hidden_dropout": 0.0,
-        "attention_dropout": 0.0,
-        "eval_iters": 4,
-        "log_interval": preset.log_interval,
-        "eval_interval": preset.eval_interval,
-        "save_interval": preset.save_interval,
-    }
-    recipe |= optimizer_kinds()[flags.optimizer].recipe(flags.values)
-    if not flags.train_samples:
-        recipe["train_iters"] = max(1, preset.train_tokens // step_tokens)
-    if not flags.chosen("lr_warmup_iters", "lr_warmup_samples"):
-        recipe["lr_warmup_fraction"] = preset.lr_warmup_fraction
-    if flags.recompute_granularity == "full":
-        recipe |= {"recompute_method": "uniform", "recompute_num_layers": 1}
-    return recipe
-
-
-def _late_recipe(flags: Flags, shape: Shape) -> dict[str, Any]:
-    """Return the defaults of a new run whose flags say nothing of prefixes."""
-    if "prefix_from" in flags.given or not (share := usual_prefix_from(flags, shape)):
-        return {}
-    schedule = {"lr_decay_style": "WSD", "lr_wsd_decay_style": "linear"}
-    return {"prefix_from": share} | (
-        {} if flags.chosen("lr_decay_style", "max_steps") else schedule
-    )
-
-
 def _schedule(flags: Flags, start: StartingPoint | None, objective: Objective) -> Schedule:
     first_step, stored = (start.step, start.training) if start else (0, None)
     course = plan_course(flags, first_step, stored)
@@ -261,7 +225,6 @@ def _schedule(flags: Flags, start: StartingPoint | None, objective: Objective) -
     return Schedule(
         first_step,
         course,
-        stored_course(flags, first_step, stored) if stored else None,
         _batches(flags),
         flags.seq_length,
         flags.seed,

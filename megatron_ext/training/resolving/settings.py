@@ -28,7 +28,6 @@ class Schedule:
 
     first_step: int
     course: Course
-    stored_course: Course | None  # of the checkpoint that it resumes
     batches: BatchSchedule
     seq_length: int
     seed: int
@@ -67,7 +66,6 @@ class DeviceChoices:
     device: torch.device
     micro_batch_reason: str
     kernel_is_kept: bool  # from the checkpoint
-    paths_are_kept: bool  # from the checkpoint, where `auto` would now take more
     scores_fit: bool  # the memory has room for a kernel that keeps `[s, s]` scores
     graphs_fit: Callable[[str], bool]  # it has room for CUDA graphs beside this kernel
     made_for: dict[str, Any]  # what the choices depend on, so that a resume can keep them

@@ -30,6 +30,7 @@ from megatron_ext.checkpoint.stock import StockCheckpoint, is_stock
 from megatron_ext.checkpoint.stock_shape import stock_manifest
 from megatron_ext.config.flags import Flags
 from megatron_ext.config.shape import SHAPE_FIELDS
+from megatron_ext.training.resolving.migration import migrated
 from megatron_ext.util.errors import UsageError
 
 
@@ -71,7 +72,7 @@ def find_start(flags: Flags, own: Path) -> StartingPoint | None:
         resumes = bool(flags.load) and not flags.finetune
         if not resumes and is_stock(folder):
             return StartingPoint(folder, _stock_manifest(folder, flags), False, lineage)
-        return _open(folder, resumes, lineage)
+        return _open(folder, resumes, lineage, flags)
 
     lineage = _lineage(latest)
     is_origins_step = origin is not None and step == lineage.origin_step
@@ -88,7 +89,7 @@ def find_start(flags: Flags, own: Path) -> StartingPoint | None:
             f"{own} already has checkpoints that did not come from {source}: "
             "choose another --run-dir, or drop that flag to resume them"
         )
-    return _open(latest, True, lineage)
+    return _open(latest, True, lineage, flags)
 
 
 def _seen_from(own: Path, origin: str | None) -> str | None:
@@ -170,8 +171,8 @@ def _stock_manifest(folder: Path, flags: Flags) -> Manifest:
     return stock_manifest(StockCheckpoint(folder), given)
 
 
-def _open(folder: Path, resumes: bool, lineage: Lineage) -> StartingPoint:
-    _, manifest = open_checkpoint(folder)
+def _open(folder: Path, resumes: bool, lineage: Lineage, flags: Flags) -> StartingPoint:
+    manifest = migrated(*open_checkpoint(folder), flags)
     if resumes and manifest.training is None:
         raise UsageError(f"{folder} holds weights alone: pass it as --pretrained-checkpoint")
     origin, base = find_origin(folder, manifest), find_base(folder)

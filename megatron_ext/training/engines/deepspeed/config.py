@@ -53,6 +53,8 @@ def with_file_settings(flags: Flags) -> Flags:
         raise UsageError("the DeepSpeed engine does not support --qk-layernorm with TP")
     theirs = read_settings(flags.deepspeed_config)
     values: dict[str, Any] = {"deepspeed_settings": theirs}
+    # Even ZeRO-3 sums in the model's dtype unless the file says otherwise.
+    values["engine_sums_in_fp32"] = theirs.get("data_types.grad_accum_dtype") == "fp32"
     sources = {}
     for sharding, stage in STAGES.items():
         if stage == theirs.get("zero_optimization.stage"):

@@ -18,7 +18,7 @@ from megatron.training.callbacks import CallbackContext, CallbackManager
 from megatron_ext.checkpoint.optimizer_state import TrainingState
 from megatron_ext.patches import engine_hooks
 from megatron_ext.training.engines.deepspeed import engine as zero
-from megatron_ext.training.engines.deepspeed.config import deepspeed_config
+from megatron_ext.training.engines.deepspeed.config import deepspeed_config, with_file_settings
 from megatron_ext.training.engines.deepspeed.state import ZeroState
 from megatron_ext.training.engines.megatron import (
     FROM_THE_META_DEVICE,
@@ -32,6 +32,8 @@ from megatron_ext.training.tuning.layer_inputs import DTYPES
 
 
 class DeepSpeedEngine(MegatronEngine):
+    with_own_settings = staticmethod(with_file_settings)
+
     def __init__(self, settings: Settings, forward: ForwardStep, ranks: Ranks) -> None:
         super().__init__(settings, forward, ranks)
         self._zero_config = deepspeed_config(settings.flags, settings.run.layout.micro_batches)
@@ -98,3 +100,6 @@ class DeepSpeedEngine(MegatronEngine):
             scheduler.step(rows)
         forward.totals = forward.collect()
         return forward.totals.loss, grad_norm
+
+
+ENGINE = DeepSpeedEngine

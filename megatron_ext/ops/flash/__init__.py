@@ -1,4 +1,4 @@
-"""The `triton` attention kernel chooses its tile sizes here, and launches `triton_kernels.py`."""
+"""The `triton` attention kernel chooses its tile sizes here, and launches `kernels.py`."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def forward(
     seed: Tensor | None,
 ) -> None:
     """Fill `out`, and `statistics` with each query's log-sum-exp."""
-    from megatron_ext.ops import triton_kernels
+    from megatron_ext.ops.flash import kernels
 
     q, k, v = map(aligned, qkv)
     if _splits_keys(q, k, v) and not dropout_p:
@@ -67,7 +67,7 @@ def forward(
     tiles, matrices = _tiles(q)[0], (q, k, v, out)
     pointers = (*matrices, statistics, plan.spans, seed)
     programs = -(-q.shape[2] // tiles.queries) * q.shape[1]
-    _launch(triton_kernels.forward, programs, tiles, pointers, matrices, scale, dropout_p)
+    _launch(kernels.forward, programs, tiles, pointers, matrices, scale, dropout_p)
 
 
 def _splits_keys(q: Tensor, k: Tensor, v: Tensor) -> bool:
@@ -85,7 +85,7 @@ def _forward_in_splits(
 
     The splits' outputs then weigh as their sums of exponentials do (Dao et al. 2023).
     """
-    from megatron_ext.ops import triton_kernels
+    from megatron_ext.ops.flash import kernels
 
     (rows, groups, keys, width), queries = k.shape, q.shape[2]
     sizes = (rows, groups, keys // SPLIT_KEYS, q.shape[1] // groups, queries)
@@ -93,7 +93,7 @@ def _forward_in_splits(
     parts, lse = torch.empty_like(copies), statistics.new_empty(sizes)
     qkv = [x.view(math.prod(sizes[:3]), 1, -1, width) for x in (copies, k, v)]
     forward(qkv, parts.view_as(qkv[0]), lse, plan.derive(_split_plan, sizes), scale, 0.0, None)
-    merge, columns = triton_kernels.merge_splits, {"D": width, "W": padded_width(width)}
+    merge, columns = kernels.merge_splits, {"D": width, "W": padded_width(width)}
     with torch.cuda.device_of(q):
         grid = (rows * q.shape[1] * queries,)
         merge[grid](parts, lse, out, statistics, out.stride()[:3], groups, *sizes[2:], **columns)
@@ -117,7 +117,7 @@ def backward(
     seed: Tensor | None,
 ) -> None:
     """Fill the `gradients` of q, k and v, of which the last two have the same strides."""
-    from megatron_ext.ops import triton_kernels
+    from megatron_ext.ops.flash import kernels
 
     q, k, v, grad = map(aligned, (*qkv, grad))
     (dq, dk, dv), (_, by_queries, by_keys) = gradients, _tiles(q)
@@ -125,13 +125,13 @@ def backward(
 
     matrices: tuple[Tensor, ...] = (q, k, v, out, grad, dq)
     programs = -(-q.shape[2] // by_queries.queries) * q.shape[1]
-    kernel = triton_kernels.backward_queries
+    kernel = kernels.backward_queries
     _launch(kernel, programs, by_queries, (*matrices, *shared), matrices, scale, dropout_p)
 
     matrices = (q, k, v, grad, dk)
     programs = -(-k.shape[2] // by_keys.keys) * k.shape[1]
     pointers = (*matrices, dv, *shared, plan.derive(_readers, by_keys.keys))
-    _launch(triton_kernels.backward_keys, programs, by_keys, pointers, matrices, scale, dropout_p)
+    _launch(kernels.backward_keys, programs, by_keys, pointers, matrices, scale, dropout_p)
 
 
 def constants(head_dim: int, tiles: LaunchConfig, dropout: bool) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 The forward pass makes one variable-length call for all prefixes, and one for all rests. The
 backward pass makes one call on copies of the queries and keys, cut by `segments.py`, and sums the
 copies' gradients in a fixed order. With blocks, each pass adds a call on windows of the diagonal.
-Rows with drafts take two calls in each pass, on the steps and the windows of `staircase.py`.
 """
 
 from __future__ import annotations
@@ -15,12 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_ext.ops import staircase_indices
 from megatron_ext.ops.flash import aligned
 from megatron_ext.ops.plan import SpanPlan
-from megatron_ext.ops.segments import find_documents
-from megatron_ext.ops.staircase import has_drafts
-from megatron_ext.ops.varlen_indices import (
+from megatron_ext.ops.tiled.segments import find_documents
+from megatron_ext.ops.tiled.varlen_indices import (
     BackwardIndices,
     backward_indices,
     forward_indices,
@@ -32,17 +29,14 @@ NARROW_HEAD = 64  # up to this size, an SM runs two thread blocks of the backwar
 
 
 def suits(plan: SpanPlan) -> bool:
-    """Tell whether these spans are documents, with or without drafts, that this method serves."""
-    return plan.derive(has_drafts) or plan.derive(find_documents) is not None
+    """Tell whether these spans are documents that this method serves."""
+    return plan.derive(find_documents) is not None
 
 
 def forward(
     qkv: Sequence[Tensor], out: Tensor, statistics: Tensor, plan: SpanPlan, scale: float
 ) -> None:
     """Fill `out`, and `statistics` with the log-sum-exps."""
-    if plan.derive(has_drafts):
-        _forward_with_drafts(qkv, out, statistics, plan, scale)
-        return
     heads = out.shape[1]
     indices = plan.derive(forward_indices, heads)
     windows = plan.derive(window_options, heads, out.dtype)
@@ -68,31 +62,6 @@ def forward(
         words.index_copy_(1, call.places, part.view(torch.int64))
 
 
-def _forward_with_drafts(
-    qkv: Sequence[Tensor], out: Tensor, statistics: Tensor, plan: SpanPlan, scale: float
-) -> None:
-    """Attend in steps and in windows, and weigh the two parts as their sums of exponentials do."""
-    heads, slots = out.shape[1], _slots(out.device, out.shape[3])
-    indices = plan.derive(staircase_indices.forward_indices, heads, slots)
-    windows = plan.derive(staircase_indices.window_options, heads, slots, out.dtype)
-    inputs = [_take(qkv[0], indices.queries, heads)]
-    inputs += [_take(x, indices.keys, heads) for x in qkv[1:]]
-    cuts = list(zip(inputs, (*indices.lengths, indices.lengths[1]), strict=True))
-    first, first_lse = _attend([x[:, :cut] for x, cut in cuts], indices.options, scale)
-    in_windows = _as_windows([x[:, cut:] for x, cut in cuts], windows)
-    second, second_lse = _attend(in_windows, windows, scale)
-
-    lse = torch.cat([indices.infinities, first_lse.view(-1), second_lse.view(-1)])
-    pair = lse.index_select(0, indices.lse).view(2, -1)
-    torch.logaddexp(pair[0], pair[1], out=statistics.view(-1)[: pair.shape[1]])
-    shares = pair.softmax(0).view(2, -1, heads, 1)[:, :-1]
-    total = _by_position(out)[0]
-    words = second.flatten(0, 1).view(torch.int64)
-    torch.index_select(words, 0, indices.in_windows, out=total.view(torch.int64))
-    first = first[0].view(torch.int64).index_select(0, indices.in_steps).view(out.dtype)
-    total.mul_(shares[1]).addcmul_(first, shares[0])
-
-
 def backward(
     qkv: Sequence[Tensor],
     out: Tensor,
@@ -104,13 +73,8 @@ def backward(
 ) -> None:
     """Fill the `gradients` of q, k and v."""
     batch, heads, length, width = out.shape
-    slots, windows = _slots(out.device, width), None
-    if plan.derive(has_drafts):
-        indices = plan.derive(staircase_indices.backward_indices, heads, slots)
-        windows = plan.derive(staircase_indices.window_options, heads, slots, out.dtype)
-    else:
-        indices = plan.derive(backward_indices, heads, slots)
-        windows = plan.derive(window_options, heads, out.dtype)
+    indices = plan.derive(backward_indices, heads, _slots(out.device, width))
+    windows = plan.derive(window_options, heads, out.dtype)
     parts = _gradients_of_copies(qkv, out, statistics, grad, indices, windows, scale)
     parts = [x.view(-1, heads * width) for x in parts]
     if windows:

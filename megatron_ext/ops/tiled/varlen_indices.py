@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from megatron_ext.ops.plan import SpanPlan, send
-from megatron_ext.ops.segments import DocumentBounds, cut_segments, find_documents, runs
+from megatron_ext.ops.tiled.segments import DocumentBounds, cut_segments, find_documents, runs
 
 UNMASKED, CAUSAL_FROM_BOTTOM_RIGHT = 0, 2  # torch's `custom_mask_type`
 LSE_ALIGNMENT = 32  # queries
