@@ -13,7 +13,6 @@ import pytest
 from megatron_ext import cli
 from megatron_ext.report.status import read_status
 from megatron_ext.util.events import Events
-from megatron_ext.util.files import locked
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -81,10 +80,9 @@ def test_earlier_releases_claim_no_more_than_is_known(name, step):
     assert status["last_healthy_checkpoint"] is status["seconds_left"] is None
 
 
-def test_an_earlier_release_may_be_running_or_finished(tmp_path):
+def test_a_run_without_events_is_judged_by_its_steps(tmp_path):
     run = shutil.copytree(FIXTURES / "v1" / "run", tmp_path / "run")
-    with locked(run):
-        assert read_status(run)["state"] == "running"
+    assert read_status(run)["state"] == "stopped"
     with (run / "metrics.jsonl").open("a") as file:
         file.write('{"step": 5, "loss": 1.5}\n{"step": 5, "valid_l')
     status = read_status(run)

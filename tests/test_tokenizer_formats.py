@@ -46,14 +46,15 @@ def export(tokenizer, folder, model_type="gpt2"):
 def test_a_folder_keeps_its_ids_and_settings_through_a_corpus_and_exports(tmp_path, write):
     theirs = transformers.AutoTokenizer.from_pretrained(write(tmp_path))
     corpus, ids = prepare(tmp_path, tmp_path)
-    assert ids == [*theirs.encode(TEXT, add_special_tokens=False), theirs.eos_token_id]
+    assert ids == [*theirs.encode(TEXT), theirs.eos_token_id]
+    plain = theirs.encode(TEXT, add_special_tokens=False)
     for model_type in ("gpt2", "llama", "mistral", "qwen2", "qwen3"):
         exported = export(read_tokenizer(corpus), tmp_path / model_type, model_type)
         assert exported.encode(TEXT) == theirs.encode(TEXT)
         assert exported.decode(ids) == theirs.decode(ids)
         for name in SETTINGS.split():
             assert getattr(exported, name) == getattr(theirs, name), (model_type, name)
-        assert read_tokenizer(tmp_path / model_type).encode(TEXT) == ids[:-1]
+        assert read_tokenizer(tmp_path / model_type).encode(TEXT) == plain
 
 
 @pytest.mark.parametrize("name", ["tokenizer.json", "mine.json", "mine", "."])

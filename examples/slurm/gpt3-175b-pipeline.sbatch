@@ -1,9 +1,9 @@
 #!/bin/bash
 # sbatch THIS_FILE --corpus DIR [more training flags]
-# Written by `sagpt plan`. Predicted: 131 s a step, 23,997 tokens/s.
+# Written by `sagpt plan`. Predicted: 135 s a step, 23,319 tokens/s.
 # A checkpoint is 2.1 TB and takes about 424 s. One is saved every 20 steps, and the last 3 stay,
-# with a milestone every 10,000. The disk needs 31.4 TB. With --async-save, training waits 3.3 s for
-# each, which adds 0.13% to its time, and a node keeps up to 17.1 GiB of it in host memory.
+# with a milestone every 10,000. The disk needs 33.5 TB. With --async-save, training waits 3.3 s for
+# each, which adds 0.12% to its time, and a node keeps up to 17.1 GiB of it in host memory.
 #
 #SBATCH --job-name=gpt3-175b-pipeline
 #SBATCH --nodes=128

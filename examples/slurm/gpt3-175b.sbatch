@@ -2,7 +2,7 @@
 # sbatch examples/slurm/gpt3-175b.sbatch --corpus DIR [more training flags]
 # GPT-3's shape, fully sharded, on nodes of 4 x V100-32GB. Run rehearsal.sbatch first.
 # gpt3-175b-pipeline.sbatch is predicted to be several times faster: see docs/planning.md.
-# A checkpoint is 2.1 TB, and with its milestones the disk needs 31.4 TB.
+# A checkpoint is 2.1 TB, and with its milestones the disk needs 33.5 TB.
 #
 #SBATCH --job-name=gpt3-175b
 #SBATCH --nodes=128

@@ -3,7 +3,7 @@
 # Written by `sagpt plan`. The layout planned for gpt3-175b, with a tiny model. One run, with PP and
 # then DP across the nodes.
 #
-#SBATCH --job-name=rehearsal-tp2-cp1-pp2x1-dp2-optimizer-fp16-90b82f8d
+#SBATCH --job-name=rehearsal-tp2-cp1-pp2x1-dp2-optimizer-fp16-4401de5d
 #SBATCH --nodes=2
 #SBATCH --time=01:00:00
 #SBATCH --ntasks-per-node=1

@@ -38,7 +38,7 @@ NOT_MODELLED = {
     "the figures are those of training, without validation": "eval_micro_batch_size",
     "the figures follow --recompute-granularity, one layer at a time": "recompute_.*",
     "the figures are those of the overlap that the trainer has by default": "overlap_.*",
-    "the shape is that of the flags, and --model reads a checkpoint's": "load pretrained_checkpoint",
+    "the shape is the flags', and --model reads a checkpoint's": "load pretrained_checkpoint",
     "the figures are those of a run without it": ".*",
 }
 # With these a figure would mislead. Each stands under the reason and the remedy.

@@ -82,8 +82,9 @@ class Plan:
     def figures(self, tokens: float | None = None) -> dict[str, Any]:
         """Return what `--json` prints. `tokens` are scored, by default the preset's budget."""
         job, layout = self.job, self.job.layout
+        saves = self.saves(tokens)  # those of the job that `--sbatch` writes
         tokens = tokens or PRESETS[self.preset].train_tokens
-        days, saves = self.days(tokens), self.saves(tokens)
+        days = self.days(tokens)
         return {
             "cluster": job.cluster.name,
             "preset": self.preset,

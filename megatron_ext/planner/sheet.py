@@ -76,7 +76,9 @@ def _without_spaces(cell: str) -> str:
 
 def read_rows(path: Path, required: Collection[str]) -> list[CsvRow]:
     """Read the rows of a CSV file that must have the `required` columns."""
-    lines = read_text(path).replace("\N{NO-BREAK SPACE}", " ").splitlines(keepends=True) or [""]
+    lines = read_text(path).replace("\N{NO-BREAK SPACE}", " ").splitlines(keepends=True)
+    if not lines:
+        raise UsageError(f"{path} is empty")
     # The header is the line that names most of `required`. Whatever is above it is a title.
     header = max(lines[:100], key=lambda line: sum(n in _column_name(line) for n in required))
     titles = lines.index(header)

@@ -96,9 +96,12 @@ def read_text(path: Path) -> str:
     """Read a small text file of the user's, in any of Unicode's encodings and line endings."""
     content = path.read_bytes()
     try:
-        return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
+        text = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
     except UnicodeError:
         raise UsageError(f"{path} is not Unicode text: save it as UTF-8") from None
+    if "\0" in text:
+        raise UsageError(f"{path} is not a text file: save it as plain text, in UTF-8")
+    return text
 
 
 def write_versioned(path: Path, version: int, content: dict[str, Any]) -> None:

@@ -29,12 +29,12 @@ def test_a_planned_job_runs_on_two_nodes(slurm, tmp_path):
         --optimizer adafactor --micro-batch-size 1 --pipeline-model-parallel-size 2 --nodes 2"""
     run, (summary,) = run_planned(slurm, tmp_path, 1, f"{question} --sbatch")
     assert "--accumulate-allreduce-grads-in-fp32" in (tmp_path / "job").read_text()
-    assert [line["step"] for line in steps(run)] == [1, 2, 3]
+    assert [line["step"] for line in steps(run)] == [1, 2, 3, 4]  # three score too few tokens
     assert (summary["exports"], summary["placement"]) == (
         "as transformers' llama",
         "2 nodes, PP across nodes",
     )
-    assert (run / "checkpoints/iter_0000003").is_dir()
+    assert (run / "checkpoints/iter_0000004").is_dir()
 
 
 def test_a_rehearsal_takes_the_pipeline_and_then_the_replicas_across_nodes(slurm, tmp_path):

@@ -76,8 +76,8 @@ def test_dearer_saves_are_rarer_and_the_disk_holds_all_that_is_kept():
     assert saves.checkpoint_bytes == 12 * usual.job.shape.parameter_count()
     assert saves.pause_seconds < 0.05 * saves.save_interval * usual.time.seconds
     saved = range(saves.save_interval, steps + 1, saves.save_interval)
-    # Three stay, pruning spares two more, and one is being written.
-    kept = {*saved[-6:], *(step for step in saved if step % saves.milestone_interval == 0)}
+    # Three stay, pruning spares three more, and one is being written.
+    kept = {*saved[-7:], *(step for step in saved if step % saves.milestone_interval == 0)}
     assert len(kept) > 8 and saves.disk_bytes == len(kept) * saves.checkpoint_bytes
     for each in (usual, slow):  # an exit waits for two saves, within the most that Slurm takes
         warning = int(re.search(r"USR1@(\d+)", job_script(each))[1])

@@ -72,7 +72,7 @@ def test_defaults_are_stated(read):
 @given(
     st.sampled_from([";", "\t", ","]),
     st.sampled_from(".,"),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     st.sampled_from(["", "Läufe, 2021\r\n\r\n", "sep=;\n"]),
     st.sampled_from(["\n", "\r\n", "\r"]),
 )
@@ -111,13 +111,14 @@ def test_a_bad_cell_is_named(read, change, message):
     [
         ("", "is empty"),
         (b"PK\x03\x04\0\0", "not a text file"),
+        ("Läufe\nlayers".encode("cp1252"), "save it as UTF-8"),
         (as_text(ROWS[:1]).replace("hidden", "width"), "no column named hidden"),
         (as_text(ROWS[:1]).replace("vocab,", "tp,", 1), "two columns named tp"),
-        (as_text(ROWS[:1]).replace("25.59", "25,59"), "put quotes around"),
+        (as_text(ROWS[:1]).replace("25.59", "25,59"), "the separator or a line break needs quotes"),
         (as_text(ROWS[:1]).splitlines()[0], "no rows"),
         (as_text([ROWS[1] | {"step_seconds": "1,381", "peak_mem_gb": "2,5"}], ";"), "1,381"),
     ],
-    ids=["empty", "workbook", "missing", "twice", "shifted", "header", "ambiguous"],
+    ids=["empty", "workbook", "code page", "missing", "twice", "shifted", "header", "ambiguous"],
 )
 def test_a_bad_file_is_named(read, content, message):
     with pytest.raises(UsageError, match=message):

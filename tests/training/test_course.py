@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import sys
@@ -346,13 +347,13 @@ def test_without_file_locks_the_heartbeat_keeps_a_second_job_out(tmp_path, corpu
 def noting_the_cache(argv):
     os.environ.pop("TRITON_CACHE_DIR", None)
     status = pretrain(argv)
-    print(f"cache={os.environ['TRITON_CACHE_DIR']}")
+    print(f"cache=<{os.environ['TRITON_CACHE_DIR']}>")
     return status
 
 
 def test_each_rank_compiles_into_a_cache_of_its_own(tmp_path, corpus):
     job = start(tmp_path, "--train-iters 1", corpus=corpus, ranks=2, main=noting_the_cache)
-    caches = {word for word in job.wait().check().output.split() if word.startswith("cache=")}
+    caches = set(re.findall(r"cache=<(.*?)>", job.wait().check().output))
     assert len(caches) == 2 and not any(str(Path.home()) in each for each in caches)
 
 

@@ -138,7 +138,7 @@ def test_continue_goes_on_and_keeps_the_healthy_checkpoint(sixty_steps, tmp_path
     run = shutil.copytree(sixty_steps, tmp_path / "run")
     flags = f"{RUN} {MISTYPED} --on-divergence continue --train-iters 90 --keep-checkpoints 1"
     assert "warning: training diverged" in start(run, flags, corpus=corpus).wait().check().output
-    assert saved_steps(run / "checkpoints") == [50, 90]
+    assert saved_steps(run / "checkpoints") == [50, 60, 90]  # 60 has the best validation loss
 
 
 def test_continue_still_fails_at_nan_and_never_saves_it(tmp_path, corpus):
@@ -149,7 +149,7 @@ def test_continue_still_fails_at_nan_and_never_saves_it(tmp_path, corpus):
 
 
 def test_a_checkpoint_becomes_healthy_however_often_the_run_saves(tmp_path, corpus):
-    flags = f"{RUN} --save-interval 1 --keep-checkpoints 1"
+    flags = f"{RUN} --save-interval 1 --keep-checkpoints 1 --eval-iters 0"  # none is the best
     assert "--ckpt-step 21 " in planted(tmp_path, flags, "nan:38:38", corpus).output
     assert saved_steps(tmp_path / "checkpoints") == [21, 30, 37]
 

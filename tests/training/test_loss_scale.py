@@ -98,10 +98,12 @@ def test_a_given_first_scale_is_left_to_megatrons_scaler(tmp_path, corpus):
     assert second["loss_scale"] == FIRST / 2
 
 
-def test_a_given_first_scale_does_not_settle_on_a_resume_without_the_flag(tmp_path, corpus):
-    settle(tmp_path, f"--initial-loss-scale {FIRST} --exit-interval 1", corpus)
-    assert settle(tmp_path, "--train-iters 12", corpus) == []
+def test_a_given_first_scale_settles_only_on_a_resume_without_the_flag(tmp_path, corpus):
+    given = f"--initial-loss-scale {2 * FIRST} --exit-interval 1"
+    assert settle(tmp_path, given, corpus) == settle(tmp_path, given, corpus) == []
     assert steps(tmp_path)[1]["grad_norm"] is None  # it overflowed, and was skipped
+    assert settle(tmp_path, "", corpus)
+    assert steps(tmp_path)[2]["grad_norm"] is not None
 
 
 def test_a_run_that_began_at_the_lowest_scale_stays_there(tmp_path, corpus):
