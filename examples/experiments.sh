@@ -4,19 +4,16 @@
 set -euo pipefail
 
 pairs() {
-    [ -d models/distilgpt2 ] || sagpt import distilbert/distilgpt2 --output models/distilgpt2
+    [ -d models/smol ] || sagpt import HuggingFaceTB/SmolLM2-135M-Instruct --output models/smol
     python "$(dirname "$0")/definition_pairs.py" /usr/share/wordnet/data.noun data/nouns
     for part in train held-out; do
-        sagpt prepare "data/nouns/$part.jsonl" --tokenizer models/distilgpt2 \
-            --output "data/nouns-$part"
+        sagpt prepare "data/nouns/$part.jsonl" --tokenizer models/smol --output "data/nouns-$part"
     done
-    for prefix in prompt none; do
-        python -m megatron_ext.pretrain --pretrained-checkpoint models/distilgpt2 \
-            --corpus data/nouns-train --split 100 --run-dir "runs/pairs-$prefix" \
-            --prefix-length "$prefix" --seq-length 128 --global-batch-size 3 --epochs 1 --lr 1e-4 \
-            --lr-warmup-iters 6 --eval-iters 0 --no-save-optim
+    for run in qa "qa-lora --lora-rank 16"; do
+        python -m megatron_ext.pretrain --pretrained-checkpoint models/smol \
+            --corpus data/nouns-train --run-dir runs/$run
     done
-    sagpt eval models/distilgpt2 runs/pairs-prompt runs/pairs-none --corpus data/nouns-held-out
+    sagpt eval models/smol runs/qa runs/qa-lora --corpus data/nouns-held-out
 }
 
 adapt() {
@@ -40,7 +37,7 @@ blocks() {
     sagpt prepare "$TEXT/library" --vocab-size 1024 --output data/small
     for size in 1 2 4; do
         python -m megatron_ext.pretrain --corpus data/small --run-dir "runs/block-$size" \
-            --block-size "$size" --train-iters 200 --lr 3e-3 --init-method-std 0.06
+            --prefix-from 0 --block-size "$size" --train-iters 200 --lr 3e-3 --init-method-std 0.06
     done
 }
 
@@ -50,8 +47,8 @@ architectures() {
     sagpt prepare "$TEXT/faq" --tokenizer data/words --output data/words-faq
     local -A flags=(
         [causal]="--prefix-length none"
-        [prefix]=""
-        [encoder-decoder]="--architecture encoder-decoder --encoder-num-layers 4 --decoder-num-layers 3"
+        [prefix]="--prefix-from 0"
+        [encoder-decoder]="--prefix-from 0 --architecture encoder-decoder --encoder-num-layers 4 --decoder-num-layers 3"
     )
     for name in causal prefix encoder-decoder; do
         python -m megatron_ext.pretrain --corpus data/words --run-dir "runs/$name" ${flags[$name]} \
@@ -72,7 +69,9 @@ drafts() {
         --seq-length 288 --global-batch-size 2 --epochs 1.5 --lr 2e-3 \
         --lr-warmup-iters 20 --weight-decay 0 --bf16 --eval-iters 0
     sagpt eval models/smol runs/drafts --seq-length 288
-    python "$SCRIPTS/measure_drafts.py" runs/drafts data/questions/{like-training,python-faq}.txt
+    for questions in data/questions/{like-training,python-faq}.txt; do
+        sagpt bench generate runs/drafts --input "$questions" --max-new-tokens 64
+    done
 }
 
 draft_flags() {
@@ -94,7 +93,7 @@ draft_flags() {
     for run in "${runs[@]}"; do
         python -m megatron_ext.pretrain --corpus data/words --draft-tokens 2 --train-iters 400 \
             --global-batch-size 8 --lr 3e-3 --init-method-std 0.06 --position-embedding-type rope \
-            --eval-iters 0 --run-dir runs/$run
+            --eval-iters 0 $([[ $run == adapter* ]] || echo --prefix-from 0) --run-dir runs/$run
     done
     runs=("${runs[@]%% *}")
     sagpt eval "${runs[@]/#/runs/}" --corpus data/words-faq --max-tokens 32769

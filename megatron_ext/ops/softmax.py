@@ -1,4 +1,4 @@
-"""This torch operator takes a softmax over each query's span of keys. See docs/kernel.md."""
+"""This torch operator takes a softmax over each query's span of keys. See docs/performance.md."""
 
 from __future__ import annotations
 

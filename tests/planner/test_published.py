@@ -66,7 +66,7 @@ MEASURED = [
 
 
 def test_this_trainers_measured_steps_keep_the_stated_error():
-    """The bounds are those that docs/planning.md states. A better prediction passes too."""
+    """The bounds are those that docs/results.md states. A better prediction passes too."""
     speeds, peaks = zip(*(predicted_over_measured(*row) for row in MEASURED), strict=True)
     errors = [abs(speed - 1) for speed in speeds]
     assert statistics.mean(errors) < 0.12 and max(errors) < 0.35

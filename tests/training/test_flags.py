@@ -132,9 +132,8 @@ def test_flags_without_an_effect_get_a_warning_and_a_resume_lists_what_changed(
     tmp_path, corpus, other_corpus
 ):
     flags = f"{TINY} --corpus {corpus} --fp16 --lr 2.7e-3 --rotary-base 5 --muon-momentum 0.5"
-    output = (
-        start(tmp_path, f"{flags} --exit-interval 2", corpus=other_corpus).wait().check().output
-    )
+    flags += " --exit-interval 2"
+    output = start(tmp_path, flags, corpus=other_corpus).wait().check().output
     assert f"warning: --corpus is given twice, and only the last counts: {corpus}" in output
     assert "warning: --rotary-base has no effect without --position-embedding-type rope" in output
     assert "warning: --muon-momentum has no effect" in output and "changed " not in output

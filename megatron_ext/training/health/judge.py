@@ -1,7 +1,7 @@
 """Judge each step's loss and gradient norm against the run's own recent history.
 
 This is plain arithmetic on two numbers a step, so every rank and every resume decides alike.
-docs/divergence.md states the rule, and `scripts/false_alarms.py` tries it on healthy runs.
+docs/monitoring.md states the rule, and `scripts/false_alarms.py` tries it on healthy runs.
 """
 
 from __future__ import annotations
