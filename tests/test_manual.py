@@ -21,7 +21,8 @@ SHORT = "--train-iters 4 --global-batch-size 4 --seq-length 64 --eval-iters 1"
 NARROW = "--hidden-size 32 --num-attention-heads 4"
 # These need a cluster, a server, a package registry or a task, and have tests of their own.
 ELSEWHERE = re.compile(
-    r"(source|export|conda|make|pip|git|sbatch|vllm|curl) |sagpt bench |.*inference\.harness "
+    r"(source|export|conda|make|pip|git|sbatch|vllm|curl|examples/experiments\.sh|sagpt bench) "
+    r"|.*inference\.harness "
 )
 
 
@@ -99,7 +100,8 @@ def write_model(folder):
 def after_the_readme(tmp_path_factory):
     """A folder with the reader's files, and all that the README's examples have made of them."""
     folder, draw = tmp_path_factory.mktemp("manual"), random.Random(0)
-    nouns = ["".join(draw.choices("abcdefgh", k=5)) for _ in range(200)]
+    many = ["".join(draw.choices("abcdefgh", k=5)) for _ in range(1260)]  # 1,200 are trained on
+    nouns = many[:200]
     texts = [" ".join(draw.choices(nouns, k=60)) for _ in range(200)]
     turns = [{"role": "user", "content": "cat"}, {"role": "assistant", "content": "dog"}]
     pairs = [json.dumps({"prompt": noun, "completion": noun[::-1]}) for noun in nouns]
@@ -111,7 +113,7 @@ def after_the_readme(tmp_path_factory):
         "prompts.jsonl": "\n".join(pairs[:3]),
         "chats.jsonl": json.dumps({"messages": turns}),
         "qa.csv": "\n".join(["question,answer", *(f"{a},{a}" for a in texts)]),
-        "data.noun": "\n".join(f"0 0 n 0 {noun} | a {noun[::-1]}" for noun in nouns),
+        "data.noun": "\n".join(f"0 0 n 0 {noun} | a {noun[::-1]}" for noun in many),
         "crawl/a.jsonl": "",
     }
     for name, content in files.items():

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from launching import assert_same_run, records, train
+from simulating import train_on
 
 from megatron_ext import cli
 from megatron_ext.checkpoint.manifest import read_manifest
@@ -68,3 +69,18 @@ def test_the_settings_of_an_imported_model():
     origin = find_origin(V1.with_name("v2"), read_manifest(V1 / "imported"))
     assert (origin.family, origin.token_ids["bos_token_id"]) == ("llama", 1)
     assert origin.generation_config["pad_token_id"] == 2
+
+
+def test_a_gpu_run_without_a_course_keeps_its_choices_and_gains_graphs(tmp_path):
+    folder = shutil.copytree(V1.with_name("gpu-run"), tmp_path / "stored")
+    expected = json.loads((folder / "expected.json").read_text())
+    output = train_on("V100", folder / "run", expected["flags"], base="")
+    assert output.count("as in the checkpoint") == 2 and "norm, graphs\n" in output, output
+    assert_same_run(records(folder / "run"), expected["metrics"], 2e-3)
+
+
+def test_a_lora_run_with_a_course_goes_on_across_its_switch(tmp_path):
+    folder = shutil.copytree(V1.with_name("lora"), tmp_path / "stored")
+    expected = json.loads((folder / "expected.json").read_text())
+    train(folder / "run", expected["flags"].format(run=folder / "run"), base="")
+    assert_same_run(records(folder / "run"), expected["metrics"])

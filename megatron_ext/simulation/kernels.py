@@ -45,6 +45,10 @@ def _in_fp32(op: Any, rounded_results: int = 1) -> Callable[..., Any]:
     return run
 
 
+def _in_place(run: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, *args, **kwargs: run(x, *args, out=x, **kwargs)
+
+
 def _add_matmul_in_fp32(total: Tensor, a: Tensor, b: Tensor, _: Any, **options: Any) -> Tensor:
     return torch.addmm(total, a.float(), b.float(), **options)
 
@@ -55,7 +59,9 @@ STAND_INS: dict[Any, Callable[..., Any]] = {
     aten.bmm.default: _in_fp32(aten.bmm.default),
     aten.addmm.default: _in_fp32(aten.addmm.default),
     aten.addmm.out: _in_fp32(aten.addmm.default),
-    aten.addmm_.default: lambda x, *args, **kw: _in_fp32(aten.addmm.default)(x, *args, out=x, **kw),
+    aten.addmm_.default: _in_place(_in_fp32(aten.addmm.default)),
+    aten.baddbmm.default: _in_fp32(aten.baddbmm.default),
+    aten.baddbmm_.default: _in_place(_in_fp32(aten.baddbmm.default)),
     aten.addmm.dtype_out: _add_matmul_in_fp32,
     aten.native_layer_norm.default: _in_fp32(aten.native_layer_norm.default),
     aten.native_layer_norm_backward.default: _in_fp32(aten.native_layer_norm_backward.default, 3),

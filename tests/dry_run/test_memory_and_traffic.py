@@ -54,7 +54,10 @@ def test_a_hollow_rank_allocates_and_sends_what_a_real_one_does(tmp_path, tp, cp
     assert [stage["stage"] for stage in figures["stages"]] == sorted({0, min(1, pp - 1), pp - 1})
     real = seen(tmp_path)
     fullest = max(rank["peak_bytes"] for rank in real)
-    assert figures["peak_gib"] * GIB == pytest.approx(fullest, rel=0.02)
+    # A known miss, which docs/planning.md states. Adafactor's scratch fits a rank's largest piece
+    # of a matrix: the embedding's 1,024 rows on the second rank, and the MLP's 512 on the first.
+    missed = (1024 - 512) * 128 * 4 if "adafactor" in flags else 0
+    assert fullest - missed <= 1.02 * figures["peak_gib"] * GIB <= 1.04 * fullest
     for stage in figures["stages"]:
         rank = real[tp * (cp * (stage["stage"] + 1) - 1)]
         assert stage["peak_gib"] * GIB == pytest.approx(rank["peak_bytes"], rel=0.02)
@@ -78,9 +81,9 @@ def test_a_hollow_rank_allocates_and_sends_what_a_real_one_does(tmp_path, tp, cp
     ],
 )
 def test_the_peaks_measured_on_an_h200(preset, micro, rows, gib):
-    """Those runs took three steps, with no fast paths, on a kernel that keeps no scores."""
+    """Those runs took three steps with prefixes, no fast paths and a kernel without scores."""
     flags = f"""--preset {preset} --micro-batch-size {micro} --global-batch-size {rows} --bf16
-        --mock-data --train-iters 3 --fast-paths none --attention-kernel triton"""
+        --mock-data --train-iters 3 --fast-paths none --attention-kernel triton --prefix-from 0"""
     assert dry(flags, "h200-141gb-x8")["peak_gib"] == pytest.approx(gib, rel=0.1)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import triton
 
-from megatron_ext.config.fast_paths import FAST_PATHS, WITHOUT_COMPILER
+from megatron_ext.config.fast_paths import EAGER_PATHS, FAST_PATHS, WITHOUT_COMPILER
 
 pytestmark = pytest.mark.slow
 
@@ -21,7 +21,7 @@ GRAPHS = {
     "gpt3-175b:norm": (3, 3),
     "gpt3-175b:loss": (4, 0),
     "llama3-8b:activation": (1, 1),
-    "llama3-8b:norm": (3, 3),
+    "llama3-8b:norm": (2, 2),  # a sum without a bias is one operator, and is not compiled
     "llama3-8b:rotary": (1, 1),
 }
 
@@ -46,7 +46,7 @@ def compiled():
 
 def test_auto_offers_a_v100_every_path_and_each_fusion_is_compiled_here(compiled):
     assert compiled["auto"] == list(FAST_PATHS)
-    assert {case.split(":")[1] for case in GRAPHS} == set(FAST_PATHS) - set(WITHOUT_COMPILER)
+    assert {case.split(":")[1] for case in GRAPHS} == set(EAGER_PATHS) - set(WITHOUT_COMPILER)
 
 
 @pytest.mark.parametrize("case", GRAPHS)
@@ -55,8 +55,7 @@ def test_every_kernel_compiles_for_sm_70(compiled, case):
     graphs = compiled[case]["graphs"]
     directions = [graph["is_backward"] for graph in graphs]
     assert (directions.count(False), directions.count(True)) == GRAPHS[case]
-    # The gradient of a sum without a bias is passed on as it is, so that graph has no kernel.
-    assert sum(not graph["kernels"] for graph in graphs) == (case == "llama3-8b:norm")
+    assert all(graph["kernels"] for graph in graphs)
     for kernel in (kernel for graph in graphs for kernel in graph["kernels"]):
         assert kernel["target"] == "sm_70" and kernel["has_machine_code"], kernel
         assert kernel["shared_bytes"] <= SHARED_BYTES, kernel

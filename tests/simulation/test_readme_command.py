@@ -11,7 +11,8 @@ from launching import free_port, steps
 
 ROOT = Path(__file__).parents[2]
 # The preset keeps its width and heads. Four ranks of all its layers would need 50 GB of memory.
-SHORTER = "--num-layers 1 --seq-length 128 --global-batch-size 4 --train-iters 2 --eval-iters 0"
+SHORTER = """--num-layers 1 --seq-length 128 --global-batch-size 4 --train-iters 2 --eval-iters 0
+    --muon-num-ns-steps 1"""
 
 
 def readme_command():

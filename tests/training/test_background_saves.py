@@ -13,6 +13,7 @@ from megatron_ext.checkpoint.manifest import read_manifest
 from megatron_ext.util.events import read_events
 
 slow = pytest.mark.slow
+GROWING_SCALE = "--fp16 --loss-scale-window 2 --initial-loss-scale 64"
 FLAGS = "--num-layers 2 --save-interval 3 --hidden-dropout 0.1"
 
 
@@ -47,14 +48,15 @@ def holding_saves(argv, leave=None):
     "layout",
     [
         "--sharding optimizer --fp16",
-        pytest.param("--sharding none", marks=slow),
+        pytest.param("--sharding none --bf16", marks=slow),
         pytest.param("--sharding full", marks=slow),
         pytest.param("PP 2 --optimizer adafactor", marks=slow),
-        pytest.param("--engine deepspeed --sharding full", marks=slow),
+        pytest.param(f"--engine deepspeed --sharding full {GROWING_SCALE}", marks=slow),
     ],
 )
 def test_a_resume_from_a_background_save_is_exact(tmp_path, corpus, layout):
-    whole, run, flags = tmp_path / "whole", tmp_path / "run", f"{FLAGS} {layout}"
+    flags = f"{FLAGS} {layout} --attention-dropout 0.1"
+    whole, run = tmp_path / "whole", tmp_path / "run"
     train(whole, flags, corpus=corpus, ranks=2)
     train(run, f"{flags} --async-save", corpus=corpus, ranks=2, main=holding_saves)
     assert [each["step"] for each in read_events(run) if each["event"] == "save"] == [3, 6, 8]

@@ -307,7 +307,9 @@ def test_the_norm_is_logged_without_clipping_and_the_embedding_is_spared(tmp_pat
     common = """--train-iters 4 --embedding-init-method-std 1 --weight-decay 50 --lr 1e-3
         --lr-decay-style constant --lr-warmup-iters 0 --log-layers-interval 1"""
     expected = go(tmp_path / "plain", f"{common} --clip-grad 1e9 PP 2", corpus, ranks=2)
-    found = go(tmp_path / "run", f"{common} --clip-grad 0 {flags}", corpus, ranks=2)
+    found = go(
+        tmp_path / "run", f"{common} --clip-grad 0 {flags} --loss-scale 1024", corpus, ranks=2
+    )
     assert [x["grad_norm"] for x in found] == pytest.approx(
         [x["grad_norm"] for x in expected], 0.02
     )

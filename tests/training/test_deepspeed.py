@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from launching import (
     PACKED,
     assert_same_run,
-    numbers,
     pretrain,
     records,
     refusal,
@@ -29,7 +28,6 @@ from megatron_ext.util.errors import UsageError
 slow = pytest.mark.slow
 ZERO = f"{PACKED} --engine deepspeed --micro-batch-size 2"
 DEEPSPEED = "--engine=deepspeed"
-GROWING_SCALE = "--initial-loss-scale 64 --loss-scale-window 2"
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}, "reduce_bucket_size": 10**5}
 
 
@@ -45,22 +43,6 @@ def config_flag(folder, content):
     return f"--deepspeed-config {folder / 'zero.json'}"
 
 
-@pytest.mark.parametrize(
-    ("ranks", "flags", "bound"),
-    [
-        pytest.param(3, "--sharding none", 1e-4, marks=slow),
-        pytest.param(3, "--sharding optimizer", 1e-4, marks=slow),
-        pytest.param(3, "--sharding full --recompute-granularity full", 1e-4, marks=slow),
-        pytest.param(4, f"--sharding none TP 2 --fp16 {GROWING_SCALE}", 2e-3, marks=slow),
-    ],
-)
-def test_each_stage_matches_the_megatron_engine(megatron, tmp_path, corpus, ranks, flags, bound):
-    train(tmp_path, f"{ZERO} {flags}", corpus=corpus, ranks=ranks)
-    assert_same_run(records(tmp_path), records(megatron), bound)
-    if bound == 1e-4:
-        torch.testing.assert_close(weights(tmp_path), weights(megatron), rtol=0, atol=2e-4)
-
-
 @slow
 def test_a_run_moves_between_engines_and_through_stage_two_with_offload(megatron, tmp_path, corpus):
     stage_two = config_flag(tmp_path, {"zero_optimization": {"stage": 2, **OFFLOAD}})
@@ -74,17 +56,6 @@ def test_a_run_moves_between_engines_and_through_stage_two_with_offload(megatron
         micro_batches=1,
     )
     assert passed_on["zero_optimization"] == {"stage": 2, **OFFLOAD}
-
-
-@slow
-@pytest.mark.parametrize("sharding", ["none", "optimizer", "full"])
-def test_resuming_is_exact(tmp_path, corpus, sharding):
-    flags = f"{ZERO} --sharding {sharding} --hidden-dropout 0.1 --fp16 {GROWING_SCALE}"
-    flags += " --train-iters 6"
-    train(tmp_path / "whole", flags, corpus=corpus, ranks=2)
-    assert len(train(tmp_path / "parts", f"{flags} --exit-interval 3", corpus=corpus, ranks=2)) == 3
-    assert train(tmp_path / "parts", flags, corpus=corpus, ranks=2)[-1]["loss_scale"] > 64
-    assert numbers(tmp_path / "parts") == numbers(tmp_path / "whole")
 
 
 @slow

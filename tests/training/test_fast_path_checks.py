@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_ext.bench.memory import peak_bytes
+from megatron_ext.config.fast_paths import EAGER_PATHS
 from megatron_ext.config.layout import Layout
 from megatron_ext.config.presets import PRESETS
 from megatron_ext.config.run import Run
@@ -69,7 +70,7 @@ def planted(monkeypatch):
 @both_dtypes
 @pytest.mark.parametrize("preset", PRESETS)
 def test_sound_paths_pass_at_every_presets_widths(planted, preset, dtype):
-    for path in fast_paths.FAST_PATHS:
+    for path in EAGER_PATHS:
         assert fault(path, preset, dtype) is None, path
     assert fault("weight-gradients", preset, dtype, sums=dtype) is None
 
@@ -104,7 +105,7 @@ def random_states():
     return [x.tolist() for x in (torch.get_rng_state(), *torch.cuda.get_rng_state_all())]
 
 
-@pytest.mark.parametrize("path", fast_paths.FAST_PATHS)
+@pytest.mark.parametrize("path", EAGER_PATHS)
 def test_a_check_leaves_the_random_state_and_takes_little_memory(monkeypatch, path):
     """The functions run uncompiled, since the tracker cannot see into compiled ones."""
     monkeypatch.setattr(fusions, "_compile", lambda function: function)

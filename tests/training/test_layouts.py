@@ -9,12 +9,11 @@ from covering import covering_rows, valid_rows
 from gradients import assert_same_gradients
 from launching import PACKED, assert_same_run, records, start, steps, train, weights
 
-from megatron_ext.ops.kernels import KERNELS
-
 slow = pytest.mark.slow
 LLAMA = """--swiglu --position-embedding-type rope --normalization RMSNorm --disable-bias-linear
     --group-query-attention --num-query-groups 2 --qk-layernorm
     --untie-embeddings-and-output-weights"""
+ZERO = "--engine deepspeed --micro-batch-size 2"
 UNTIED = "--untie-embeddings-and-output-weights"
 # The keys' bias has only rounding for a gradient, and Adafactor takes full steps along it.
 ADAFACTOR = "--optimizer adafactor --disable-bias-linear"
@@ -126,36 +125,45 @@ def test_the_baseline_learns_and_has_unequal_prefixes(one_process):
     assert len({line["target_tokens"] for line in lines}) > 4
 
 
-@pytest.mark.parametrize(
-    ("ranks", "flags"),
-    [
-        (1, "--micro-batch-size 1"),
-        (3, "--sharding full"),
-        (2, "TP 2 --sequence-parallel --recompute-granularity full"),
-        (3, "PP 3 CHUNKS 2"),
-        pytest.param(3, "--sharding optimizer", marks=slow),
-        pytest.param(3, "PP 3 --recompute-granularity full", marks=slow),
-        pytest.param(2, "PP 2 CHUNKS 3", marks=slow),
-        pytest.param(2, "PP 2 --decoder-first-pipeline-num-layers 2", marks=slow),
-        pytest.param(4, "TP 2 --sharding full --sequence-parallel", marks=slow),
-        pytest.param(4, "TP 4", marks=slow),  # the last rank holds only the vocabulary's padding
-        pytest.param(6, "PP 3 CHUNKS 2 --sharding full", marks=slow),
-        pytest.param(8, "TP 2 PP 2 --sharding optimizer", marks=slow),
-        pytest.param(8, "TP 2 PP 2 --sharding full", marks=slow),
-    ],
-)
+# What the table's sizes of two cannot show. The 175B jobs' layouts run in fp16 in tests/simulation.
+QUICK = [
+    (1, "--micro-batch-size 1"),
+    (1, "--fp16 --sharding full"),
+    (3, "--sharding full"),
+    (2, "TP 2 --sequence-parallel --recompute-granularity full"),
+    (3, "PP 3 CHUNKS 2"),
+]
+OTHERS = [
+    (1, "--bf16 --sharding full --grad-reduce-in-bf16"),
+    (1, "--sharding full --megatron-fsdp-grad-comm-dtype bf16"),
+    (2, "PP 2 CHUNKS 3"),
+    (2, "PP 2 --decoder-first-pipeline-num-layers 2"),
+    (3, "--sharding optimizer"),
+    (3, "PP 3 --recompute-granularity full"),
+    (3, f"{ZERO} --sharding none"),
+    (3, f"{ZERO} --sharding optimizer"),
+    (3, f"{ZERO} --sharding full --recompute-granularity full"),
+    (4, f"{ZERO} --sharding none TP 2 --fp16 --initial-loss-scale 64 --loss-scale-window 2"),
+    (4, "--fp16 TP 2 --sequence-parallel"),
+    (4, "TP 4"),  # the last rank holds only the vocabulary's padding
+    (6, "PP 3 CHUNKS 2 --sharding full --attention-kernel tiled"),
+    (6, "TP 2 PP 3 --recompute-granularity selective --attention-kernel reference"),
+    (
+        8,
+        "TP 2 PP 2 --recompute-granularity selective --attention-kernel tiled",
+    ),
+    (8, "TP 2 PP 2 --sharding full --sequence-parallel --recompute-granularity selective"),
+]
+
+
+@pytest.mark.parametrize(("ranks", "flags"), QUICK + [pytest.param(*x, marks=slow) for x in OTHERS])
 def test_layout_matches_one_process(baseline, one_process, tmp_path, corpus, ranks, flags):
     train(tmp_path, f"{PACKED} {flags}", corpus=corpus, ranks=ranks)
-    assert_same_run(records(tmp_path), one_process)
-    assert_same_gradients(tmp_path, baseline(""), GRADIENT_BOUNDS["fp32"])
-
-
-@slow
-@pytest.mark.parametrize("kernel", sorted(KERNELS.keys() - {"flex", "triton"}))  # on any device
-def test_each_kernel_matches_across_stages(one_process, tmp_path, corpus, kernel):
-    flags = f"TP 2 PP 3 --recompute-granularity selective --attention-kernel {kernel}"
-    train(tmp_path, f"{PACKED} {flags}", corpus=corpus, ranks=6)
-    assert_same_run(records(tmp_path), one_process)
+    precision = next((name for name in BOUNDS if f"--{name}" in flags.split()), "fp32")
+    assert_same_run(records(tmp_path), one_process, BOUNDS[precision])
+    assert_same_gradients(tmp_path, baseline(""), GRADIENT_BOUNDS[precision])
+    if precision == "fp32":
+        torch.testing.assert_close(weights(tmp_path), weights(baseline("")), rtol=0, atol=2e-4)
 
 
 @slow
@@ -170,22 +178,6 @@ def test_the_comparison_notices_another_mask(one_process, tmp_path, corpus):
     train(tmp_path, "--reset-position-ids --block-size 2", corpus=corpus)
     with pytest.raises(AssertionError, match="loss"):
         assert_same_run(records(tmp_path), one_process)
-
-
-@pytest.mark.parametrize(
-    ("ranks", "flags", "bound"),
-    [
-        (1, "--fp16 --sharding full", 2e-3),
-        pytest.param(1, "--bf16 --sharding full --grad-reduce-in-bf16", 2e-2, marks=slow),
-        pytest.param(1, "--sharding full --megatron-fsdp-grad-comm-dtype bf16", 1e-4, marks=slow),
-        pytest.param(4, "--fp16 TP 2 --sequence-parallel", 2e-3, marks=slow),
-        pytest.param(6, "--fp16 PP 3 CHUNKS 2", 2e-3, marks=slow),
-        pytest.param(8, "--fp16 TP 2 PP 2 --sharding full --sequence-parallel", 2e-3, marks=slow),
-    ],
-)
-def test_half_precision_tracks_fp32(one_process, tmp_path, corpus, ranks, flags, bound):
-    train(tmp_path, f"{PACKED} {flags}", corpus=corpus, ranks=ranks)
-    assert_same_run(records(tmp_path), one_process, bound)
 
 
 @pytest.mark.parametrize(

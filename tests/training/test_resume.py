@@ -21,6 +21,7 @@ from megatron_ext.data.corpus import read_corpus
 from megatron_ext.models import load_model, load_tokenizer
 
 slow = pytest.mark.slow
+GROWING_SCALE = "--fp16 --loss-scale-window 2 --initial-loss-scale 64"
 NOISY = f"{PACKED} --hidden-dropout 0.1 --attention-dropout 0.1 --num-workers 1"
 
 
@@ -39,9 +40,9 @@ def copy(whole, tmp_path):
 @pytest.mark.parametrize(
     ("ranks", "flags"),
     [
-        (2, "--sharding full --fp16 --loss-scale-window 2 --initial-loss-scale 64"),
-        pytest.param(2, "--sharding none --bf16", marks=slow),
-        pytest.param(2, "--sharding optimizer", marks=slow),
+        (2, f"--sharding full {GROWING_SCALE}"),
+        pytest.param(2, f"--engine deepspeed --sharding none {GROWING_SCALE}", marks=slow),
+        pytest.param(2, f"--engine deepspeed --sharding optimizer {GROWING_SCALE}", marks=slow),
         pytest.param(1, "--optimizer sgd", marks=slow),
         (2, "--optimizer muon --fp16 --prefix-from 0.6"),
         pytest.param(4, "TP 2 --sharding full --recompute-granularity full", marks=slow),
@@ -49,6 +50,7 @@ def copy(whole, tmp_path):
     ],
 )
 def test_resuming_is_exact(tmp_path, corpus, ranks, flags):
+    """The other shardings resume in test_background_saves.py, whose checkpoints are the same."""
     assert 3 * 12 < 0.9 * read_corpus(corpus).tokens / 32 < 8 * 12  # an epoch ends after the stop
     options = {"corpus": corpus, "ranks": ranks}
     train(tmp_path / "whole", f"{NOISY} {flags}", **options)
@@ -56,6 +58,7 @@ def test_resuming_is_exact(tmp_path, corpus, ranks, flags):
     train(tmp_path / "parts", f"{NOISY} {flags}", **options)
     assert numbers(tmp_path / "parts") == numbers(tmp_path / "whole")
     assert torch.equal(weights(tmp_path / "parts"), weights(tmp_path / "whole"))
+    assert GROWING_SCALE not in flags or steps(tmp_path / "parts")[-1]["loss_scale"] > 64
 
 
 @pytest.mark.parametrize(

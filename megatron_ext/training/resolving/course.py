@@ -178,7 +178,8 @@ def _height_at(course: Course, scheduled: int) -> float:
 
 def _check_rate_is_left(course: Course, old: Course, flags: Flags, consumed: int) -> None:
     goes_on = course.budget > max(old.budget, consumed) and course.height != 1
-    if goes_on and consumed >= old.decay and not flags.min_lr and not flags.skip_train:
+    has_fallen = flags.lr and not flags.min_lr and consumed >= old.decay
+    if goes_on and has_fallen and not flags.skip_train:
         raise UsageError(
             "the learning rate has fallen to 0, so further steps would learn nothing: give "
             "--min-lr, or lengthen the run from an earlier --ckpt-step, or add "

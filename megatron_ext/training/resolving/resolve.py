@@ -249,7 +249,8 @@ def _saving(
     loads = bool(stored) and not (_resets_optimizer(flags, folder, start) or flags.skip_train)
     if start and stored and loads and (missing := missing_state(flags, stored)):
         raise UsageError(
-            f"{start.folder} has no state for {missing}: --no-load-optim goes on with a fresh one"
+            f"{start.folder} has no state for {missing}: repeat its own flags for --optimizer "
+            f"{stored.optimizer}, or add --no-load-optim to go on with a fresh optimizer"
         )
     order = {name: getattr(flags, name) for name in ("seed", "seq_length", "split")}
     names = corpus_names([prefix for prefix, _ in source.training]) or [source.name]
