@@ -11,6 +11,8 @@ with (
 ):
     for module in (
         "megatron_ext.training.job",
+        "megatron_ext.convert.exporting",
+        "megatron_ext.convert.importing",
         "megatron.core.tokenizers.text",
         "torch.utils.tensorboard",
         "PIL.Image",
@@ -18,4 +20,6 @@ with (
     ):
         importlib.import_module(module)
     importlib.import_module("megatron_ext.training.flags.parser").full_parser()
+    # Each launch would compile the same patterns again.
+    importlib.import_module("megatron_ext.training.flags.support").classify("", "megatron", "none")
 gc.freeze()

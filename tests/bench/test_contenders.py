@@ -44,6 +44,7 @@ def test_step(capfd, prefix, rivals):
     assert figures["peak_mib"]["ours"] < figures["peak_mib"]["megatron"]
 
 
+@pytest.mark.slow
 def test_the_short_layer_dispatches_fewer_operators(capfd):
     assert cli.main(["bench", "layer", "--rounds=1", "--json"]) == 0
     figures = json.loads(capfd.readouterr().out)

@@ -10,6 +10,7 @@ from megatron_ext.bench import save
 from megatron_ext.cli import bench_tables
 
 
+@pytest.mark.slow
 def test_both_kinds_of_save_take_turns(tmp_path):
     Job(save._measure, str(tmp_path), "tiny", 2, 1).wait().check()
     figures = json.loads((tmp_path / "figures.json").read_text())

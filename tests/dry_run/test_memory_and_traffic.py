@@ -87,6 +87,7 @@ def test_the_peaks_measured_on_an_h200(preset, micro, rows, gib):
     assert dry(flags, "h200-141gb-x8")["peak_gib"] == pytest.approx(gib, rel=0.1)
 
 
+@slow
 def test_the_parts_and_the_traffic_between_nodes_are_those_of_the_formulas():
     flags = "--preset gpt3-125m --mock-data --bf16 --micro-batch-size 1"
     figures = dry(f"{flags} --train-iters 3 --attention-kernel triton", nodes=2, per_node=2)

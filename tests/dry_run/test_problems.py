@@ -204,6 +204,7 @@ def test_a_short_job_is_described_with_its_own_steps(tmp_path, corpus):
     assert not [note for note in figures["notes"] if "repeats" in note]
 
 
+@slow
 def test_a_background_save_is_counted_and_no_command_is_run(tmp_path):
     """Without sharding one replica writes all, and it is not the rank that is measured."""
     cluster = (EXAMPLES.parent / "planner/v100-135gbit.toml").read_text()

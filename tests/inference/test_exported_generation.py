@@ -202,6 +202,7 @@ def test_an_imported_model_gets_its_start_token_and_stops_at_each_end_token(impo
     assert generate(load_model(folder / "smol"), [ids], max_new_tokens=9) == [text]
 
 
+@slow
 def test_export_says_what_a_causal_reader_and_rounding_lose(imported, tmp_path, capfd):
     folder, ids, text = imported
     base, run = shutil.copytree(folder / "smol", tmp_path / "smol"), tmp_path / "run"

@@ -97,6 +97,7 @@ def test_every_family_agrees_at_tp_2(models):
     Job(compare_in_halves, models, ranks=2).wait().check()
 
 
+@pytest.mark.slow
 def test_a_run_at_tp_2_goes_out_in_16_bits_with_the_settings_that_came_in(models, tmp_path, corpus):
     flags = f"--pretrained-checkpoint {models / 'qwen3-in'} TP 2 --seq-length 16 --train-iters 1"
     train(tmp_path / "run", flags + " --global-batch-size 2", corpus=corpus, ranks=2, base="")

@@ -86,6 +86,7 @@ def test_generation_agrees(models):
     assert ours == theirs and any(ours)
 
 
+@pytest.mark.slow
 def test_a_stored_penalty_and_the_usual_arguments_act_as_in_the_hf_model(tmp_path):
     store(tmp_path / "ours", KINDS["llama"](tmp_path), PrefixLM("none"))
     export_model(tmp_path / "ours", tmp_path / "theirs")

@@ -119,7 +119,7 @@ def test_each_row_matches_the_cpu_across_a_resume(on_the_cpu, tmp_path, corpus, 
     [
         pytest.param(8, "TP 2 PP 2 --sequence-parallel --sharding full", marks=slow),
         pytest.param(3, "PP 3 CHUNKS 2 --sharding optimizer", marks=slow),
-        (2, "TP 2 --sequence-parallel --sharding full"),
+        pytest.param(2, "TP 2 --sequence-parallel --sharding full", marks=slow),
         pytest.param(8, "TP 2 PP 2 --sequence-parallel --optimizer muon", marks=slow),
     ],
 )

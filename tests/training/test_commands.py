@@ -36,6 +36,7 @@ def test_torchrun_trains_on_the_built_in_corpus(tmp_path):
     assert events.Scalars("lm loss")[-1].value == pytest.approx(lines[-1]["loss"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(tmp_path, corpus):
     terminal, other_end = pty.openpty()
     command = [sys.executable, "-m", "megatron_ext.pretrain", *SMALL.split(), "--corpus", corpus]

@@ -51,7 +51,7 @@ def assert_same_as_by_hand(folder, flags, stretches, corpus, ranks=1):
     ("layout", "stretch"),
     [
         ("--hidden-dropout 0.1 --async-save", "noise:38:41"),
-        ("--sharding full", "nan:38:38"),
+        pytest.param("--sharding full", "nan:38:38", marks=slow),
         ("--optimizer muon --lr 3e-3 --prefix-from 0.45", "nan:38:38"),  # back over the switch
         pytest.param("--sharding none --optimizer sgd --lr 0.3 --bf16", "nan:38:38", marks=slow),
         pytest.param("--sharding full --fp16 --async-save", "noise:38:41", marks=slow),

@@ -195,6 +195,7 @@ def hanging_on_rank_one(argv):
     return main(argv, callbacks=[Hang()])
 
 
+@pytest.mark.slow
 def test_a_hang_ends_with_every_ranks_stack_in_the_log(tmp_path, corpus):
     flags = "--distributed-timeout-seconds-after-init 10"
     job = start(tmp_path, flags, corpus=corpus, ranks=2, main=hanging_on_rank_one)

@@ -120,6 +120,7 @@ def pruning_slowly(argv):
     return with_a_short_timeout(argv)
 
 
+@slow
 def test_slow_work_on_one_rank_outlasts_every_timeout(tmp_path, corpus):
     flags = f"{SHORT} --keep-checkpoints 1"
     start(tmp_path, flags, corpus=corpus, ranks=2, main=pruning_slowly).wait().check()
