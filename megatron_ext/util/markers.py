@@ -54,7 +54,11 @@ class JobMarkers:
 
     def report(self, outcome: str) -> None:
         if self.folder.is_dir():
-            self.outcome.write_text(outcome)
+            # Several ranks may report, and one that is killed must not leave the file empty.
+            self.outcome.touch()
+            with self.outcome.open("r+") as file:
+                file.write(outcome)
+                file.truncate()
 
     def blame(self, nodes: Iterable[str]) -> None:
         if self.folder.is_dir():
