@@ -153,6 +153,6 @@ def test_a_rehearsal_runs_every_check(tmp_path):
     path = tmp_path / "report.md"
     subprocess.run([sys.executable, SCRIPTS / "gpu_check.py", "--rehearse", f"--output={path}"])
     report = path.read_text()
-    assert report.count(" s)\n") == 11 and "```" not in report, report
+    assert report.count(" s)\n") == 12 and "```" not in report, report
     assert "MISSED" not in report.partition("## The step against")[0], report
     assert "x compiled" in report and "- ok: tiled: loss and gradient norm" in report

@@ -39,7 +39,9 @@ def activation_bytes(
     if pp > 1 and job.is_ours and (job.layout.sharding == "full" or job.shape.facts.divides_rows):
         # This is what was sent on, or passes through.
         kept += ahead * job.hidden_bytes / job.sequence_shards
-    widest_gradients = 2 * job.element * max(job.widths[2] * job.tokens, job.scores)
+    # A band's backward pass holds its probabilities, their gradient and that of the scores.
+    widest = max(2 * job.widths[2] * job.tokens, 2 * job.scores, 3 * job.band_scores)
+    widest_gradients = widest * job.element
     recomputed = max((layer.recomputed for _, layer in kinds), default=0)
     return kept, recomputed + widest_gradients + job.hidden_bytes
 

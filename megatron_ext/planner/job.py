@@ -164,6 +164,16 @@ class Job(Run):
         return self.tokens * queries * heads if self.keeps_scores else 0.0
 
     @cached_property
+    def band_scores(self) -> float:
+        """Count the scores that `tiled` holds at a time, where it takes bands of queries."""
+        is_plain = not (self.draft_positions or self.shape.facts.divides_rows)
+        has_fused_calls = self.cluster.has_gpus and self.element == 2 and is_plain
+        if self.chosen_kernel != "tiled" or has_fused_calls:
+            return 0.0
+        heads = self.shape.num_attention_heads / self.layout.tp
+        return self.tokens * min(BAND, self.positions) * heads
+
+    @cached_property
     def vocab_rows(self) -> int:
         """Count the embedding rows on one tensor-parallel rank."""
         return self.padded_vocab_size // self.layout.tp
