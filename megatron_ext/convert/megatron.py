@@ -64,7 +64,7 @@ def export_megatron(run: Path, output: Path) -> dict[str, Any]:
         model.objective, model.end_token_id = manifest.objective, manifest.end_token_id
         if manifest.shape.draft_tokens:
             model.objective = manifest.objective.from_record(model.objective.record() | NO_DRAFTS)
-            print("warning: stock Megatron cannot staging, so that is left out", file=sys.stderr)
+            print("warning: stock Megatron cannot draft, so that is left out", file=sys.stderr)
         state = _common_state(model)
         state["model"] = model.sharded_state_dict(
             metadata={"dp_cp_group": model.pg_collection.dp_cp}
