@@ -33,6 +33,7 @@ SMALL = """--num-layers 6 --hidden-size 32 --num-attention-heads 4 --seq-length 
     --global-batch-size 12 --train-iters 8 --eval-iters 1 --eval-interval 4 --split 90,10,0
     --lr 3e-3 --prefix-from 0"""
 PACKED = "--reset-attention-mask --reset-position-ids --block-size 2"
+GROWING_SCALE = "--fp16 --loss-scale-window 2 --initial-loss-scale 64"
 SHORTHAND = {
     "TP": "--tensor-model-parallel-size",
     "PP": "--pipeline-model-parallel-size",

@@ -57,7 +57,7 @@ def test_a_hollow_rank_allocates_and_sends_what_a_real_one_does(tmp_path, tp, cp
     # A known miss, which docs/planning.md states. Adafactor's scratch fits a rank's largest piece
     # of a matrix: the embedding's 1,024 rows on the second rank, and the MLP's 512 on the first.
     missed = (1024 - 512) * 128 * 4 if "adafactor" in flags else 0
-    assert fullest - missed <= 1.02 * figures["peak_gib"] * GIB <= 1.04 * fullest
+    assert figures["peak_gib"] * GIB == pytest.approx(fullest - missed, rel=0.02)
     for stage in figures["stages"]:
         rank = real[tp * (cp * (stage["stage"] + 1) - 1)]
         assert stage["peak_gib"] * GIB == pytest.approx(rank["peak_bytes"], rel=0.02)

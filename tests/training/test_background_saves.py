@@ -6,14 +6,13 @@ import time
 
 import pytest
 import torch
-from launching import numbers, pretrain, refusal, start, train, weights
+from launching import GROWING_SCALE, numbers, pretrain, refusal, start, train, weights
 
 from megatron_ext.checkpoint.folders import saved_steps
 from megatron_ext.checkpoint.manifest import read_manifest
 from megatron_ext.util.events import read_events
 
 slow = pytest.mark.slow
-GROWING_SCALE = "--fp16 --loss-scale-window 2 --initial-loss-scale 64"
 FLAGS = "--num-layers 2 --save-interval 3 --hidden-dropout 0.1"
 
 

@@ -75,8 +75,7 @@ def test_a_kill_at_any_moment_of_a_save_loses_nothing(whole, tmp_path, corpus, s
         survivors.add(find_checkpoint(folder).name)
         train(folder, PRUNING, corpus=corpus)
         assert numbers(folder) == numbers(whole)
-        # Step 4 stays only if it was saved and has the best validation loss.
-        assert saved_steps(folder / "checkpoints") in ([6], [4, 6])
+        assert saved_steps(folder / "checkpoints") == [4, 6]  # 4 has the best validation loss
         assert not list(folder.glob("checkpoints/*.partial"))
     assert survivors == {"iter_0000003", "iter_0000004"}
 

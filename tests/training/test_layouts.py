@@ -7,7 +7,7 @@ import pytest
 import torch
 from covering import covering_rows, valid_rows
 from gradients import assert_same_gradients
-from launching import PACKED, assert_same_run, records, start, steps, train, weights
+from launching import GROWING_SCALE, PACKED, assert_same_run, records, start, steps, train, weights
 
 slow = pytest.mark.slow
 LLAMA = """--swiglu --position-embedding-type rope --normalization RMSNorm --disable-bias-linear
@@ -143,7 +143,7 @@ OTHERS = [
     (3, f"{ZERO} --sharding none"),
     (3, f"{ZERO} --sharding optimizer"),
     (3, f"{ZERO} --sharding full --recompute-granularity full"),
-    (4, f"{ZERO} --sharding none TP 2 --fp16 --initial-loss-scale 64 --loss-scale-window 2"),
+    (4, f"{ZERO} --sharding none TP 2 {GROWING_SCALE}"),
     (4, "--fp16 TP 2 --sequence-parallel"),
     (4, "TP 4"),  # the last rank holds only the vocabulary's padding
     (6, "PP 3 CHUNKS 2 --sharding full --attention-kernel tiled"),

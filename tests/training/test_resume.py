@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 from launching import (
+    GROWING_SCALE,
     PACKED,
     assert_same_run,
     numbers,
@@ -21,7 +22,6 @@ from megatron_ext.data.corpus import read_corpus
 from megatron_ext.models import load_model, load_tokenizer
 
 slow = pytest.mark.slow
-GROWING_SCALE = "--fp16 --loss-scale-window 2 --initial-loss-scale 64"
 NOISY = f"{PACKED} --hidden-dropout 0.1 --attention-dropout 0.1 --num-workers 1"
 
 
