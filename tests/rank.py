@@ -16,4 +16,7 @@ def run_rank(where, args, environment, output):
     with open(output, "a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
+    # The ranks share the file, and under PYTHONUNBUFFERED a print writes each argument by itself.
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(line_buffering=True, write_through=False)
     sys.exit(runpy.run_path(where[0])[where[1]](*args))

@@ -133,7 +133,7 @@ def watching_memory(argv):
     start_engine = engine.start_engine
 
     def watched(*given, **options):
-        print(f"\npeak {peak_bytes(lambda: start_engine(*given, **options), torch.device('cpu'))}")
+        print(f"peak {peak_bytes(lambda: start_engine(*given, **options), torch.device('cpu'))}")
         raise SystemExit(3)
 
     engine.start_engine = watched

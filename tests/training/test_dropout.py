@@ -89,7 +89,7 @@ def on_one_loss(argv):
 
     attention.attention = recording
     status = main(argv, callbacks=[SameMasks()], objective=OneSample())
-    print(f"seeds {json.dumps(list(seeds))}\n", end="")  # in one write, as the ranks share a file
+    print("seeds", json.dumps(list(seeds)))
     return status
 
 
