@@ -85,6 +85,16 @@ def test_the_comparison_notices_a_lost_optimizer(whole, copy, corpus):
         assert_same_run(records(copy), records(whole))
 
 
+def test_a_run_without_optimizer_state_may_be_repeated_but_not_lengthened(tmp_path, corpus):
+    flags = "--num-layers 1 --train-iters 2 --no-save-optim"
+    first = train(tmp_path, flags, corpus=corpus)
+    files = {path: path.read_bytes() for path in tmp_path.glob("checkpoints/iter_*/*")}
+    assert train(tmp_path, flags, corpus=corpus) == first
+    assert files and all(path.read_bytes() == content for path, content in files.items())
+    message = refusal(tmp_path, f"{flags} --train-iters 3 --lr 1e-4", corpus=corpus)
+    assert "was saved with --no-save-optim: add --no-load-optim" in message
+
+
 def test_a_longer_run_sees_the_same_samples(whole, copy, tmp_path, corpus):
     longer = train(tmp_path / "longer", f"{PACKED} --train-iters 20", corpus=corpus)
     extended = train(copy, f"{PACKED} --train-iters 20 --lr 1e-4", corpus=corpus)

@@ -54,6 +54,8 @@ from megatron_ext.training.resolving.start import StartingPoint, refuse_differen
 from megatron_ext.training.tuning.fast_paths import offered_paths
 from megatron_ext.util.errors import UsageError
 
+FRESH_OPTIMIZER = "add --no-load-optim to go on with a fresh optimizer"
+
 
 def resolve_source(
     flags: Flags, folder: RunFolder, start: StartingPoint | None, ranks: int
@@ -91,8 +93,11 @@ def resolve(
     if start and stored:
         _refuse_another_run(start, saving, flags.reweight)
     schedule = _schedule(flags, start, saving.manifest.objective)
-    if start and stored and schedule.trains and start.step >= schedule.last_step:
-        refuse_other_settings(start.folder, stored, flags)
+    if start and stored and schedule.trains:
+        if start.step >= schedule.last_step:
+            refuse_other_settings(start.folder, stored, flags)
+        elif not (stored.optimizer or flags.no_load_optim):
+            raise UsageError(f"{start.folder} was saved with --no-save-optim: {FRESH_OPTIMIZER}")
     return Settings(run, flags, folder, start, source, schedule, saving, choices, mixture)
 
 
@@ -246,11 +251,12 @@ def _saving(
 ) -> Saving:
     stored = start.training if start else None
     objective = build_objective(flags, source, start)
-    loads = bool(stored) and not (_resets_optimizer(flags, folder, start) or flags.skip_train)
+    has_state = bool(stored and stored.optimizer)
+    loads = has_state and not (_resets_optimizer(flags, folder, start) or flags.skip_train)
     if start and stored and loads and (missing := missing_state(flags, stored)):
         raise UsageError(
             f"{start.folder} has no state for {missing}: repeat its own flags for --optimizer "
-            f"{stored.optimizer}, or add --no-load-optim to go on with a fresh optimizer"
+            f"{stored.optimizer}, or {FRESH_OPTIMIZER}"
         )
     order = {name: getattr(flags, name) for name in ("seed", "seq_length", "split")}
     names = corpus_names([prefix for prefix, _ in source.training]) or [source.name]
