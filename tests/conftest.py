@@ -1,3 +1,5 @@
+import contextlib
+import gc
 import json
 import os
 import random
@@ -5,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+from rank import with_a_roomy_stack
 
 from megatron_ext import cli
 
@@ -15,6 +18,23 @@ INTERPRETING = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
 with mock.patch.dict(os.environ, INTERPRETING):
     import megatron_ext.ops.flash.kernels  # noqa: F401
     from megatron_ext.ops.kernels import KERNELS, Workload
+    from megatron_ext.simulation.interpreter import skip_unread_checks
+
+skip_unread_checks()
+with_a_roomy_stack(pytest.Function.runtest)
+
+
+def pytest_sessionstart():
+    """Let no thread pre-empt the one that woke it, here and in every process that a test starts.
+
+    With more ranks than cores, gloo's thread would spin on a lock that the pre-empted one holds.
+    """
+    with contextlib.suppress(OSError):  # some sandboxes have only one policy
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all that the test files have imported
 
 
 @pytest.fixture

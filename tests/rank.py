@@ -10,6 +10,17 @@ import runpy
 import sys
 
 
+def with_a_roomy_stack(function):
+    """Make Python reserve one large block for the frames of all that this function calls.
+
+    It otherwise maps and unmaps 16 KiB at each call that crosses the end of a block, and that took
+    a quarter of the time of Triton's interpreter.
+    """
+    function.__code__ = function.__code__.replace(co_stacksize=2**16)
+    return function
+
+
+@with_a_roomy_stack
 def run_rank(where, args, environment, output):
     os.environ.update({name: str(value) for name, value in environment.items()})
     multiprocessing.set_start_method("fork", force=True)  # for loader workers, as under torchrun

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,11 +13,22 @@ from torch.utils._python_dispatch import _disable_current_modes
 from megatron_ext.simulation.gpu import SimulatedGpu
 
 
+def skip_unread_checks() -> None:
+    """Spare the interpreter its tests for integer overflow, which take two fifths of its time.
+
+    It computes them for every sum and product, and reads them only in its debug mode.
+    """
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
 def install(gpu: SimulatedGpu) -> None:
     """Triton reads TRITON_INTERPRET as it is imported, which has happened by now."""
     from triton.runtime.interpreter import InterpretedFunction
     from triton.runtime.jit import JITFunction
 
+    skip_unread_checks()
     interpreted = functools.cache(InterpretedFunction)
     prepared: set[str] = set()  # the modules whose names this launch has given to the interpreter
 

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from megatron_ext.simulation import hollow, nccl
 from megatron_ext.simulation.gpu import SimulatedGpu
@@ -130,7 +129,14 @@ def _run_into(compute: Any, generator: Any, outputs: list[Tensor], args: Any, kw
 
 
 def _tensors_in(*values: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
+    """List the tensors among an operator's arguments or results, faster than pytree does."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (tuple, list, dict)):
+            found += _tensors_in(*(value.values() if isinstance(value, dict) else value))
+    return found
 
 
 def _is_for_gpu(kwargs: dict[str, Any], has_input_on_gpu: bool) -> bool:

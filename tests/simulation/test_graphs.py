@@ -19,7 +19,7 @@ from megatron_ext.simulation.gpu import DeviceFault
 slow = pytest.mark.slow
 BRIEF = """--num-layers 4 --hidden-size 32 --num-attention-heads 4 --seq-length 16 --lr 1e-3
     --global-batch-size 4 --micro-batch-size 1 --train-iters 3 --eval-iters 1 --eval-interval 2
-    --split 90,10,0 --prefix-from 0.3 --log-layers-interval 2"""
+    --split 90,10,0 --prefix-from 0.3 --log-layers-interval 2 --num-workers 0"""
 LLAMA = """--swiglu --position-embedding-type rope --normalization RMSNorm --disable-bias-linear
     --group-query-attention --num-query-groups 2 --reset-attention-mask --reset-position-ids"""
 EAGER = "--fast-paths optimizer weight-gradients loss activation norm rotary"

@@ -1,4 +1,4 @@
-"""This is the Triton device code of flash attention under spans. `flash.py` launches it.
+"""This is the Triton device code of flash attention under spans, which `__init__.py` launches.
 
 The method is FlashAttention-2 (Dao, 2023). The backward pass is two kernels, one for the queries
 and one for the keys and values, so that no gradient is summed with atomics and every result repeats
