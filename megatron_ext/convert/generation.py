@@ -20,7 +20,7 @@ from megatron_ext.checkpoint.tensors import read_tensors
 from megatron_ext.config.shape import Shape
 from megatron_ext.convert.base import Converter, Weight, grouped_blocks
 from megatron_ext.convert.layers import OneLayerModel
-from megatron_ext.convert.weight_files import find_file
+from megatron_ext.convert.weight_files import find_file, save_weights
 from megatron_ext.models.drafter import MASK_EMBEDDINGS, is_drafter
 from megatron_ext.tokenizers import Tokenizer
 from megatron_ext.util.errors import UsageError
@@ -74,7 +74,7 @@ def write_generate(
             parts = weight.split(whole, shape) if weight else [whole] * len(names)
             tensors |= {k: v.to(dtype, copy=True) for k, v in zip(names, parts, strict=True)}
     if tensors:
-        require("safetensors.torch", "hf").save_file(tensors, output / DRAFTER_FILE)
+        save_weights(tensors, output / DRAFTER_FILE)
 
 
 def with_stored_drafter(shape: Shape, source: str, config: dict[str, Any]) -> Shape:

@@ -80,7 +80,7 @@ def write_weight_files(
     total_size = 0
     for number, tensors in enumerate(_gathered(parts, file_bytes), 1):
         name = f"model-{number:05d}.safetensors"
-        require("safetensors.torch", "hf").save_file(tensors, folder / name, {"format": "pt"})
+        save_weights(tensors, folder / name)
         files |= dict.fromkeys(tensors, name)
         total_size += sum(tensor.nbytes for tensor in tensors.values())
         tensors.clear()
@@ -89,6 +89,12 @@ def write_weight_files(
     else:
         index = {"metadata": {"total_size": total_size}, "weight_map": files}
         (folder / INDEX).write_text(json.dumps(index, indent=2))
+
+
+def save_weights(tensors: dict[str, torch.Tensor], path: Path) -> None:
+    """Write a safetensors file that whoever reads its folder can read, such as a server."""
+    require("safetensors.torch", "hf").save_file(tensors, path, {"format": "pt"})
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it to its owner alone
 
 
 def _gathered(parts: Iterable[dict], file_bytes: int) -> Iterable[dict[str, torch.Tensor]]:

@@ -80,6 +80,7 @@ def test_generate_and_pipeline_give_our_text(tmp_path, kind):
     objective, _, options = KINDS[kind]
     folder = saved(tmp_path, *KINDS[kind])
     export_model(folder, tmp_path / "out")
+    assert len({path.stat().st_mode for path in tmp_path.glob("out/**/*.*")}) == 1
     rows = our_rows(folder)
     wanted = [row.continuation for row in rows]
     model, tokenizer = opened(tmp_path / "out", trust_remote_code=True)
