@@ -129,7 +129,7 @@ def _differences(runs: list[Figures]) -> str:
 
 def _verdict(row: Figures) -> str:
     if row["documents"] < _FEWEST_DOCUMENTS:
-        return "too few documents"
+        return f"needs {_FEWEST_DOCUMENTS} documents"
     if abs(row["mean"]) <= 2 * row["standard_error"]:
         return "may be chance"
     return "better" if (row["mean"] < 0) == row["figure"].startswith("loss") else "worse"

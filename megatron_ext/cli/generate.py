@@ -137,6 +137,8 @@ def _generate(args: argparse.Namespace, terminal: TextIO | None) -> Figures:
                 f"stopped after {len(new)} tokens: the model's context of "
                 f"{model.max_sequence_length} is full"
             )
+        elif args.max_new_tokens and not new and not args.json:
+            _note("the model wrote its end token at once")
         continuation = prompting.decode(prompt, new)
         samples.append({"prompt": text, "continuation": continuation, "token_ids": new})
     figures: Figures = {"samples": samples, "tokens_per_pass": tokens_per_pass(rows)}

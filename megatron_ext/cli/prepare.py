@@ -78,7 +78,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    report(lambda: _prepare(args), _describe, args.json)
+    report(lambda: _prepare(args), lambda figures: _describe(figures, args.tokenizer), args.json)
 
 
 def _prepare(args: argparse.Namespace) -> Figures:
@@ -87,7 +87,7 @@ def _prepare(args: argparse.Namespace) -> Figures:
     from megatron_ext.checkpoint.folders import latest_checkpoint
     from megatron_ext.data.data_sets import split_of
     from megatron_ext.data.inputs import find_files
-    from megatron_ext.data.pair_files import NO_ANSWER, choose_format
+    from megatron_ext.data.pair_files import NO_ANSWER, PairRecords, choose_format
     from megatron_ext.data.prepare import prepare
     from megatron_ext.tokenizers import read_tokenizer
 
@@ -122,6 +122,8 @@ def _prepare(args: argparse.Namespace) -> Figures:
         _note(f"the corpus has several splits, since {held_out} was named too")
     if not args.tokenizer and corpus.vocab_size < vocab_size:
         _note(f"the text fills only {corpus.vocab_size:,} of {vocab_size:,} vocabulary entries")
+    if has_template and isinstance(pairs, PairRecords):
+        _note('plain pairs do not use the chat template: write them as "messages" if they should')
     figures = _remarks(pairs.remarks) if pairs else _keys_beside_text(first_file, args.json_key)
     unanswered = pairs.remarks.notes.get(NO_ANSWER, (0,))[0] if pairs else 0
     if pairs:
@@ -194,7 +196,12 @@ def _note(message: str) -> None:
     print(f"sagpt: note: {printable(message)}", file=sys.stderr)
 
 
-def _describe(figures: Figures) -> str:
+def _describe(figures: Figures, tokenizer: Path | None) -> str:
+    from megatron_ext.checkpoint.folders import MANIFEST
+
+    command = ["torchrun", "-m", "megatron_ext.pretrain", "--corpus", figures["folder"]]
+    if tokenizer and (tokenizer / MANIFEST).exists():
+        command += ["--pretrained-checkpoint", str(tokenizer)]
     labels = {
         "files": "Files",
         "documents": "Documents" if figures["kind"] == "text" else "Pairs",
@@ -213,5 +220,5 @@ def _describe(figures: Figures) -> str:
         f"Wrote {figures['folder']} in {figures['seconds']:.1f} s",
         table([[label, f"{figures[key]:,}"] for key, label in labels.items()]),
         shown,
-        f"Train on it: torchrun -m megatron_ext.pretrain --corpus {shlex.quote(figures['folder'])}",
+        f"Train on it: {shlex.join(command)}",
     )

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from megatron_ext.checkpoint.folders import saved_steps
 from megatron_ext.data.splits import documents_at
 from megatron_ext.data.tracing import trace
 from megatron_ext.inference.held_out import held_out_sets
-from megatron_ext.models import build_model, save_model
+from megatron_ext.models import build_model, load_model, load_tokenizer, save_model
 from megatron_ext.report.status import read_status
 
 TEMPLATE = "{% for m in messages %}<turn>{{ m.content }}<stop>{% endfor %}"
@@ -61,6 +62,21 @@ def test_a_model_and_pairs_are_enough_and_a_resume_keeps_the_choices(folder, tmp
         in start(run, f"{flags} --log-interval 3", **options).wait().check().output
     )
     assert "lr 0.0003 -> 0.001" in refusal(run, f"{flags} --lr 1e-3", **options)
+
+
+def test_a_causal_model_gets_the_steps_that_learning_a_prefix_takes(folder, tmp_path, capfd):
+    model = load_model(folder / "model")
+    model.objective = replace(model.objective, prefix_length="none")
+    save_model(model, tmp_path / "causal", tokenizer=load_tokenizer(folder / "model"))
+    few = prepared(folder, "few", [{"prompt": f"{n:034}", "completion": "!"} for n in range(60)])
+    said = capfd.readouterr()
+    assert f"--pretrained-checkpoint {folder}/model" in said.out and "chat template" in said.err
+    flags, options = f"--pretrained-checkpoint {tmp_path}/causal", {"corpus": few, "base": ""}
+    output = start(tmp_path / "a", flags, **options).wait().check().output
+    # Each pair takes a row, so the six that are held out need two steps.
+    assert "--global-batch-size 4 --epochs 3" in output and "--eval-iters 2" in output
+    assert "try --prefix-length none" in output and len(steps(tmp_path / "a")) == 41
+    assert len(train(tmp_path / "b", f"{flags} --prefix-length none", **options)) == 27
 
 
 def test_a_random_split_keeps_each_chat_on_one_side(folder):

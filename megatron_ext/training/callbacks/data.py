@@ -103,7 +103,7 @@ class Datasets:
         step = self._config.train.global_batch_size
         return [
             f"this run repeats {name} for {epochs:,.1f} epochs, so the model may learn it by "
-            "heart: add data, shorten the run, or lower the corpus's weight"
+            "heart: add data, shorten the run with --epochs, or lower the corpus's weight"
             for name, rows, _, epochs in self._corpora()
             if epochs > max(MANY_EPOCHS, (asked_epochs or 0) + (step + 1) / rows.epoch_size)
         ]

@@ -27,6 +27,7 @@ RATE_BY_WIDTH, HIGHEST_RATE, ADAPTER_RATE_FACTOR = 2e-5 * 4096, 3e-4, 10
 LENGTH_MULTIPLE, TEXT_LENGTH = 64, 2048
 STEPS_AN_EPOCH, FEWEST_PAIRS, MOST_PAIRS = 64, 8, 128  # the last two in a step
 EPOCHS, FEW_STEPS = 2, 1000  # an epoch of more steps is taken once
+STEPS_FOR_A_PREFIX = 32  # a causal model first gets worse with one: see docs/results.md
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 2000
 VALIDATIONS, MOST_EVAL_ITERS = 4, 50
 # A resume takes the other defaults from the stored course and order of the data.
@@ -53,7 +54,7 @@ def fine_tuning_defaults(
         shares = (np.format_float_positional(x, 9, trim="-") for x in (100 - percent, percent, 0))
         split = found["split"] = RANDOM + ",".join(shares)
     rows, held_out = (
-        each.sum() / length * len(share_of(split, number, len(each))) / len(each)
+        _rows(each, length, has_pairs) * len(share_of(split, number, len(each))) / len(each)
         for number, each in enumerate([sizes, _sizes(source.validation or source.training)])
     )
     pairs_a_row = max(1, length / sizes.mean()) if has_pairs else FEWEST_PAIRS
@@ -63,7 +64,9 @@ def fine_tuning_defaults(
     if not flags.chosen(*RAMP):
         found["global_batch_size"] = batch
     if not flags.chosen(*LENGTH):
-        found["epochs"] = EPOCHS if rows / batch < FEW_STEPS else 1
+        fewest_steps = STEPS_FOR_A_PREFIX if _teaches_a_prefix(flags, start, length) else 0
+        usual = EPOCHS if rows / batch < FEW_STEPS else 1
+        found["epochs"] = max(usual, math.ceil(fewest_steps * batch / max(1, rows)))
     samples = flags.train_samples or (flags.epochs or found.get("epochs", 0)) * rows
     interval = math.ceil((flags.train_iters or samples / batch) / VALIDATIONS) or 1
     found |= _rate(flags, shape) | {"weight_decay": 0.0, "eval_interval": interval}
@@ -77,6 +80,16 @@ def _sizes(corpora: list[tuple[str, str]]) -> np.ndarray:
     """Count the positions of each document."""
     datasets = [CheckedDataset(prefix) for prefix, _ in corpora]
     return np.concatenate([each.lengths(0, len(each)) for each in datasets]).astype(np.int64) - 1
+
+
+def _rows(sizes: np.ndarray, length: int, has_pairs: bool) -> float:
+    """Estimate the rows that documents fill. No pair is cut, so two long ones cannot share one."""
+    return max(sizes.sum() / length, (sizes > length / 2).sum() if has_pairs else 0)
+
+
+def _teaches_a_prefix(flags: Flags, start: StartingPoint, length: int) -> bool:
+    stays_causal = flags.prefix_length == "none" or flags.draft_adapter_rank
+    return start.manifest.objective.prompt_prefix(length) == 1 and not stays_causal
 
 
 def _rounded_up(value: int, multiple: int) -> int:
@@ -93,6 +106,8 @@ def _rate(flags: Flags, shape: Shape) -> dict[str, float]:
 def describe_fine_tuning(defaults: Mapping[str, Any]) -> dict[str, str]:
     """Return the summary's line on what was chosen."""
     words = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in defaults.items())
+    if defaults.get("epochs", 0) > EPOCHS:
+        words += "; the further epochs teach it the prefix, so try --prefix-length none too"
     return {"fine-tune": f"chosen for this data and model: {words}"} if defaults else {}
 
 
