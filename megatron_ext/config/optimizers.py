@@ -168,8 +168,7 @@ class MuonFacts(OptimizerFacts):
     def recipe(flags: Mapping[str, Any]) -> dict[str, Any]:
         """Return the published settings. At 0.2, a spectral update has the RMS of Adam's."""
         scale = 0.2 if flags["muon_scale_mode"] == "spectral" else 1.0
-        published = {"muon_momentum": 0.95, "muon_coefficient_type": "simple"}
-        return published | {"muon_extra_scale_factor": scale}
+        return {"muon_coefficient_type": "simple", "muon_extra_scale_factor": scale}
 
     @staticmethod
     def update_work(shape: Shape, layers: int, layout: Layout) -> UpdateWork:

@@ -51,16 +51,16 @@ def two_steps(folder, corpus, flags):
 @pytest.mark.parametrize(
     ("flags", "split", "beta", "table", "scale"),
     [
-        ("", "qkv", 0.95, "simple", lambda m, n: 0.2 * max(m, n) ** 0.5),
+        ("", "qkv", 0.9, "simple", lambda m, n: 0.2 * max(m, n) ** 0.5),
         (
             "--muon-no-split-qkv --muon-no-nesterov --muon-scale-mode unit_rms_norm "
             "--muon-coefficient-type quintic",
             *("none", 0, "quintic", lambda m, n: (m / n) ** 0.5),
         ),
         (
-            "--muon-split-qkv-per-head --muon-momentum 0.9 --muon-scale-mode shape_scaling "
+            "--muon-split-qkv-per-head --muon-momentum 0.95 --muon-scale-mode shape_scaling "
             "--muon-extra-scale-factor 3 --muon-coefficient-type polar_express",
-            *("heads", 0.9, "polar_express", lambda m, n: 3 * max(1, m / n) ** 0.5),
+            *("heads", 0.95, "polar_express", lambda m, n: 3 * max(1, m / n) ** 0.5),
         ),
     ],
     ids=["defaults", "whole", "heads"],
@@ -83,9 +83,9 @@ def test_the_default_update_is_torchs_and_has_adams_size(tmp_path, corpus):
     for key, before, after, old, new in two_steps(tmp_path, corpus, ""):
         for rows in logical_rows(key, "qkv"):
             weight = torch.nn.Parameter(before[rows].clone())
-            theirs = torch.optim.Muon([weight], RATE, DECAY, adjust_lr_fn="match_rms_adamw")
+            theirs = torch.optim.Muon([weight], RATE, DECAY, 0.9, adjust_lr_fn="match_rms_adamw")
             theirs.state[weight]["momentum_buffer"] = old[rows].clone()
-            weight.grad = ((new - 0.95 * old) / 0.05)[rows]
+            weight.grad = ((new - 0.9 * old) / 0.1)[rows]
             theirs.step()
             updates.append((after - before)[rows].flatten())
             errors.append((weight - after[rows]).flatten())
