@@ -254,8 +254,9 @@ def test_a_slowed_rank_is_named_once(tmp_path, corpus, layout, ranks, victim):
 
 @slow
 def test_a_stage_with_more_work_is_no_straggler(tmp_path, corpus):
+    """Both stages hold the embedding, and the last multiplies by it. A pause adds to that."""
     flags = f"{SHORT} PP 2 --train-iters 8 --vocab-size 40000 --log-straggler --log-interval 1"
-    output = run(tmp_path, f"{flags} none:", corpus, 2).check().output
+    output = run(tmp_path, f"{flags} slow:1", corpus, 2).check().output
     assert "most work: rank 1" in output and not found(tmp_path, "straggler")
 
 

@@ -145,7 +145,9 @@ class Stragglers:
 
 
 def _own_place(context: CallbackContext) -> Place:
-    parameters = (parameter for chunk in context.model for parameter in chunk.parameters())
+    named = (each for chunk in context.model for each in chunk.named_parameters())
+    # The input embedding is only looked up, so its size says nothing about the stage's work.
+    parameters = (parameter for name, parameter in named if "embedding." not in name)
     # DeepSpeed's full sharding empties a parameter, and keeps its size beside it.
     count = sum(getattr(each, "ds_numel", each.numel()) for each in parameters)
     is_pipeline = parallel_state.get_pipeline_model_parallel_world_size() > 1
