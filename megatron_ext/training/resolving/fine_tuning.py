@@ -84,7 +84,7 @@ def _sizes(corpora: list[tuple[str, str]]) -> np.ndarray:
 
 def _rows(sizes: np.ndarray, length: int, has_pairs: bool) -> float:
     """Estimate the rows that documents fill. No pair is cut, so two long ones cannot share one."""
-    return max(sizes.sum() / length, (sizes > length / 2).sum() if has_pairs else 0)
+    return max(int(sizes.sum()) / length, int((sizes > length / 2).sum()) if has_pairs else 0)
 
 
 def _teaches_a_prefix(flags: Flags, start: StartingPoint, length: int) -> bool:
