@@ -64,9 +64,10 @@ def fine_tuning_defaults(
     if not flags.chosen(*RAMP):
         found["global_batch_size"] = batch
     if not flags.chosen(*LENGTH):
-        fewest_steps = STEPS_FOR_A_PREFIX if _teaches_a_prefix(flags, start, length) else 0
-        usual = EPOCHS if rows / batch < FEW_STEPS else 1
-        found["epochs"] = max(usual, math.ceil(fewest_steps * batch / max(1, rows)))
+        found["epochs"] = EPOCHS if rows / batch < FEW_STEPS else 1
+        if _teaches_a_prefix(flags, start, length):
+            needed = math.ceil(STEPS_FOR_A_PREFIX * batch / max(1, rows))
+            found["epochs"] = max(found["epochs"], needed)
     samples = flags.train_samples or (flags.epochs or found.get("epochs", 0)) * rows
     interval = math.ceil((flags.train_iters or samples / batch) / VALIDATIONS) or 1
     found |= _rate(flags, shape) | {"weight_decay": 0.0, "eval_interval": interval}
